@@ -1,0 +1,81 @@
+//! What the datapath counts. The numbers index the pinned `COUNTERS` map: add, but never renumber.
+
+/// The length of the map, with room for more.
+pub const SLOTS: usize = 64;
+
+macro_rules! counters {
+    ($(#[$doc:meta])* $kind:ident { $($(#[$about:meta])* $variant:ident = $index:literal $name:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Eq, PartialEq)]
+        #[repr(u8)]
+        pub enum $kind {
+            $($(#[$about])* $variant = $index,)*
+        }
+
+        impl $kind {
+            /// Each one, with its name in `status`.
+            pub const ALL: &[(Self, &str)] = &[$((Self::$variant, $name),)*];
+        }
+
+        impl From<$kind> for u32 {
+            fn from(counter: $kind) -> Self {
+                counter as Self
+            }
+        }
+    };
+}
+
+counters! {
+    /// The way a packet of ours went.
+    Path {
+        /// Translated and sent on by XDP.
+        Xdp = 0 "xdp",
+        /// Translated and sent on by tc.
+        Tc = 1 "tc",
+        /// To or from a backend on this host.
+        Local = 2 "local",
+        /// Left by XDP for tc to finish, which counts it again.
+        Deferred = 3 "deferred",
+    }
+}
+
+counters! {
+    /// Why a packet of ours was not forwarded. The first four are refusals.
+    DropReason {
+        /// The frontend has no usable backend.
+        NoBackend = 16 "no_backend",
+        /// `max-connections` are established.
+        TableFull = 17 "table_full",
+        /// The chosen backend has no free NAT port.
+        NoPort = 18 "no_port",
+        /// The segment belongs to no connection, and the frontend's address is not the host's.
+        NoConnection = 19 "no_connection",
+        /// The client is not in `allow`.
+        NotAllowed = 32 "not_allowed",
+        /// The packet is shorter than its headers say.
+        Truncated = 33 "truncated",
+        /// A header is invalid.
+        Malformed = 34 "malformed",
+        /// An IP fragment.
+        Fragment = 35 "fragment",
+        /// An IPv6 routing header, too many extension headers, or IP options on a segment to refuse.
+        IpOptions = 36 "ip_options",
+        /// The TTL or hop limit ran out.
+        HopLimit = 37 "hop_limit",
+        /// The segment does not fit the handshake so far, or is a RST for no connection.
+        OutOfState = 38 "out_of_state",
+        /// The host has no route to the connection's backend.
+        NoRoute = 39 "no_route",
+        /// Another CPU changed the connection at that moment. The sender will retransmit.
+        Contended = 40 "contended",
+        /// A kernel helper or map look-up failed.
+        Internal = 41 "internal",
+    }
+}
+
+impl DropReason {
+    /// Whether the sender is answered with a RST.
+    pub const fn is_refusal(self) -> bool {
+        (self as u8) < Self::NotAllowed as u8
+    }
+}

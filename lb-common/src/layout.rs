@@ -1,0 +1,216 @@
+//! The keys and values of the maps. Pinned maps outlive the agent, so this is a stored format.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    net::{Address, Endpoint, Hop, Mac, Tuple},
+    tcp::{Marks, State},
+    time::Instant,
+};
+
+/// Changes whenever a pinned map changes its shape or meaning.
+pub const VERSION: u32 = 1;
+
+/// Handshakes that may be under way at once. One more displaces the oldest.
+pub const MAX_HANDSHAKES: u32 = 16_384;
+/// Frontends of all services together.
+pub const MAX_FRONTENDS: u32 = 1024;
+/// Backends of all services together, removed ones that still hold connections included.
+pub const MAX_BACKENDS: u32 = 16_384;
+/// Backends of one service. A [`Pool::schedule`] entry is one byte.
+pub const MAX_CANDIDATES: usize = 256;
+/// `allow` prefixes, counted once for each frontend that they apply to.
+pub const MAX_ALLOWED: u32 = 65_536;
+/// Interfaces that the programs are attached to.
+pub const MAX_INTERFACES: u32 = 1024;
+/// Clients whose backend `sticky` remembers. Others fall back on the hash of their address.
+pub const MAX_AFFINITIES: u32 = 16_384;
+/// NAT port cursors. Backends that share one only reuse their ports a little sooner.
+pub const PORT_CURSORS: u32 = 4096;
+/// The length of a Maglev table: a prime, with 32 entries per backend at the limit.
+pub const SCHEDULE_LENGTH: usize = 8191;
+/// Slots that one run of the `apilb_sweep` program looks at.
+pub const SWEEP_BATCH: u32 = 16;
+
+/// The values that apply to all services.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Settings {
+    /// The length of the connection table.
+    pub slots: u32,
+    /// The limit on established connections.
+    pub max_connections: u32,
+    /// The lowest NAT port.
+    pub first_port: u32,
+    /// How many NAT ports there are.
+    pub port_count: u32,
+    /// Goes up when a route or a neighbour changes, which outdates each [`Connection::client_hop`].
+    pub hop_epoch: u32,
+}
+
+/// What the programs keep between packets, besides connections.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Totals {
+    /// Established connections.
+    pub established: u32,
+    /// The next position in the ring of handshakes.
+    pub next_handshake: u32,
+    /// The next slot that the sweep looks at.
+    pub next_sweep: u32,
+    /// When a refusal was last logged.
+    pub last_logged: Instant,
+}
+
+/// An interface that the programs are attached to.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Interface {
+    /// Frames for any other address are not ours.
+    pub mac: Mac,
+    /// 1 if it runs native XDP, and so can send what XDP redirects to it.
+    pub xdp: u16,
+}
+
+/// An address within one frontend's `allow` list, or one service's `sticky` clients.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct ScopedAddress {
+    /// The frontend's number, or the service's [`Pool::service`].
+    pub scope: u32,
+    /// The client.
+    pub address: Address,
+}
+
+impl ScopedAddress {
+    /// The prefix length that covers the scope and no bit of the address.
+    pub const SCOPE_BITS: u32 = u32::BITS;
+    /// The prefix length of a single client.
+    pub const BITS: u32 = Self::SCOPE_BITS + 128;
+}
+
+/// How a [`Pool`] is drawn from.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Policy(u8);
+
+impl Policy {
+    /// The schedule's next entry, unless another candidate has fewer connections for its weight.
+    pub const LEAST_CONNECTIONS: Self = Self(0);
+    /// The schedule's next entry.
+    pub const ROUND_ROBIN: Self = Self(1);
+    /// The entry at the hash of the client's address and port.
+    pub const MAGLEV: Self = Self(2);
+    /// The client's last backend, or else the entry at the hash of its address.
+    pub const STICKY: Self = Self(3);
+}
+
+/// A backend that may be given new connections.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Candidate {
+    /// The index of its [`Backend`] and [`Load`].
+    pub backend: u16,
+    /// Its share, above 0.
+    pub weight: u16,
+}
+
+/// Everything that decides where a frontend sends a SYN. Never changed once the programs can see it.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Pool {
+    /// The low half of the service's [`Backend::service`].
+    pub service: u32,
+    /// How many `candidates` are in use.
+    pub candidate_count: u16,
+    /// How much of `schedule` is in use.
+    pub schedule_length: u16,
+    /// How to choose.
+    pub policy: Policy,
+    /// 1 if only the clients in the `ALLOWED` map may connect.
+    pub restricted: u8,
+    /// 1 if the host has the frontend's address, so that its own sockets may use it.
+    pub local: u8,
+    /// Indices into `candidates`, each as often as its weight deserves.
+    pub schedule: [u8; SCHEDULE_LENGTH],
+    /// Zero.
+    pub padding: u16,
+    /// The backends to choose from.
+    pub candidates: [Candidate; MAX_CANDIDATES],
+}
+
+/// One backend of one service. Only the agent writes it.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Backend {
+    /// A hash of the service's source and name, by which the next agent finds the entry. 0 if free.
+    pub service: u64,
+    /// Where connections go.
+    pub endpoint: Endpoint,
+    /// The address that they come from, unless the backend is local.
+    pub nat_address: Address,
+    /// The way there, unless it is local.
+    pub hop: Hop,
+    /// Its NAT port cursor, which all services with this endpoint share.
+    pub port_cursor: u32,
+    /// 1 if it is on this host.
+    pub local: u8,
+    /// 1 if it is among its service's candidates.
+    pub eligible: u8,
+    /// Its health, kept for the next agent. The programs do not read it.
+    pub health: u8,
+    /// Zero.
+    pub padding: [u8; 5],
+}
+
+/// The connections of one [`Backend`]. The programs write it, atomically.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Load {
+    /// In their handshake.
+    pub opening: u32,
+    /// Established now.
+    pub established: u32,
+    /// Ever established.
+    pub total: u64,
+}
+
+/// One slot of the connection table. The arrays are indexed by [`Side`](crate::tcp::Side).
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Connection {
+    /// Changed only by compare-and-swap, or by the CPU that made it busy.
+    pub state: State,
+    /// The index of its [`Backend`] and [`Load`].
+    pub backend: u32,
+    /// What each side's segments carry when they reach us. Both are keys of the `INDEX` map.
+    pub tuples: [Tuple; 2],
+    /// What each side sent last.
+    pub marks: [Marks; 2],
+    /// Where the client's last segment came from, and so where replies go.
+    pub client_hop: Hop,
+    /// The [`Settings::hop_epoch`] at that segment.
+    pub hop_epoch: u32,
+    /// When its first SYN came.
+    pub opened: Instant,
+}
+
+/// A slot's use by one connection, as the ring of handshakes remembers it.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Handshake {
+    /// The slot.
+    pub slot: u32,
+    /// Its state when the connection was opened.
+    pub state: State,
+}
+
+// A change here needs a new `VERSION`.
+const _: () = {
+    assert!(size_of::<Settings>() == 20);
+    assert!(size_of::<Totals>() == 16);
+    assert!(size_of::<Pool>() == 9228);
+    assert!(size_of::<Backend>() == 72);
+    assert!(size_of::<Load>() == 16);
+    assert!(size_of::<Connection>() == 128);
+};

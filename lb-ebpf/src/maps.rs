@@ -1,0 +1,107 @@
+//! The maps, and typed access to them. The agent sizes the three marked `SIZED_AT_LOAD`.
+
+#![expect(unsafe_code, reason = "map look-ups return raw pointers")]
+
+use aya_ebpf::{
+    bindings::{BPF_ANY, BPF_F_INNER_MAP},
+    btf_maps::{
+        Array, ArrayOfMaps, HashMap, LpmTrie, LruHashMap, PerCpuArray, Queue, lpm_trie::Key,
+    },
+    macros::btf_map,
+};
+use lb_common::{
+    counters,
+    layout::{
+        self, Backend, Connection, Handshake, Interface, Load, Pool, ScopedAddress, Settings,
+        Totals,
+    },
+    net::{Endpoint, Tuple},
+};
+
+use crate::shared::Shared;
+
+const SIZED_AT_LOAD: usize = 1;
+
+/// One [`Pool`] per frontend number. Its length differs from one generation to the next.
+type Generation = Array<Pool, 1, { BPF_F_INNER_MAP as usize }>;
+
+// Written by the agent.
+#[btf_map]
+static SETTINGS: Array<Settings, 1> = Array::new();
+#[btf_map]
+static INTERFACES: HashMap<u32, Interface, { layout::MAX_INTERFACES as usize }> = HashMap::new();
+/// Each frontend's number. Each frontend address also has a key with `Port::ANY`.
+#[btf_map]
+static FRONTENDS: HashMap<Endpoint, u32, { 2 * layout::MAX_FRONTENDS as usize }> = HashMap::new();
+#[btf_map]
+static POOLS: ArrayOfMaps<Generation, 1> = ArrayOfMaps::new();
+/// Twice the limit, since a new list goes in before the old one goes out.
+#[btf_map]
+static ALLOWED: LpmTrie<ScopedAddress, u8, { 2 * layout::MAX_ALLOWED as usize }> = LpmTrie::new();
+#[btf_map]
+static BACKENDS: Array<Backend, { layout::MAX_BACKENDS as usize }> = Array::new();
+
+// Written by the programs.
+#[btf_map]
+static CONNECTIONS: Array<Connection, SIZED_AT_LOAD> = Array::new();
+/// From either tuple of a connection to twice its slot, plus its `Side`.
+#[btf_map]
+pub static INDEX: HashMap<Tuple, u32, SIZED_AT_LOAD> = HashMap::new();
+/// Slots that are free or whose connection is over, oldest first.
+#[btf_map]
+pub static REUSABLE: Queue<u32, SIZED_AT_LOAD> = Queue::new();
+#[btf_map]
+static HANDSHAKES: Array<Handshake, { layout::MAX_HANDSHAKES as usize }> = Array::new();
+#[btf_map]
+static TOTALS: Array<Totals, 1> = Array::new();
+#[btf_map]
+static LOADS: Array<Load, { layout::MAX_BACKENDS as usize }> = Array::new();
+#[btf_map]
+static PORT_CURSORS: Array<u32, { layout::PORT_CURSORS as usize }> = Array::new();
+/// Each frontend's position in its schedule.
+#[btf_map]
+static TURNS: Array<u32, { layout::MAX_FRONTENDS as usize }> = Array::new();
+#[btf_map]
+static AFFINITIES: LruHashMap<ScopedAddress, u32, { layout::MAX_AFFINITIES as usize }> =
+    LruHashMap::new();
+#[btf_map]
+static COUNTERS: PerCpuArray<u64, { counters::SLOTS }> = PerCpuArray::new();
+
+macro_rules! lookups {
+    ($($name:ident($($key:ident: $key_type:ty)?) -> $value:ty = $lookup:expr;)*) => {$(
+        #[inline(always)]
+        pub fn $name($($key: $key_type)?) -> Option<Shared<$value>> {
+            // SAFETY: the pointer comes straight from a map of that value type.
+            unsafe { Shared::from_lookup($lookup) }
+        }
+    )*};
+}
+
+lookups! {
+    settings() -> Settings = SETTINGS.get_ptr_mut(0);
+    interface(index: u32) -> Interface = INTERFACES.get_ptr_mut(index);
+    frontend(endpoint: &Endpoint) -> u32 = FRONTENDS.get_ptr_mut(endpoint);
+    pool(frontend: u32) -> Pool = POOLS.get_value_ptr_mut(0, &frontend);
+    backend(index: u32) -> Backend = BACKENDS.get_ptr_mut(index);
+    connection(slot: u32) -> Connection = CONNECTIONS.get_ptr_mut(slot);
+    index(tuple: &Tuple) -> u32 = INDEX.get_ptr_mut(tuple);
+    handshake(position: u32) -> Handshake = HANDSHAKES.get_ptr_mut(position);
+    totals() -> Totals = TOTALS.get_ptr_mut(0);
+    load(backend: u32) -> Load = LOADS.get_ptr_mut(backend);
+    port_cursor(index: u32) -> u32 = PORT_CURSORS.get_ptr_mut(index);
+    turn(frontend: u32) -> u32 = TURNS.get_ptr_mut(frontend);
+    affinity(client: &ScopedAddress) -> u32 = AFFINITIES.get_ptr_mut(client);
+    counter(index: u32) -> u64 = COUNTERS.get_ptr_mut(index);
+}
+
+/// Whether the client is in a frontend's `allow` list.
+#[inline(always)]
+pub fn is_allowed(client: ScopedAddress) -> bool {
+    ALLOWED.get(&Key::new(ScopedAddress::BITS, client)).is_some()
+}
+
+/// Remembers a sticky client's backend. On failure the hash of its address decides again.
+#[inline(always)]
+pub fn set_affinity(client: &ScopedAddress, backend: u32) {
+    let _ = AFFINITIES.insert(client, backend, BPF_ANY.into());
+}

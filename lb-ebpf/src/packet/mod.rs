@@ -1,0 +1,78 @@
+//! One view of a frame for both hooks, and the header work that is written against it.
+
+mod offsets;
+mod parse;
+mod rewrite;
+mod sockets;
+mod steps;
+mod tc;
+mod window;
+mod xdp;
+
+use lb_common::{
+    checksum::Sum,
+    counters::{DropReason, Path},
+    net::{Hop, Tuple},
+};
+pub use parse::{Segment, arrival};
+pub use rewrite::spend_hop;
+pub use steps::Steps;
+pub use tc::Tc;
+use window::Window;
+pub use xdp::Xdp;
+
+/// A frame at a hook.
+pub trait Packet: Steps {
+    /// What the kernel expects back.
+    type Action;
+
+    /// The action that discards the frame.
+    const DROP: Self::Action;
+
+    /// The counter of what this hook forwards.
+    const PATH: Path;
+
+    /// Whether tc comes after this hook, to take what it cannot finish.
+    const CAN_DEFER: bool;
+
+    /// The length of the whole frame.
+    fn len(&self) -> usize;
+
+    /// The `N` bytes at `offset`, if they exist. It ends with the next call that takes `&mut self`.
+    fn window<const N: usize>(&self, offset: usize) -> Option<Window<'_, N>>;
+
+    /// Lets [`window`](Self::window) reach up to `end`, where a driver left headers in a fragment.
+    fn expose(&mut self, _end: usize) {}
+
+    /// The index of the interface that the frame is on.
+    fn interface(&self) -> u32;
+
+    /// Whether a frame that came in on [`interface`](Self::interface) is addressed to this host.
+    fn is_for_host(&self) -> bool;
+
+    /// Whether this hook can send to `hop`.
+    fn reaches(&self, hop: &Hop) -> bool;
+
+    /// Whether the host has a socket, other than a listener, that receives `tuple`.
+    fn host_receives(&self, tuple: &Tuple) -> bool;
+
+    /// Accounts for changes in the TCP checksum at `offset`.
+    fn update_checksum(
+        &mut self,
+        offset: usize,
+        pseudo_header: Sum,
+        header: Sum,
+    ) -> Result<(), DropReason>;
+
+    /// Accounts for a change of the frame that no checksum field within it balances.
+    fn update_frame_sum(&mut self, _change: Sum) {}
+
+    /// Cuts the frame to `length` bytes.
+    fn truncate(&mut self, length: usize) -> Result<(), DropReason>;
+
+    /// Has the frame leave for a `hop` that this hook [`reaches`](Self::reaches).
+    fn send(&mut self, hop: &Hop) -> Result<(), DropReason>;
+
+    /// The action that sends the frame, or else passes it on to the next program and the host.
+    fn action(&self) -> Self::Action;
+}

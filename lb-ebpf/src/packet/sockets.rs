@@ -1,0 +1,47 @@
+//! Asks whether one of the host's own sockets uses a tuple.
+
+#![expect(unsafe_code, reason = "socket look-up helpers")]
+
+use aya_ebpf::{
+    bindings::{BPF_F_CURRENT_NETNS, BPF_TCP_LISTEN, bpf_sock_tuple},
+    cty::c_void,
+    helpers::{bpf_sk_release, bpf_skc_lookup_tcp},
+};
+use lb_common::net::Tuple;
+
+use super::parse::length;
+
+/// Whether a socket other than a listener receives `tuple`.
+///
+/// # Safety
+///
+/// `context` must be the running program's.
+#[inline(always)]
+pub unsafe fn receives(context: *mut c_void, tuple: &Tuple) -> bool {
+    let narrow = [tuple.source.0[3], tuple.destination.0[3], tuple.ports()];
+    let namespace = i64::from(BPF_F_CURRENT_NETNS).cast_unsigned();
+    // SAFETY: each key has the layout and size of one arm of `bpf_sock_tuple`, which the helper
+    // only reads. The socket is read only if there is one, and released exactly once.
+    unsafe {
+        let find = |key: *const c_void, size| {
+            bpf_skc_lookup_tcp(
+                context,
+                key.cast::<bpf_sock_tuple>().cast_mut(),
+                length(size),
+                namespace,
+                0,
+            )
+        };
+        let socket = if tuple.source.is_ipv4() {
+            find((&raw const narrow).cast(), size_of_val(&narrow))
+        } else {
+            find(core::ptr::from_ref(tuple).cast(), size_of::<Tuple>())
+        };
+        if socket.is_null() {
+            return false;
+        }
+        let connected = (*socket).state != BPF_TCP_LISTEN;
+        bpf_sk_release(socket.cast());
+        connected
+    }
+}

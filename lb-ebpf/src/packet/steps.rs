@@ -1,0 +1,68 @@
+//! The global functions that need a hook's context, and so exist once for each hook.
+
+#![expect(unsafe_code, reason = "global functions")]
+
+use aya_ebpf::{
+    bindings::{__sk_buff, xdp_md},
+    programs::{TcContext, XdpContext},
+};
+use lb_common::net::Tuple;
+
+use super::{Segment, Tc, Xdp, rewrite};
+use crate::{
+    kernel::{checked, checked_mut},
+    nat_ports,
+};
+
+/// Steps that the verifier should walk only once, and whose stack is free again afterwards.
+/// Each returns whether it succeeded.
+pub trait Steps {
+    /// Runs [`Segment::read`].
+    fn read(&mut self, segment: &mut Segment) -> bool;
+
+    /// Runs [`nat_ports::claim`].
+    fn claim_port(&mut self, slot: u32, backend: u32) -> bool;
+
+    /// Runs [`rewrite::translate`].
+    fn translate(&mut self, segment: &Segment, to: &Tuple) -> bool;
+
+    /// Runs [`rewrite::turn_into_reset`].
+    fn turn_into_reset(&mut self, segment: &Segment) -> bool;
+}
+
+macro_rules! steps {
+    ($hook:literal, $packet:ident, $context:ident, $raw:ty) => {
+        impl Steps for $packet {
+            steps!(@step $hook, $context, $raw, $packet, read(packet, segment: &mut Segment) {
+                checked_mut(segment)?.read(packet)
+            });
+            steps!(@step $hook, $context, $raw, $packet, claim_port(packet, slot: u32, backend: u32) {
+                nat_ports::claim(packet, slot, backend).then_some(())
+            });
+            steps!(@step $hook, $context, $raw, $packet, translate(packet, segment: &Segment, to: &Tuple) {
+                rewrite::translate(packet, checked(segment)?, checked(to)?).ok()
+            });
+            steps!(@step $hook, $context, $raw, $packet, turn_into_reset(packet, segment: &Segment) {
+                rewrite::turn_into_reset(packet, checked(segment)?).ok()
+            });
+        }
+    };
+    (@step $hook:literal, $context:ident, $raw:ty, $packet:ident,
+     $name:ident($this:ident $(, $argument:ident: $type:ty)*) $body:block) => {
+        #[inline(always)]
+        fn $name(&mut self $(, $argument: $type)*) -> bool {
+            #[inline(always)]
+            fn body($this: &mut $packet $(, $argument: $type)*) -> Option<()> $body
+
+            #[unsafe(export_name = concat!($hook, "_", stringify!($name)))]
+            #[inline(never)]
+            extern "C" fn $name(context: *mut $raw $(, $argument: $type)*) -> bool {
+                body(&mut $packet::new(&$context::new(context)) $(, $argument)*).is_some()
+            }
+            $name(self.context $(, $argument)*)
+        }
+    };
+}
+
+steps!("xdp", Xdp, XdpContext, xdp_md);
+steps!("tc", Tc, TcContext, __sk_buff);

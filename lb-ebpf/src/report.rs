@@ -1,0 +1,94 @@
+//! What happened to a frame, counted by name.
+
+use aya_log_ebpf::warn;
+use lb_common::{
+    counters::{DropReason, Path},
+    layout::Totals,
+    time::Ticks,
+};
+
+use crate::{kernel, maps, packet::Packet, shared::field};
+
+/// Refusals come in floods, and one line says enough.
+const LOG_INTERVAL: Ticks = Ticks::seconds(10);
+
+/// What we did with a frame that we did not drop.
+///
+/// No variant has a field: the compiler computes with the unset fields of the others, in registers
+/// that the verifier will not let it read.
+#[derive(Clone, Copy)]
+pub enum Outcome {
+    /// It is not ours, and is untouched.
+    Foreign,
+    /// It is ours, and is untouched for tc to finish.
+    Deferred,
+    /// It is translated for, or from, a backend on this host.
+    Local,
+    /// It is translated and sent on.
+    Forwarded,
+    /// It became a RST, and is sent back.
+    Refused,
+}
+
+/// Counts the outcome, and returns what the hook must do about it.
+#[inline(always)]
+pub fn conclude<P: Packet>(packet: &P, outcome: Result<Outcome, DropReason>) -> P::Action {
+    match outcome {
+        Ok(Outcome::Foreign | Outcome::Refused) => {}
+        Ok(Outcome::Deferred) => increment(Path::Deferred.into()),
+        Ok(Outcome::Local) => increment(Path::Local.into()),
+        Ok(Outcome::Forwarded) => increment(P::PATH.into()),
+        Err(reason) => {
+            increment(reason.into());
+            return P::DROP;
+        }
+    }
+    packet.action()
+}
+
+/// Counts a refusal, and now and then logs one that the operator can cure.
+#[inline(always)]
+pub fn refusal(reason: DropReason) {
+    increment(reason.into());
+    if matches!(reason, DropReason::TableFull | DropReason::NoPort) {
+        log_shortage(reason == DropReason::TableFull);
+    }
+}
+
+/// Returns whether it logged.
+#[expect(unsafe_code, reason = "a global function")]
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn log_shortage(table_is_full: bool) -> bool {
+    let Some(totals) = maps::totals() else { return false };
+    let (last_logged, now) = (field!(totals, Totals.last_logged), kernel::now());
+    let last = last_logged.get();
+    if (last.0 != 0 && now.since(last) < LOG_INTERVAL) || !last_logged.swap_if(last, now) {
+        return false;
+    }
+    if table_is_full {
+        log_table_full();
+    } else {
+        log_no_port();
+    }
+    true
+}
+
+// One function each: merged, the size of the record would be no constant, as the verifier demands.
+#[inline(never)]
+fn log_table_full() {
+    warn!((), "refusing connections: the table is full; raise max-connections");
+}
+
+#[inline(never)]
+fn log_no_port() {
+    warn!((), "refusing connections: a backend has no free NAT port; widen nat-ports");
+}
+
+#[inline(always)]
+fn increment(index: u32) {
+    // Each CPU has its own counter.
+    if let Some(counter) = maps::counter(index) {
+        counter.set(counter.get() + 1);
+    }
+}

@@ -1,0 +1,107 @@
+//! Chooses a backend from a pool.
+
+use lb_common::{
+    hash,
+    layout::{Backend, Candidate, Load, Policy, Pool, ScopedAddress},
+    net::{Port, Tuple},
+};
+
+use crate::{
+    kernel, maps,
+    shared::{Shared, field},
+};
+
+/// Least connections compares this many backends, so that a large pool costs no more than a small one.
+const COMPARED: u32 = 8;
+
+const NO_BACKEND: u32 = u32::MAX;
+
+/// The index of the backend for a client of `frontend`, if it has any.
+#[inline(always)]
+pub fn backend(frontend: u32, client: &Tuple) -> Option<u32> {
+    Some(select(frontend, client)).filter(|&backend| backend != NO_BACKEND)
+}
+
+#[expect(unsafe_code, reason = "a global function")]
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn select(frontend: u32, client: &Tuple) -> u32 {
+    let (Some(pool), Some(client)) = (maps::pool(frontend), kernel::checked(client)) else {
+        return NO_BACKEND;
+    };
+    if field!(pool, Pool.candidate_count).get() == 0 {
+        return NO_BACKEND;
+    }
+    match field!(pool, Pool.policy).get() {
+        Policy::STICKY => sticky(pool, client),
+        Policy::MAGLEV => candidate(pool, hashed(pool, client, client.source_port)).backend.into(),
+        Policy::ROUND_ROBIN => candidate(pool, next_turn(frontend, pool)).backend.into(),
+        _ => least_loaded(pool, next_turn(frontend, pool)),
+    }
+}
+
+#[inline(always)]
+fn candidate(pool: Shared<Pool>, index: u32) -> Candidate {
+    field!(pool, Pool.candidates).at(index as usize).get()
+}
+
+#[inline(always)]
+fn scheduled(pool: Shared<Pool>, position: u32) -> u32 {
+    let length = u32::from(field!(pool, Pool.schedule_length).get()).max(1);
+    field!(pool, Pool.schedule).at((position % length) as usize).get().into()
+}
+
+#[inline(always)]
+fn next_turn(frontend: u32, pool: Shared<Pool>) -> u32 {
+    scheduled(pool, maps::turn(frontend).map_or(0, |turn| turn.add(1)))
+}
+
+#[inline(always)]
+fn hashed(pool: Shared<Pool>, client: &Tuple, port: Port) -> u32 {
+    scheduled(pool, (hash::endpoint(&client.source, port) >> 32) as u32)
+}
+
+/// The hash alone would move some clients whenever any backend comes or goes.
+#[inline(always)]
+fn sticky(pool: Shared<Pool>, client: &Tuple) -> u32 {
+    let key = ScopedAddress { scope: field!(pool, Pool.service).get(), address: client.source };
+    if let Some(index) = maps::affinity(&key).map(Shared::get)
+        && let Some(backend) = maps::backend(index)
+        && field!(backend, Backend.eligible).get() != 0
+        && field!(backend, Backend.service).get() & u64::from(u32::MAX) == u64::from(key.scope)
+        && field!(backend, Backend.endpoint).get().address.is_ipv4() == client.source.is_ipv4()
+    {
+        return index;
+    }
+    let index = candidate(pool, hashed(pool, client, Port::ANY)).backend.into();
+    maps::set_affinity(&key, index);
+    index
+}
+
+/// Ties go to `first`, so that connections too short to overlap still follow the weights.
+#[inline(always)]
+fn least_loaded(pool: Shared<Pool>, first: u32) -> u32 {
+    let count = u32::from(field!(pool, Pool.candidate_count).get());
+    let mut best = candidate(pool, first);
+    let mut best_load = load(best);
+    for step in 1..COMPARED {
+        if step >= count {
+            break;
+        }
+        let other = candidate(pool, (first + step) % count);
+        let other_load = load(other);
+        if other_load * u64::from(best.weight) < best_load * u64::from(other.weight) {
+            (best, best_load) = (other, other_load);
+        }
+    }
+    best.backend.into()
+}
+
+/// Handshakes count, or a burst of SYNs would all see the same least-loaded backend.
+#[inline(always)]
+fn load(candidate: Candidate) -> u64 {
+    let Some(load) = maps::load(candidate.backend.into()) else { return 0 };
+    // Two CPUs' steps can be counted out of order, which shows for a moment as -1.
+    let sum = field!(load, Load.opening).get().wrapping_add(field!(load, Load.established).get());
+    sum.cast_signed().max(0).cast_unsigned().into()
+}

@@ -1,0 +1,33 @@
+//! Builds the kernel programs for the binary to embed, again whenever their sources change.
+
+mod ebpf;
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+const HELP: &str = "cannot build the eBPF programs
+  help: they need rust-src and bpf-linker. In a checkout, run `cargo xtask setup`. Otherwise:
+          rustup component add rust-src
+          cargo install bpf-linker --version 0.10.4 --locked";
+
+fn main() -> ExitCode {
+    let workspace =
+        Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the crate is in a workspace");
+    for input in ["lb-ebpf", "lb-common", "Cargo.toml", "Cargo.lock"] {
+        println!("cargo::rerun-if-changed={}", workspace.join(input).display());
+    }
+    let out_dir = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    let target_dir =
+        env::var_os("APILB_EBPF_TARGET_DIR").map_or_else(|| out_dir.join("ebpf"), PathBuf::from);
+
+    if !ebpf::cargo("build", workspace, &target_dir).status().is_ok_and(|status| status.success()) {
+        eprintln!("error: {HELP}");
+        return ExitCode::FAILURE;
+    }
+    fs::copy(ebpf::object(&target_dir), out_dir.join("lb-ebpf.o"))
+        .expect("the build left an object");
+    ExitCode::SUCCESS
+}

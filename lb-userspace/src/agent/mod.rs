@@ -1,0 +1,201 @@
+//! The running agent. One task owns the state, and everything else sends it events.
+
+mod report;
+mod state;
+
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context as _, Result};
+use futures_util::{FutureExt as _, Stream, StreamExt as _};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use state::{Agent, Desired};
+use tokio::{
+    signal::unix::{Signal, SignalKind, signal},
+    sync::mpsc,
+    time::{Instant, MissedTickBehavior},
+};
+
+use crate::{
+    config::Config,
+    control::{self, Call, Request},
+    datapath::{self, Datapath, Effort},
+    health::{Monitor, Report},
+    host::{Change, Netlink},
+    plan::{self, Plan},
+    sources,
+    state_dir::StateDir,
+};
+
+/// How long the start waits for first probes, so that first connections go to backends that work.
+const FIRST_PROBES: Duration = Duration::from_millis(500);
+/// How long changes of the host's network are gathered, since they come in bursts.
+const TOPOLOGY_DELAY: Duration = Duration::from_millis(20);
+/// How often the table is swept, and a failed update is tried again.
+const HOUSEKEEPING: Duration = Duration::from_secs(1);
+
+/// Runs until a signal. `config_path` is the file that a reload reads.
+pub async fn run(
+    config: Config,
+    config_path: Option<PathBuf>,
+    state_dir: &Path,
+    pin_dir: &Path,
+) -> Result<()> {
+    datapath::check_privilege()?;
+    // First, so that no signal can end the process halfway through attaching.
+    let signals = Signals::new()?;
+    let state_dir = StateDir::lock(state_dir)?;
+    let desired = initial(config, &state_dir)?;
+    let (netlink, changes) = Netlink::open()?;
+    let host = netlink.snapshot().await?;
+    plan::check_names(&desired.settings, &host)?;
+    // Each probe keeps a connection.
+    getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most))?;
+
+    let datapath = Datapath::open(pin_dir, state_dir.path(), desired.settings.max_connections)?;
+    let (monitor, mut reports) = Monitor::new();
+    let mut agent = Agent {
+        desired,
+        config_path,
+        state_dir,
+        netlink,
+        host,
+        monitor,
+        datapath,
+        plan: Plan::default(),
+        failure: None,
+        logged: BTreeSet::new(),
+    };
+    let calls = match start(&mut agent, &mut reports).await {
+        Ok(calls) => calls,
+        Err(error) => return agent.withdraw().and(Err(error)),
+    };
+    if serve(&mut agent, signals, calls, reports, changes).await == Stop::Interrupt
+        && agent.withdraw()?
+    {
+        log::info!("detached");
+    } else {
+        log::info!("stopping; the datapath keeps forwarding until `apilb detach`");
+    }
+    Ok(())
+}
+
+/// Joins the config with what was applied. That came earlier, so it keeps its frontends.
+fn initial(mut config: Config, state_dir: &StateDir) -> Result<Desired> {
+    let mut desired = Desired { sources: state_dir.load()?, ..Desired::default() };
+    if let Some(services) = &mut config.services {
+        services.retain(|service| {
+            let clash = desired.sources.check_frontends(&sources::config(), service).err();
+            config.warnings.extend(
+                clash.as_ref().map(|clash| format!("{clash}; it is left out until a reload")),
+            );
+            clash.is_none()
+        });
+    }
+    desired.set_config(config)?;
+    Ok(desired)
+}
+
+async fn start(
+    agent: &mut Agent,
+    reports: &mut mpsc::UnboundedReceiver<Report>,
+) -> Result<mpsc::Receiver<Call>> {
+    agent.start_probes();
+    let deadline = Instant::now() + FIRST_PROBES;
+    while !agent.monitor.is_settled()
+        && let Ok(Some(report)) = tokio::time::timeout_at(deadline, reports.recv()).await
+    {
+        agent.monitor.record(report);
+    }
+    agent.read_host().await?;
+    agent.converge(Effort::AllOrNothing).await?;
+    let calls = control::serve(agent.state_dir.path())?;
+    log::info!(
+        "ready, with {} datapath",
+        if agent.datapath.was_adopted() { "the adopted" } else { "a new" }
+    );
+    Ok(calls)
+}
+
+#[derive(PartialEq)]
+enum Stop {
+    Terminate,
+    Interrupt,
+}
+
+struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+    hangup: Signal,
+}
+
+impl Signals {
+    fn new() -> Result<Self> {
+        let listen = |kind| signal(kind).context("cannot handle signals");
+        Ok(Self {
+            terminate: listen(SignalKind::terminate())?,
+            interrupt: listen(SignalKind::interrupt())?,
+            hangup: listen(SignalKind::hangup())?,
+        })
+    }
+}
+
+async fn serve(
+    agent: &mut Agent,
+    mut signals: Signals,
+    mut calls: mpsc::Receiver<Call>,
+    mut reports: mpsc::UnboundedReceiver<Report>,
+    mut changes: impl Stream<Item = Change> + Unpin,
+) -> Stop {
+    let mut housekeeping = tokio::time::interval(HOUSEKEEPING);
+    housekeeping.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut reread_at = None;
+    loop {
+        tokio::select! {
+            _ = signals.terminate.recv() => return Stop::Terminate,
+            _ = signals.interrupt.recv() => return Stop::Interrupt,
+            // A failure is logged, and nobody else is waiting to hear of it.
+            _ = signals.hangup.recv() => drop(agent.reload().await),
+            Some(Call { request, answer }) = calls.recv() => {
+                // The caller may have given up.
+                let _ = answer.send(respond(agent, request).await.map_err(|error| format!("{error:#}")));
+            }
+            Some(report) = reports.recv() => {
+                agent.monitor.record(report);
+                while let Ok(report) = reports.try_recv() {
+                    agent.monitor.record(report);
+                }
+                agent.catch_up(false).await;
+            }
+            Some(first) = changes.next() => {
+                let mut matters = false;
+                for change in std::iter::successors(Some(first), |_| changes.next().now_or_never().flatten()) {
+                    match change {
+                        Change::Neighbour(neighbour, mac) => matters |= agent.note_neighbour(neighbour, mac),
+                        Change::Topology => reread_at = reread_at.or(Some(Instant::now() + TOPOLOGY_DELAY)),
+                    }
+                }
+                if matters {
+                    agent.catch_up(false).await;
+                }
+            }
+            () = tokio::time::sleep_until(reread_at.unwrap_or_else(Instant::now)), if reread_at.is_some() => {
+                reread_at = None;
+                agent.catch_up(true).await;
+            }
+            _ = housekeeping.tick() => agent.keep_house().await,
+        }
+    }
+}
+
+async fn respond(agent: &mut Agent, request: Request) -> Result<serde_json::Value> {
+    Ok(match request {
+        Request::Status => serde_json::to_value(agent.status()?)?,
+        Request::Reload => agent.reload().await?.into(),
+        Request::Apply { source, services } => agent.apply(&source, services).await?.into(),
+    })
+}

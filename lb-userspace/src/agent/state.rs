@@ -1,0 +1,209 @@
+//! The agent's state, and the steps that bring the kernel in line with it.
+
+use std::{collections::BTreeSet, mem, path::PathBuf};
+
+use anyhow::{Context as _, Result, ensure};
+
+use crate::{
+    config::{Config, Name, Service, Settings},
+    datapath::{Datapath, Effort},
+    health::{self, Monitor, Target},
+    help,
+    host::{Host, Neighbour, Netlink},
+    plan::{self, BackendKey, Inputs, Plan},
+    sources::{self, Sources},
+    state_dir::StateDir,
+};
+
+/// What the operator asked for.
+#[derive(Clone, Default)]
+pub struct Desired {
+    pub settings: Settings,
+    pub sources: Sources,
+    /// About the config file.
+    pub warnings: Vec<String>,
+}
+
+impl Desired {
+    pub fn set_config(&mut self, config: Config) -> Result<()> {
+        self.set_services(&sources::config(), config.services.unwrap_or_default())?;
+        (self.settings, self.warnings) = (config.settings, config.warnings);
+        Ok(())
+    }
+
+    fn set_services(&mut self, source: &Name, services: Vec<Service>) -> Result<()> {
+        for service in &services {
+            health::check_credentials(&service.health)
+                .with_context(|| format!("service `{}`", service.name))?;
+        }
+        self.sources.replace(source, services)
+    }
+}
+
+pub struct Agent {
+    pub desired: Desired,
+    pub config_path: Option<PathBuf>,
+    pub state_dir: StateDir,
+    pub netlink: Netlink,
+    pub host: Host,
+    pub monitor: Monitor,
+    pub datapath: Datapath,
+    /// The last plan that went through.
+    pub plan: Plan,
+    /// Why the datapath lags behind, while it does.
+    pub failure: Option<String>,
+    /// The warnings that have been logged and still hold.
+    pub logged: BTreeSet<String>,
+}
+
+impl Agent {
+    /// Reads the config file again. Returns the warnings.
+    pub async fn reload(&mut self) -> Result<Vec<String>> {
+        let result = self.try_reload().await;
+        match &result {
+            Ok(()) => log::info!("reloaded the config"),
+            Err(error) => log::error!("keeping the running config: {error:#}"),
+        }
+        result.map(|()| self.warnings())
+    }
+
+    async fn try_reload(&mut self) -> Result<()> {
+        let no_file = || {
+            help::error(
+                "the agent was started without a config file",
+                "use `apilb apply`, or restart it with --config",
+            )
+        };
+        let config = Config::load(self.config_path.as_ref().ok_or_else(no_file)?)?;
+        self.read_host().await?;
+        plan::check_names(&config.settings, &self.host)?;
+        let mut desired = self.desired.clone();
+        desired.set_config(config)?;
+        self.change(desired, |_| Ok(())).await
+    }
+
+    /// Replaces the services of `source`. Returns the warnings.
+    pub async fn apply(&mut self, source: &Name, services: Vec<Service>) -> Result<Vec<String>> {
+        ensure!(
+            *source != sources::config(),
+            "the source name `config` is reserved for the config file"
+        );
+        let mut desired = self.desired.clone();
+        desired.set_services(source, services)?;
+        self.change(desired, |agent| agent.state_dir.save(&agent.desired.sources)).await?;
+        log::info!("applied the services of source `{source}`");
+        Ok(self.warnings())
+    }
+
+    /// Moves to `desired` and commits, or else goes back.
+    async fn change(
+        &mut self,
+        desired: Desired,
+        commit: impl FnOnce(&Self) -> Result<()>,
+    ) -> Result<()> {
+        let previous = mem::replace(&mut self.desired, desired);
+        self.start_probes();
+        let result = self.converge(Effort::AllOrNothing).await.and_then(|()| commit(self));
+        if result.is_err() {
+            self.desired = previous;
+            self.start_probes();
+            self.catch_up(false).await;
+        }
+        result
+    }
+
+    /// Probes the listed backends, each starting from the health that the datapath has for it.
+    pub fn start_probes(&mut self) {
+        let targets = self.desired.sources.iter().flat_map(|owned| {
+            let (datapath, service) = (&self.datapath, owned.id());
+            owned.service.addresses().map(move |address| {
+                let target = Target { backend: address, check: owned.service.health.clone() };
+                (target, datapath.last_health(BackendKey { service, address }))
+            })
+        });
+        self.monitor.watch(targets.collect());
+    }
+
+    pub async fn read_host(&mut self) -> Result<()> {
+        self.host = self.netlink.snapshot().await?;
+        self.datapath.outdate_client_hops()
+    }
+
+    /// Takes in a neighbour's MAC address, and says whether the way to a backend changed.
+    pub fn note_neighbour(&mut self, neighbour: Neighbour, mac: Option<[u8; 6]>) -> bool {
+        let before = match mac {
+            Some(mac) => self.host.neighbours.insert(neighbour, mac),
+            None => self.host.neighbours.remove(&neighbour),
+        };
+        if before.is_some()
+            && before != mac
+            && let Err(error) = self.datapath.outdate_client_hops()
+        {
+            log::error!("{error:#}");
+        }
+        before != mac && self.host.is_next_hop(neighbour)
+    }
+
+    /// Plans, and makes the datapath follow.
+    pub async fn converge(&mut self, effort: Effort) -> Result<()> {
+        let Desired { settings, sources, .. } = &self.desired;
+        let held = self.datapath.held();
+        let needed = plan::routes_needed(sources, &held);
+        self.host.routes.retain(|address, _| needed.contains(address));
+        for address in needed {
+            if !self.host.routes.contains_key(&address) {
+                self.host.routes.insert(address, self.netlink.route(address).await?);
+            }
+        }
+        let health = |backend, check: &_| self.monitor.health(backend, check).state;
+        let attached = self.datapath.attached();
+        let plan = plan::plan(&Inputs {
+            settings,
+            sources,
+            host: &self.host,
+            health: &health,
+            held: &held,
+            attached,
+        });
+        self.datapath.apply(settings, &plan, effort)?;
+        (self.plan, self.failure) = (plan, None);
+
+        let warnings: BTreeSet<_> = self.warnings().into_iter().collect();
+        for warning in warnings.difference(&self.logged) {
+            log::warn!("{warning}");
+        }
+        self.logged = warnings;
+        Ok(())
+    }
+
+    /// Converges when nobody waits for the result. A failure is logged once, and tried again later.
+    pub async fn catch_up(&mut self, host_changed: bool) {
+        let result = async {
+            if host_changed || self.failure.is_some() {
+                self.read_host().await?;
+            }
+            self.converge(Effort::Best).await
+        };
+        if let Err(error) = result.await {
+            let failure = format!("cannot update the datapath: {error:#}");
+            if self.failure.as_ref() != Some(&failure) {
+                log::error!("{failure}");
+            }
+            self.failure = Some(failure);
+        }
+    }
+
+    pub async fn keep_house(&mut self) {
+        if let Err(error) = self.datapath.tidy() {
+            log::error!("{error:#}");
+        }
+        if self.failure.is_some() {
+            self.catch_up(true).await;
+        }
+    }
+
+    /// Removes the datapath if this process made it, and says whether it did.
+    pub fn withdraw(self) -> Result<bool> {
+        if self.datapath.was_adopted() { Ok(false) } else { self.datapath.remove().map(|()| true) }
+    }
+}

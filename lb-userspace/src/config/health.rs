@@ -1,0 +1,131 @@
+//! A service's `health` block.
+
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+    str::FromStr,
+    time::Duration,
+};
+
+use anyhow::{Result, ensure};
+use hyper::http::uri::PathAndQuery;
+use serde::{Deserialize, Serialize};
+
+use super::values::{Bounded, Period, Port, as_text, keywords};
+
+keywords! {
+    /// What a probe does.
+    pub enum ProbeKind {
+        #[default]
+        Https = "https",
+        Http = "http",
+        Tcp = "tcp",
+        None = "none",
+    }
+}
+
+/// How a service's backends are probed.
+#[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct HealthCheck {
+    pub kind: ProbeKind,
+    pub path: String,
+    /// `None` means the backend's own.
+    pub port: Option<Port>,
+    pub interval: Period,
+    pub timeout: Period,
+    pub rise: Bounded<1, 100>,
+    pub fall: Bounded<1, 100>,
+    pub reset_after: Option<ResetAfter>,
+    pub ca: Option<PathBuf>,
+    pub cert: Option<PathBuf>,
+    pub key: Option<PathBuf>,
+    pub token_file: Option<PathBuf>,
+    pub kubeconfig: Option<PathBuf>,
+}
+
+impl Default for HealthCheck {
+    fn default() -> Self {
+        Self {
+            kind: ProbeKind::default(),
+            path: "/readyz".to_owned(),
+            port: None,
+            interval: Period(Duration::from_millis(250)),
+            timeout: Period(Duration::from_secs(1)),
+            rise: Bounded(2),
+            fall: Bounded(2),
+            reset_after: None,
+            ca: None,
+            cert: None,
+            key: None,
+            token_file: None,
+            kubeconfig: None,
+        }
+    }
+}
+
+impl HealthCheck {
+    /// Whether probes say who they are, so that a 401 or 403 means that something is wrong.
+    pub fn has_credentials(&self) -> bool {
+        self.cert.is_some() || self.token_file.is_some()
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        let is_path = self.path.starts_with('/') && self.path.parse::<PathAndQuery>().is_ok();
+        ensure!(is_path, "the health `path` {:?} is not a URL path, such as /readyz", self.path);
+        ensure!(
+            self.cert.is_some() == self.key.is_some(),
+            "the health keys `cert` and `key` need each other"
+        );
+        ensure!(
+            self.token_file.is_none() || self.ca.is_some(),
+            "the health key `token-file` needs `ca`, or the token would go to whoever answers"
+        );
+        ensure!(
+            self.kind == ProbeKind::Https || (self.ca.is_none() && !self.has_credentials()),
+            "the health keys `ca`, `cert`, `key` and `token-file` need `kind: https`"
+        );
+        Ok(())
+    }
+
+    pub(super) fn anchor_paths(&mut self, directory: &Path) {
+        let paths = [
+            &mut self.ca,
+            &mut self.cert,
+            &mut self.key,
+            &mut self.token_file,
+            &mut self.kubeconfig,
+        ];
+        for path in paths.into_iter().flatten() {
+            *path = directory.join(&path);
+        }
+    }
+}
+
+/// How long a backend may be silent before its connections are reset.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub enum ResetAfter {
+    Never,
+    Silence(Period),
+}
+as_text!(ResetAfter);
+
+impl FromStr for ResetAfter {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.eq_ignore_ascii_case("never") {
+            Ok(Self::Never)
+        } else {
+            text.parse().map(Self::Silence)
+        }
+    }
+}
+
+impl fmt::Display for ResetAfter {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Never => formatter.write_str("never"),
+            Self::Silence(period) => period.fmt(formatter),
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! One service, as a config file, the control socket and the state directory all spell it.
+
+use std::{collections::HashSet, fmt, net::SocketAddr};
+
+use anyhow::{Context as _, Result, bail, ensure};
+use lb_common::layout::MAX_CANDIDATES;
+use serde::{Deserialize, Deserializer, Serialize, de};
+
+use super::{
+    HealthCheck,
+    health::ResetAfter,
+    no_effect,
+    values::{BackendAddress, Bounded, Frontend, Name, Prefix, keywords, list},
+};
+
+keywords! {
+    /// How a backend is chosen.
+    pub enum Algorithm {
+        #[default]
+        LeastConnections = "least-connections",
+        RoundRobin = "round-robin",
+        Maglev = "maglev",
+    }
+}
+
+keywords! {
+    /// The address that backends see connections come from.
+    pub enum NatSource {
+        #[default]
+        Node = "node",
+        Frontend = "frontend",
+    }
+}
+
+/// Frontends, and the backends behind them.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Service {
+    pub name: Name,
+    pub frontends: Vec<Frontend>,
+    pub backends: Vec<Backend>,
+    #[serde(default)]
+    pub algorithm: Algorithm,
+    #[serde(default)]
+    pub sticky: bool,
+    /// `None` admits everyone, and an empty list nobody.
+    #[serde(default, deserialize_with = "list", skip_serializing_if = "Option::is_none")]
+    pub allow: Option<Vec<Prefix>>,
+    #[serde(default)]
+    pub nat_source: NatSource,
+    #[serde(default)]
+    pub health: HealthCheck,
+}
+
+impl Service {
+    pub(super) fn plain(frontends: Vec<Frontend>, backends: Vec<BackendAddress>) -> Self {
+        Self {
+            name: Name::fixed("api"),
+            frontends,
+            backends: backends.into_iter().map(Backend::from).collect(),
+            algorithm: Algorithm::default(),
+            sticky: false,
+            allow: None,
+            nat_source: NatSource::default(),
+            health: HealthCheck::default(),
+        }
+    }
+
+    /// Checks the service by itself, and against the `earlier` ones of its source.
+    pub fn validate(&self, earlier: &[Self]) -> Result<()> {
+        self.check(earlier).with_context(|| format!("service `{}`", self.name))
+    }
+
+    fn check(&self, earlier: &[Self]) -> Result<()> {
+        ensure!(!self.frontends.is_empty(), "it has no frontend");
+        for (index, frontend) in self.frontends.iter().enumerate() {
+            if let Some(other) =
+                self.frontends[..index].iter().find(|other| other.overlaps(*frontend))
+            {
+                bail!("the frontend {frontend} repeats {other}");
+            }
+        }
+        let count = self.backends.len();
+        ensure!(
+            count <= MAX_CANDIDATES,
+            "it has {count} backends, and the limit is {MAX_CANDIDATES}"
+        );
+        let mut seen = HashSet::new();
+        if let Some(repeated) = self.addresses().find(|address| !seen.insert(*address)) {
+            bail!("the backend {repeated} is listed twice; use `weight` to give it a larger share");
+        }
+        for other in earlier {
+            ensure!(other.name != self.name, "an earlier service has the same name");
+            if let Some(frontend) = self.clash(other) {
+                bail!("the frontend {frontend} is taken by service `{}`", other.name);
+            }
+        }
+        self.health.validate()
+    }
+
+    /// A frontend of this service that `other` claims too.
+    pub fn clash(&self, other: &Self) -> Option<Frontend> {
+        self.frontends
+            .iter()
+            .copied()
+            .find(|own| other.frontends.iter().any(|theirs| theirs.overlaps(*own)))
+    }
+
+    /// The backends' addresses.
+    pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
+        self.backends.iter().map(|backend| backend.address.0)
+    }
+
+    /// What is valid here, but will not do what its author expects.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings: Vec<_> = no_effect([
+            ("nat-source: frontend", self.nat_source == NatSource::Frontend),
+            ("reset-after", matches!(self.health.reset_after, Some(ResetAfter::Silence(_)))),
+            ("kubeconfig", self.health.kubeconfig.is_some()),
+        ])
+        .collect();
+        if self.allow.as_ref().is_some_and(Vec::is_empty) {
+            warnings.push("`allow` is empty, so it admits nobody".to_owned());
+        }
+        for frontend in &self.frontends {
+            if let Frontend::Exact(frontend) = frontend
+                && !self.addresses().any(|backend| backend.is_ipv4() == frontend.is_ipv4())
+            {
+                warnings.push(format!(
+                    "{frontend} has no backend of its address family, so it refuses everyone"
+                ));
+            }
+        }
+        warnings.into_iter().map(|warning| format!("service `{}`: {warning}", self.name)).collect()
+    }
+}
+
+/// Written as an address alone, or as a mapping.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(deny_unknown_fields, remote = "Self")]
+pub struct Backend {
+    pub address: BackendAddress,
+    /// 0 gives it no new connections.
+    #[serde(default = "default_weight")]
+    pub weight: Bounded<0, 1000>,
+}
+
+fn default_weight() -> Bounded<0, 1000> {
+    Bounded(1)
+}
+
+impl From<BackendAddress> for Backend {
+    fn from(address: BackendAddress) -> Self {
+        Self { address, weight: default_weight() }
+    }
+}
+
+impl Serialize for Backend {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        Self::serialize(self, serializer)
+    }
+}
+
+// An untagged enum would hide both the line and the cause of a mistake.
+impl<'de> Deserialize<'de> for Backend {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Either;
+        impl<'de> de::Visitor<'de> for Either {
+            type Value = Backend;
+            fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+                formatter.write_str("ADDRESS:PORT, or a mapping with `address` and `weight`")
+            }
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Backend, E> {
+                text.trim().parse::<BackendAddress>().map(Backend::from).map_err(E::custom)
+            }
+            fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<Backend, A::Error> {
+                Backend::deserialize(de::value::MapAccessDeserializer::new(map))
+            }
+        }
+        deserializer.deserialize_any(Either)
+    }
+}

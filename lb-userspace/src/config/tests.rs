@@ -1,0 +1,166 @@
+use std::time::Duration;
+
+use proptest::{prelude::*, test_runner::RngSeed};
+
+use super::*;
+
+const FULL: &str = r#"
+interfaces: [eth0]
+datapath: auto
+max-connections: 65536
+nat-ports: 1024-29999
+local-clients: true
+peers: [192.0.2.2]
+peer-key-file: /etc/apilb/peer.key
+metrics: 127.0.0.1:9643
+services:
+  - name: api
+    frontends: ["192.0.2.100:6443", "[2001:db8::100]:6443", ":443"]
+    backends:
+      - 192.0.2.11:6443
+      - "[2001:db8::11]:6443"
+      - {address: 192.0.2.12:6443, weight: 2}
+    algorithm: least-connections
+    sticky: false
+    allow: [192.0.2.0/24]
+    nat-source: node
+    health: {kind: https, path: /readyz, interval: 250ms, reset-after: 750ms, ca: ca.crt}
+"#;
+
+fn parse(text: &str) -> Result<Config> {
+    Config::parse(text.as_bytes(), Path::new("/etc/apilb"))
+}
+
+#[test]
+fn reads_every_key() {
+    let config = parse(FULL).unwrap();
+    assert_eq!(
+        config.settings,
+        Settings { interfaces: Some(vec!["eth0".into()]), ..Settings::default() }
+    );
+    let service = &config.services.as_ref().unwrap()[0];
+    assert_eq!(service.frontends[2], Frontend::Everywhere(443));
+    assert_eq!(
+        service.backends.iter().map(|backend| backend.weight.0).collect::<Vec<_>>(),
+        [1, 1, 2]
+    );
+    assert_eq!(service.health.interval.0, Duration::from_millis(250));
+    assert_eq!(service.health.ca.as_deref(), Some(Path::new("/etc/apilb/ca.crt")));
+}
+
+#[test]
+fn names_each_key_that_has_no_effect() {
+    let warnings = parse(FULL).unwrap().all_warnings().join("\n");
+    for key in ["local-clients", "peers", "peer-key-file", "metrics", "reset-after"] {
+        assert!(warnings.contains(&format!("`{key}` has no effect")), "{warnings}");
+    }
+}
+
+#[test]
+fn each_mistake_gets_its_line_and_cause() {
+    let cases = [
+        ("interfaces: [eth0]", "interfaces: []", "line 2: `interfaces` is empty"),
+        ("datapath: auto", "datapath: fast", "line 3: \"fast\" is not one of auto, xdp, tc"),
+        ("65536", "0", "line 4: \"0\" is not a whole number from 1 to"),
+        ("1024-29999", "9-3", "line 5: the range \"9-3\" runs backwards"),
+        ("local-clients", "local_clients", "line 6: unknown field `local_clients`"),
+        ("\":443\"", "\"0.0.0.0:443\"", "line 12: \"0.0.0.0:443\" names no host"),
+        (
+            "\":443\"",
+            "\":6443\"",
+            "line 11: service `api`: the frontend :6443 repeats 192.0.2.100:6443",
+        ),
+        (
+            "192.0.2.11:6443",
+            "192.0.2.11",
+            "line 14: \"192.0.2.11\" is not an IP address and a port",
+        ),
+        (
+            "192.0.2.11:6443",
+            "192.0.2.11:70000",
+            "line 14: \"192.0.2.11:70000\": \"70000\" is not a port",
+        ),
+        ("192.0.2.11:6443", "127.0.0.1:6443", "line 14: \"127.0.0.1:6443\" is a loopback address"),
+        (
+            "192.0.2.11:6443",
+            "192.0.2.12:6443",
+            "line 11: service `api`: the backend 192.0.2.12:6443 is listed twice",
+        ),
+        ("weight: 2", "weight: -2", "line 16: \"-2\" is not a whole number"),
+        ("weight: 2", "wait: 2", "line 16: unknown field `wait`"),
+        ("0/24]", "0/33]", "line 19: \"192.0.2.0/33\" is not an address or a prefix"),
+        ("250ms", "250", "line 21: \"250\" is not a duration with a unit"),
+        (
+            "ca: ca.crt",
+            "token-file: token",
+            "line 11: service `api`: the health key `token-file` needs `ca`",
+        ),
+        ("    sticky: false", "    sticky: false\n    sticky: true", "line 19: duplicate"),
+    ];
+    for (right, wrong, expected) in cases {
+        let error = format!("{:#}", parse(&FULL.replacen(right, wrong, 1)).unwrap_err());
+        assert!(error.starts_with(expected), "{wrong}: {error}");
+    }
+}
+
+#[test]
+fn two_services_cannot_share_a_frontend() {
+    let text = format!("{FULL}  - {{name: web, frontends: [192.0.2.7:443], backends: []}}\n");
+    let error = format!("{:#}", parse(&text).unwrap_err());
+    assert_eq!(
+        error,
+        "line 22: service `web`: the frontend 192.0.2.7:443 is taken by service `api`"
+    );
+}
+
+#[test]
+fn an_empty_file_is_refused() {
+    for text in ["", "\n", "# nothing\n", "---\n"] {
+        assert!(parse(text).unwrap_err().to_string().contains("empty"), "{text:?}");
+    }
+    assert_eq!(parse("services: []").unwrap().services, Some(vec![]));
+}
+
+#[test]
+fn a_blank_list_is_refused() {
+    for (text, line) in [(FULL.replace("[192.0.2.0/24]", ""), 19), ("services:\n".to_owned(), 1)] {
+        let error = parse(&text).unwrap_err().to_string();
+        assert!(error.starts_with(&format!("line {line}: expected a list")), "{error}");
+    }
+}
+
+#[test]
+fn spelling_that_means_the_same_gives_the_same() {
+    let variants = [
+        format!("\u{feff}{}", FULL.replace('\n', "\r\n")),
+        FULL.replace("least-connections", "Least-Connections"),
+        FULL.replace("65536", "\"65536\"").replace("192.0.2.11:6443", "' 192.0.2.11:6443 '"),
+        FULL.replace("192.0.2.11:6443", "'[::ffff:192.0.2.11]:6443'"),
+    ];
+    for variant in variants {
+        assert_eq!(parse(&variant).unwrap(), parse(FULL).unwrap(), "{variant}");
+    }
+}
+
+#[test]
+fn services_survive_being_stored() {
+    for text in [FULL, "services: [{name: a, frontends: [':1'], backends: []}]"] {
+        let services = parse(text).unwrap().services.unwrap();
+        assert_eq!(
+            serde_json::from_str::<Vec<Service>>(&serde_json::to_string(&services).unwrap())
+                .unwrap(),
+            services
+        );
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn a_damaged_file_is_read_or_refused_with_a_line(at in 0..FULL.len(), junk in "[ -~\n]{1,4}") {
+        if let Err(error) = parse(&format!("{}{junk}{}", &FULL[..at], &FULL[at + 1..])) {
+            prop_assert!(format!("{error:#}").starts_with("line "), "{error:#}");
+        }
+    }
+}

@@ -1,0 +1,296 @@
+//! Single values. Each is checked as it is read, so that the parser can name its line.
+
+use std::{
+    fmt::{self, Display},
+    marker::PhantomData,
+    net::{IpAddr, SocketAddr},
+    str::FromStr,
+    time::Duration,
+};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Deserializer, de};
+
+/// Reads any scalar as text, without the spaces around it, and parses it.
+pub fn parse<'de, D: Deserializer<'de>, T: FromStr<Err = String>>(
+    deserializer: D,
+) -> Result<T, D::Error> {
+    struct Text<T>(PhantomData<T>);
+    impl<T: FromStr<Err = String>> de::Visitor<'_> for Text<T> {
+        type Value = T;
+        fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+            formatter.write_str("a single value")
+        }
+        fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+            text.trim().parse().map_err(E::custom)
+        }
+    }
+    deserializer.deserialize_string(Text(PhantomData))
+}
+
+/// Reads an optional list that must not be left blank.
+///
+/// Commenting out the last entry of `allow` must not admit everyone, nor a cut-off file drop `services`.
+pub fn list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    deserializer: D,
+) -> Result<Option<Vec<T>>, D::Error> {
+    Vec::deserialize(deserializer).map(Some)
+}
+
+/// Has serde read a type by `FromStr` and write it by `Display`.
+macro_rules! as_text {
+    ($type:ty $(, $($generics:tt)*)?) => {
+        impl<'de, $($($generics)*)?> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                $crate::config::values::parse(deserializer)
+            }
+        }
+
+        impl<$($($generics)*)?> serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+    };
+}
+pub(super) use as_text;
+
+/// An enum that is written as one of a few words, in any case.
+macro_rules! keywords {
+    ($(#[$doc:meta])* pub enum $name:ident { $($(#[$attribute:meta])* $variant:ident = $word:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq)]
+        pub enum $name {
+            $($(#[$attribute])* $variant,)*
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = String;
+            fn from_str(text: &str) -> Result<Self, String> {
+                match text.to_ascii_lowercase().as_str() {
+                    $($word => Ok(Self::$variant),)*
+                    _ => Err(format!("{text:?} is not one of {}", [$($word),*].join(", "))),
+                }
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+                formatter.write_str(match self { $(Self::$variant => $word,)* })
+            }
+        }
+
+        $crate::config::values::as_text!($name);
+    };
+}
+pub(super) use keywords;
+
+/// Gives a wrapper the `Display` of what it wraps, and [`as_text!`].
+macro_rules! wrapper {
+    ($type:ty $(, $($generics:tt)*)?) => {
+        impl<$($($generics)*)?> Display for $type {
+            fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+                self.0.fmt(formatter)
+            }
+        }
+        as_text!($type $(, $($generics)*)?);
+    };
+}
+
+/// A whole number within limits.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub struct Bounded<const MIN: u32, const MAX: u32>(pub u32);
+wrapper!(Bounded<MIN, MAX>, const MIN: u32, const MAX: u32);
+
+impl<const MIN: u32, const MAX: u32> FromStr for Bounded<MIN, MAX> {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        let number = text.parse().ok().filter(|number| (MIN..=MAX).contains(number));
+        number
+            .map(Self)
+            .ok_or_else(|| format!("{text:?} is not a whole number from {MIN} to {MAX}"))
+    }
+}
+
+/// A TCP port other than 0.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub struct Port(pub u16);
+wrapper!(Port);
+
+impl FromStr for Port {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        let number = text.trim().parse().ok().filter(|&port| port != 0);
+        number.map(Self).ok_or_else(|| format!("{text:?} is not a port from 1 to 65535"))
+    }
+}
+
+/// The name of a service or a source.
+#[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub struct Name(String);
+wrapper!(Name);
+
+impl Name {
+    /// A name that the code itself gives.
+    pub fn fixed(name: &'static str) -> Self {
+        Self(name.to_owned())
+    }
+}
+
+impl FromStr for Name {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.is_empty() || text.chars().count() > 128 || text.contains(char::is_control) {
+            return Err("a name has 1 to 128 characters, and no control character".to_owned());
+        }
+        Ok(Self(text.to_owned()))
+    }
+}
+
+/// Parses `ADDRESS:PORT`, where the address must be one that a packet from another host can have.
+fn unicast(text: &str) -> Result<SocketAddr, String> {
+    let written: SocketAddr = text.parse().map_err(|_| match text.rsplit_once(':').map(|(_, port)| port.parse::<Port>()) {
+        Some(Err(bad_port)) if text.parse::<IpAddr>().is_err() && !text.ends_with(']') => format!("{text:?}: {bad_port}"),
+        _ => format!("{text:?} is not an IP address and a port, such as 192.0.2.1:6443 or [2001:db8::1]:6443"),
+    })?;
+    let address = SocketAddr::new(written.ip().to_canonical(), written.port());
+    let problem = match address.ip() {
+        _ if address.port() == 0 => "has port 0",
+        ip if ip.is_unspecified() => "names no host; as a frontend, \":PORT\" means every address",
+        ip if ip.is_loopback() => {
+            "is a loopback address, which no packet from outside may have; use the host's own address"
+        }
+        ip if ip.is_multicast() => "is a multicast address",
+        IpAddr::V4(ip) if ip.is_broadcast() => "is the broadcast address",
+        IpAddr::V6(ip) if ip.is_unicast_link_local() => {
+            "is link-local, and so ambiguous between interfaces"
+        }
+        _ => return Ok(address),
+    };
+    Err(format!("{text:?} {problem}"))
+}
+
+/// Where a backend listens.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct BackendAddress(pub SocketAddr);
+wrapper!(BackendAddress);
+
+impl FromStr for BackendAddress {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        unicast(text).map(Self)
+    }
+}
+
+/// Where clients connect.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Frontend {
+    Exact(SocketAddr),
+    /// This port on every global address of the interfaces.
+    Everywhere(u16),
+}
+as_text!(Frontend);
+
+impl Frontend {
+    /// Whether the two could claim one packet, now or after the host gains an address.
+    pub fn overlaps(self, other: Self) -> bool {
+        match (self, other) {
+            (Self::Exact(one), Self::Exact(other)) => one == other,
+            _ => self.port() == other.port(),
+        }
+    }
+
+    fn port(self) -> u16 {
+        match self {
+            Self::Exact(address) => address.port(),
+            Self::Everywhere(port) => port,
+        }
+    }
+}
+
+impl FromStr for Frontend {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.strip_prefix(':') {
+            Some(port) if !port.contains(':') => {
+                port.parse().map(|Port(port)| Self::Everywhere(port))
+            }
+            _ => unicast(text).map(Self::Exact),
+        }
+    }
+}
+
+impl Display for Frontend {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Exact(address) => address.fmt(formatter),
+            Self::Everywhere(port) => write!(formatter, ":{port}"),
+        }
+    }
+}
+
+/// A network, or a single address.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Prefix(pub IpNet);
+wrapper!(Prefix);
+
+impl FromStr for Prefix {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        let network = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+        let network = network
+            .map_err(|_| format!("{text:?} is not an address or a prefix, such as 192.0.2.0/24"))?;
+        Ok(Self(network.trunc()))
+    }
+}
+
+/// Ports from `first` to `last`, both included.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct PortRange {
+    pub first: u16,
+    pub last: u16,
+}
+as_text!(PortRange);
+
+impl FromStr for PortRange {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (first, last) = text
+            .split_once('-')
+            .ok_or_else(|| format!("{text:?} is not a range, such as 1024-29999"))?;
+        let (Port(first), Port(last)) = (first.parse()?, last.parse()?);
+        if first > last {
+            return Err(format!("the range {text:?} runs backwards"));
+        }
+        Ok(Self { first, last })
+    }
+}
+
+impl Display for PortRange {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{}-{}", self.first, self.last)
+    }
+}
+
+/// A duration with its unit.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub struct Period(pub Duration);
+as_text!(Period);
+
+impl FromStr for Period {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        let duration = humantime::parse_duration(text)
+            .map_err(|_| format!("{text:?} is not a duration with a unit, such as 250ms or 2s"))?;
+        if !(Duration::from_millis(10)..=Duration::from_hours(24)).contains(&duration) {
+            return Err(format!("{text:?} is not between 10ms and 24h"));
+        }
+        Ok(Self(duration))
+    }
+}
+
+impl Display for Period {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        humantime::format_duration(self.0).fmt(formatter)
+    }
+}

@@ -1,0 +1,130 @@
+//! Which interface has which of our programs. The pins are the record; `hook` does the attaching.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context as _, Result};
+
+use super::{
+    hook::{Hook, Point},
+    pins::Pins,
+    programs::Programs,
+};
+use crate::{config::Mode, help, plan::Interface};
+
+/// An interface with our programs on it.
+#[derive(Clone)]
+pub struct Attachment {
+    pub interface: Interface,
+    /// Whether it has XDP as well as tc.
+    pub xdp: bool,
+    /// Why XDP, though wanted, is missing.
+    pub note: Option<String>,
+}
+
+/// What to do when an interface cannot be attached to as planned.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Effort {
+    /// Change nothing. For a change that the operator asked for, and will hear about.
+    AllOrNothing,
+    /// Use tc, or do without the interface, so that it does not hold up news of a dead backend.
+    Best,
+}
+
+pub struct Links {
+    attachments: Vec<Attachment>,
+    indices: BTreeSet<u32>,
+}
+
+impl Links {
+    /// Notes where an earlier agent attached. Its programs run on until [`attach`](Self::attach).
+    pub fn adopt(pins: &Pins) -> Result<Self> {
+        Ok(Self {
+            attachments: Vec::new(),
+            indices: Hook::pinned(pins)?.iter().map(|hook| hook.interface).collect(),
+        })
+    }
+
+    pub fn attachments(&self) -> impl Iterator<Item = &Attachment> {
+        self.attachments.iter()
+    }
+
+    pub fn indices(&self) -> &BTreeSet<u32> {
+        &self.indices
+    }
+
+    /// Puts the programs on these interfaces. Returns the error of one that it had to leave out.
+    pub fn attach(
+        &mut self,
+        pins: &Pins,
+        programs: &mut Programs,
+        interfaces: &[Interface],
+        effort: Effort,
+    ) -> Result<Option<anyhow::Error>> {
+        let before = Hook::pinned(pins)?;
+        let (mut attachments, mut left_out) = (Vec::new(), None);
+        for interface in interfaces {
+            let same = |known: &&Attachment| {
+                (known.interface.index, known.interface.mode) == (interface.index, interface.mode)
+            };
+            let attached = match self.attachments.iter().find(same) {
+                Some(known) => Ok(Attachment { interface: interface.clone(), ..known.clone() }),
+                None => attach(pins, programs, interface, effort),
+            };
+            match attached {
+                Ok(attachment) => attachments.push(attachment),
+                Err(error) if effort == Effort::Best => left_out = Some(error),
+                Err(error) => {
+                    return detach_unless(pins, |hook| before.contains(hook)).and(Err(error));
+                }
+            }
+        }
+        self.indices = attachments.iter().map(|attachment| attachment.interface.index).collect();
+        self.attachments = attachments;
+        Ok(left_out)
+    }
+
+    /// Detaches whatever the last [`attach`](Self::attach) did not ask for.
+    pub fn prune(&self, pins: &Pins) -> Result<()> {
+        detach_unless(pins, |hook| {
+            self.attachments().any(|wanted| {
+                wanted.interface.index == hook.interface && (wanted.xdp || hook.point != Point::Xdp)
+            })
+        })
+    }
+}
+
+pub fn detach_all(pins: &Pins) -> Result<()> {
+    detach_unless(pins, |_| false)
+}
+
+fn detach_unless(pins: &Pins, keep: impl Fn(&Hook) -> bool) -> Result<()> {
+    Hook::pinned(pins)?.iter().filter(|hook| !keep(hook)).try_for_each(|hook| hook.detach(pins))
+}
+
+/// Goes backwards along a packet's path, so that each program finds the next one in place.
+fn attach(
+    pins: &Pins,
+    programs: &mut Programs,
+    interface: &Interface,
+    effort: Effort,
+) -> Result<Attachment> {
+    let name = &interface.name;
+    let mut attach_at =
+        |point| Hook { interface: interface.index, point }.attach(pins, programs, name);
+    for point in [Point::Egress, Point::Ingress] {
+        attach_at(point).with_context(|| format!("cannot attach to tc on {name}"))?;
+    }
+    let (xdp, note) =
+        match (interface.mode, (interface.mode != Mode::Tc).then(|| attach_at(Point::Xdp))) {
+            (_, None) => (false, None),
+            (_, Some(Ok(()))) => (true, None),
+            (Mode::Xdp, Some(Err(error))) if effort == Effort::AllOrNothing => {
+                let cause = format!("cannot attach native XDP to {name}: {error:#}");
+                return Err(help::error(cause, "set `datapath: auto` to use tc on this interface"));
+            }
+            (_, Some(Err(error))) => (false, Some(format!("no native XDP: {error:#}"))),
+        };
+    let detail = note.as_ref().map(|note| format!(" ({note})")).unwrap_or_default();
+    log::info!("balancing on {name} with {}{detail}", if xdp { "native XDP" } else { "tc" });
+    Ok(Attachment { interface: interface.clone(), xdp, note })
+}

@@ -1,0 +1,81 @@
+//! What the agent knows of the host's network. It only ever reads it.
+
+mod netlink;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    fs,
+    net::IpAddr,
+};
+
+use ipnet::IpNet;
+pub use netlink::{Change, Netlink};
+
+use crate::config::PortRange;
+
+/// A network interface.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Link {
+    pub name: String,
+    /// `None` unless it carries Ethernet frames.
+    pub mac: Option<[u8; 6]>,
+    pub is_veth: bool,
+    /// Its addresses of global scope.
+    pub addresses: Vec<IpNet>,
+}
+
+/// How the host reaches an address.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Route {
+    /// The address is its own.
+    Local,
+    Remote {
+        next_hop: Neighbour,
+        /// The address that its own connections would come from.
+        source: IpAddr,
+    },
+}
+
+/// An address on one link.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub struct Neighbour {
+    pub interface: u32,
+    pub address: IpAddr,
+}
+
+/// A snapshot.
+#[derive(Clone, Debug, Default)]
+pub struct Host {
+    /// By index.
+    pub links: BTreeMap<u32, Link>,
+    /// The links that have a default route.
+    pub default_links: BTreeSet<u32>,
+    /// The answers for the addresses that were asked about; `None` where there is no route.
+    pub routes: HashMap<IpAddr, Option<Route>>,
+    pub neighbours: HashMap<Neighbour, [u8; 6]>,
+    /// The ports that its own connections come from.
+    pub ephemeral_ports: Option<PortRange>,
+}
+
+impl Host {
+    pub fn route(&self, address: IpAddr) -> Option<Route> {
+        self.routes.get(&address).copied().flatten()
+    }
+
+    /// The index of the link with this name.
+    pub fn link_index(&self, name: &str) -> Option<u32> {
+        self.links.iter().find(|(_, link)| link.name == name).map(|(&index, _)| index)
+    }
+
+    /// Whether one of the known routes leads through `neighbour`.
+    pub fn is_next_hop(&self, neighbour: Neighbour) -> bool {
+        self.routes.values().any(
+            |route| matches!(route, Some(Route::Remote { next_hop, .. }) if *next_hop == neighbour),
+        )
+    }
+}
+
+fn ephemeral_ports() -> Option<PortRange> {
+    let range = fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").ok()?;
+    range.split_whitespace().collect::<Vec<_>>().join("-").parse().ok()
+}

@@ -1,0 +1,5 @@
+//! The `apilb` binary.
+
+fn main() -> std::process::ExitCode {
+    lb_userspace::main()
+}

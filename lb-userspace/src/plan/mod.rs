@@ -1,0 +1,224 @@
+//! From services, health and the host's network to what the datapath should hold. Pure.
+
+mod interfaces;
+pub mod schedule;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, SocketAddr},
+};
+
+pub use interfaces::{Interface, check_names};
+use ipnet::IpNet;
+use lb_common::{
+    layout::Policy,
+    net::{Hop, Mac},
+};
+
+use crate::{
+    config::{self, Algorithm, HealthCheck, Service, Settings},
+    health::State,
+    host::{Host, Route},
+    sources::{Owned, Sources},
+};
+
+/// Everything that a plan depends on.
+pub struct Inputs<'a> {
+    pub settings: &'a Settings,
+    pub sources: &'a Sources,
+    pub host: &'a Host,
+    pub health: &'a dyn Fn(SocketAddr, &HealthCheck) -> State,
+    /// The backends that the datapath holds now. Removed ones may still have connections.
+    pub held: &'a BTreeSet<BackendKey>,
+    /// The interfaces that the datapath is on now.
+    pub attached: &'a BTreeSet<u32>,
+}
+
+/// What the datapath should hold.
+#[derive(Debug, Default, PartialEq)]
+pub struct Plan {
+    pub interfaces: Vec<Interface>,
+    pub frontends: BTreeMap<SocketAddr, Frontend>,
+    pub backends: BTreeMap<BackendKey, Backend>,
+    /// What keeps the host from doing as it is told.
+    pub warnings: BTreeSet<String>,
+}
+
+/// One address and port that clients connect to.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Frontend {
+    pub service: u64,
+    pub policy: Policy,
+    /// Whether the host has the address.
+    pub local: bool,
+    pub allow: Option<Vec<IpNet>>,
+    /// Those that get new connections, with their weights, in the order of their addresses.
+    pub candidates: Vec<(SocketAddr, u16)>,
+}
+
+/// A backend is counted apart for each service that lists it.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub struct BackendKey {
+    pub service: u64,
+    pub address: SocketAddr,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Backend {
+    pub reach: Reach,
+    pub health: State,
+    /// Whether its service still lists it.
+    pub listed: bool,
+    /// Whether it gets new connections.
+    pub eligible: bool,
+}
+
+/// How packets get to a backend.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reach {
+    Unreachable,
+    Local,
+    Remote { hop: Hop, source: IpAddr },
+}
+
+/// The addresses whose routes [`plan`] needs in [`Host::routes`].
+pub fn routes_needed(sources: &Sources, held: &BTreeSet<BackendKey>) -> BTreeSet<IpAddr> {
+    let of_services = sources
+        .iter()
+        .flat_map(|owned| exact_frontends(owned.service).chain(owned.service.addresses()));
+    of_services.chain(held.iter().map(|key| key.address)).map(|address| address.ip()).collect()
+}
+
+pub fn plan(inputs: &Inputs) -> Plan {
+    let mut plan = Plan::default();
+    plan.interfaces = interfaces::choose(inputs, &mut plan.warnings);
+    for owned in inputs.sources.iter() {
+        plan.add_service(inputs, owned);
+    }
+    for key in inputs.held {
+        if !plan.backends.contains_key(key) {
+            let reach = plan.reach(inputs.host, key.address.ip()).unwrap_or(Reach::Unreachable);
+            plan.backends.insert(
+                *key,
+                Backend { reach, health: State::Unknown, listed: false, eligible: false },
+            );
+        }
+    }
+    let nat = inputs.settings.nat_ports;
+    if let Some(own) =
+        inputs.host.ephemeral_ports.filter(|own| own.first <= nat.last && nat.first <= own.last)
+    {
+        plan.warnings.insert(format!(
+            "nat-ports {nat} overlaps net.ipv4.ip_local_port_range {own}, so this host's own connections to a backend can fail"
+        ));
+    }
+    plan
+}
+
+impl Plan {
+    fn add_service(&mut self, inputs: &Inputs, owned: Owned) {
+        let (id, service) = (owned.id(), owned.service);
+        let mut usable = Vec::new();
+        for backend in &service.backends {
+            let (address, weight) =
+                (backend.address.0, u16::try_from(backend.weight.0).unwrap_or(u16::MAX));
+            let reach = self.reach(inputs.host, address.ip()).unwrap_or_else(|why| {
+                self.warnings.insert(format!("backend {address} gets no connections: {why}"));
+                Reach::Unreachable
+            });
+            let health = (inputs.health)(address, &service.health);
+            self.backends.insert(
+                BackendKey { service: id, address },
+                Backend { reach, health, listed: true, eligible: false },
+            );
+            if reach != Reach::Unreachable && weight > 0 && health != State::Down {
+                usable.push((address, weight, health));
+            }
+        }
+        usable.sort_by_key(|&(address, ..)| address);
+
+        for (address, local) in self.expand(inputs.host, service) {
+            let family =
+                || usable.iter().filter(|(backend, ..)| backend.is_ipv4() == address.is_ipv4());
+            // When etcd stalls, all apiservers are unready at once, and still serve reads and watches.
+            let any_up = family().any(|&(.., health)| health == State::Up);
+            let chosen = family().filter(|&&(.., health)| health == State::Up || !any_up);
+            let candidates: Vec<_> =
+                chosen.map(|&(backend, weight, _)| (backend, weight)).collect();
+            for &(address, _) in &candidates {
+                self.backends
+                    .entry(BackendKey { service: id, address })
+                    .and_modify(|backend| backend.eligible = true);
+            }
+            let allow = service.allow.as_ref().map(|allow| {
+                allow
+                    .iter()
+                    .map(|prefix| prefix.0)
+                    .filter(|prefix| prefix.addr().is_ipv4() == address.is_ipv4())
+                    .collect()
+            });
+            self.frontends.insert(
+                address,
+                Frontend { service: id, policy: policy(service), local, allow, candidates },
+            );
+        }
+    }
+
+    /// Each address of the service's frontends, and whether the host has it.
+    fn expand(&self, host: &Host, service: &Service) -> Vec<(SocketAddr, bool)> {
+        let own =
+            || self.interfaces.iter().flat_map(|interface| &host.links[&interface.index].addresses);
+        let expand = |frontend: &config::Frontend| match *frontend {
+            config::Frontend::Exact(address) => {
+                vec![(address, host.route(address.ip()) == Some(Route::Local))]
+            }
+            config::Frontend::Everywhere(port) => {
+                own().map(|own| (SocketAddr::new(own.addr(), port), true)).collect()
+            }
+        };
+        service.frontends.iter().flat_map(expand).collect()
+    }
+
+    fn reach(&self, host: &Host, address: IpAddr) -> Result<Reach, String> {
+        let Route::Remote { next_hop, source } =
+            host.route(address).ok_or("the host has no route to it")?
+        else {
+            return Ok(Reach::Local);
+        };
+        // Its replies would come in where nothing translates them.
+        let Some(interface) =
+            self.interfaces.iter().find(|interface| interface.index == next_hop.interface)
+        else {
+            let link = host.links.get(&next_hop.interface).ok_or("the host has no route to it")?;
+            let problem = if link.mac.is_some() {
+                "not in `interfaces`"
+            } else {
+                "not an Ethernet interface"
+            };
+            return Err(format!("it is behind {}, which is {problem}", link.name));
+        };
+        let neighbour = host.neighbours.get(&next_hop).map_or(Mac::UNKNOWN, |&mac| mac.into());
+        Ok(Reach::Remote {
+            hop: Hop { interface: interface.index, neighbour, own: interface.mac },
+            source,
+        })
+    }
+}
+
+fn exact_frontends(service: &Service) -> impl Iterator<Item = SocketAddr> {
+    service.frontends.iter().filter_map(|frontend| match frontend {
+        config::Frontend::Exact(address) => Some(*address),
+        config::Frontend::Everywhere(_) => None,
+    })
+}
+
+fn policy(service: &Service) -> Policy {
+    match service.algorithm {
+        _ if service.sticky => Policy::STICKY,
+        Algorithm::LeastConnections => Policy::LEAST_CONNECTIONS,
+        Algorithm::RoundRobin => Policy::ROUND_ROBIN,
+        Algorithm::Maglev => Policy::MAGLEV,
+    }
+}

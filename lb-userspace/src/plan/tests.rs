@@ -1,0 +1,163 @@
+use serde_json::json;
+
+use super::*;
+use crate::{
+    config::{Mode, Name},
+    health::State::{Down, Hung, Unknown, Unready, Up},
+    host::{Link, Neighbour},
+};
+
+const FRONTEND: &str = "192.0.2.1:6443";
+const BACKENDS: [&str; 3] = ["192.0.2.1:6443", "192.0.2.12:6443", "198.51.100.13:6443"];
+
+/// A host with the frontend and two backends on eth0, a third behind veth1, and an idle eth2.
+struct Case {
+    settings: Settings,
+    service: serde_json::Value,
+    host: Host,
+    health: [State; 3],
+    held: BTreeSet<BackendKey>,
+    attached: BTreeSet<u32>,
+}
+
+fn address(text: &str) -> SocketAddr {
+    text.parse().unwrap()
+}
+
+impl Case {
+    fn new() -> Self {
+        let mut host = Host::default();
+        for (index, name, net) in [
+            (2, "eth0", "192.0.2.1/24"),
+            (3, "veth1", "198.51.100.1/24"),
+            (4, "eth2", "203.0.113.1/24"),
+        ] {
+            let addresses = vec![net.parse().unwrap()];
+            host.links.insert(
+                index,
+                Link { name: name.into(), mac: Some([2; 6]), is_veth: index == 3, addresses },
+            );
+        }
+        host.routes.insert(address(FRONTEND).ip(), Some(Route::Local));
+        for (interface, backend) in [(2, BACKENDS[1]), (3, BACKENDS[2])] {
+            let next_hop = Neighbour { interface, address: address(backend).ip() };
+            let source = host.links[&interface].addresses[0].addr();
+            host.routes.insert(next_hop.address, Some(Route::Remote { next_hop, source }));
+        }
+        let service = json!({"name": "api", "frontends": [FRONTEND], "backends": BACKENDS});
+        Self {
+            settings: Settings::default(),
+            service,
+            host,
+            health: [Up; 3],
+            held: [].into(),
+            attached: [].into(),
+        }
+    }
+
+    fn plan(&self) -> Plan {
+        let mut sources = Sources::default();
+        sources
+            .replace(
+                &Name::fixed("test"),
+                vec![serde_json::from_value(self.service.clone()).unwrap()],
+            )
+            .unwrap();
+        let health = |backend, _: &HealthCheck| {
+            self.health[BACKENDS.iter().position(|&b| address(b) == backend).unwrap()]
+        };
+        let Self { settings, host, held, attached, .. } = self;
+        plan(&Inputs { settings, sources: &sources, host, health: &health, held, attached })
+    }
+
+    fn candidates(&self) -> Vec<String> {
+        self.plan().frontends[&address(FRONTEND)]
+            .candidates
+            .iter()
+            .map(|(backend, _)| backend.to_string())
+            .collect()
+    }
+
+    fn interfaces(&self) -> Vec<(u32, Mode)> {
+        self.plan().interfaces.iter().map(|interface| (interface.index, interface.mode)).collect()
+    }
+}
+
+#[test]
+fn health_decides_the_candidates() {
+    let with = |health| Case { health, ..Case::new() }.candidates();
+    assert_eq!(with([Up, Unready, Hung]), BACKENDS[..1]);
+    assert_eq!(with([Unknown, Unready, Hung]), BACKENDS);
+    assert_eq!(with([Down, Unready, Down]), BACKENDS[1..2]);
+    assert!(with([Down; 3]).is_empty());
+}
+
+#[test]
+fn weight_zero_gets_nothing() {
+    let mut case = Case::new();
+    case.service["backends"][0] = json!({"address": BACKENDS[0], "weight": "0"});
+    assert_eq!(case.candidates(), BACKENDS[1..]);
+}
+
+#[test]
+fn default_interfaces_are_those_in_use_and_a_veth_gets_tc() {
+    let mut case = Case::new();
+    assert_eq!(case.interfaces(), [(2, Mode::Auto), (3, Mode::Tc)]);
+    case.host.default_links.insert(4);
+    assert_eq!(case.interfaces().len(), 3);
+    (case.host.default_links, case.attached) = ([].into(), [4, 99].into());
+    assert_eq!(case.interfaces().len(), 3, "an attached interface stays while it exists");
+}
+
+#[test]
+fn a_backend_behind_an_unlisted_interface_is_left_out_and_named() {
+    let mut case = Case::new();
+    case.settings.interfaces = Some(vec!["eth0".into()]);
+    assert_eq!(case.candidates(), BACKENDS[..2]);
+    let warning = "backend 198.51.100.13:6443 gets no connections: it is behind veth1, which is not in `interfaces`";
+    assert_eq!(case.plan().warnings, [warning.to_owned()].into());
+}
+
+#[test]
+fn a_bare_port_means_each_address_of_the_interfaces() {
+    let mut case = Case::new();
+    case.service["frontends"] = json!([":443"]);
+    assert!(
+        case.plan().frontends.into_keys().eq(["192.0.2.1:443", "198.51.100.1:443"].map(address))
+    );
+}
+
+#[test]
+fn a_frontend_uses_only_its_own_family() {
+    let mut case = Case::new();
+    case.service["frontends"] = json!(["[2001:db8::1]:443"]);
+    case.service["allow"] = json!(["0.0.0.0/0"]);
+    let frontend = case.plan().frontends.into_values().next().unwrap();
+    assert_eq!(
+        (frontend.candidates, frontend.allow, frontend.local),
+        (vec![], Some(vec![]), false)
+    );
+}
+
+#[test]
+fn a_removed_backend_keeps_its_route() {
+    let mut case = Case::new();
+    case.held = case.plan().backends.into_keys().collect();
+    case.service["backends"] = json!([]);
+    let removed = case.plan().backends.into_values().nth(1).unwrap();
+    assert!(matches!(
+        removed,
+        Backend { reach: Reach::Remote { .. }, listed: false, eligible: false, .. }
+    ));
+}
+
+#[test]
+fn overlapping_port_ranges_are_named() {
+    let mut case = Case::new();
+    case.host.ephemeral_ports = Some("32768-60999".parse().unwrap());
+    assert!(case.plan().warnings.is_empty());
+    case.host.ephemeral_ports = Some("1024-65535".parse().unwrap());
+    assert!(
+        case.plan().warnings.first().unwrap().contains("overlaps net.ipv4.ip_local_port_range")
+    );
+}

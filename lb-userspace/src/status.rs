@@ -1,0 +1,129 @@
+//! What `apilb status` shows. The JSON is a contract: add fields, but change none.
+
+use std::{collections::BTreeMap, fmt, net::SocketAddr};
+
+use comfy_table::{Table, presets};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    config::{Algorithm, Mode, Name},
+    health::State,
+};
+
+#[derive(Deserialize, Serialize)]
+pub struct Status {
+    pub version: String,
+    pub interfaces: Vec<Interface>,
+    pub services: Vec<Service>,
+    /// Established, those of removed services included.
+    pub connections: u64,
+    pub max_connections: u32,
+    /// By the way they went.
+    pub packets: BTreeMap<String, u64>,
+    /// Answered with a RST, by reason.
+    pub refused: BTreeMap<String, u64>,
+    /// By reason.
+    pub dropped: BTreeMap<String, u64>,
+    /// Ids in the kernel, by name.
+    pub programs: BTreeMap<String, u32>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Interface {
+    pub name: String,
+    /// Never `auto`.
+    pub datapath: Mode,
+    /// Why it is not XDP.
+    pub note: Option<String>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Service {
+    pub name: Name,
+    pub source: Name,
+    /// With `:PORT` expanded.
+    pub frontends: Vec<SocketAddr>,
+    pub algorithm: Algorithm,
+    pub sticky: bool,
+    pub backends: Vec<Backend>,
+    /// No longer listed, but still with connections.
+    pub removed_backends: Vec<RemovedBackend>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Backend {
+    pub address: SocketAddr,
+    pub state: State,
+    pub reason: String,
+    /// Whether the operator has stopped its new connections.
+    pub draining: bool,
+    pub weight: u32,
+    /// Whether it is on this host.
+    pub local: bool,
+    pub connections: u32,
+    pub connections_total: u64,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct RemovedBackend {
+    pub address: SocketAddr,
+    pub connections: u32,
+}
+
+fn list(items: impl Iterator<Item = String>) -> String {
+    let items: Vec<_> = items.collect();
+    if items.is_empty() { "none".to_owned() } else { items.join(", ") }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let interfaces =
+            self.interfaces.iter().map(|Interface { name, datapath, note }| match note {
+                Some(note) => format!("{name} ({datapath}; {note})"),
+                None => format!("{name} ({datapath})"),
+            });
+        writeln!(out, "interfaces:   {}", list(interfaces))?;
+        writeln!(out, "connections:  {} of {}", self.connections, self.max_connections)?;
+        for (title, counters) in
+            [("packets:", &self.packets), ("refused:", &self.refused), ("dropped:", &self.dropped)]
+        {
+            let counted = counters
+                .iter()
+                .filter(|(_, count)| **count > 0)
+                .map(|(name, count)| format!("{name} {count}"));
+            writeln!(out, "{title:14}{}", list(counted))?;
+        }
+        if self.services.is_empty() {
+            writeln!(out, "services:     none")?;
+        }
+        self.warnings.iter().try_for_each(|warning| writeln!(out, "warning:      {warning}"))?;
+        self.services.iter().try_for_each(|service| write!(out, "\n{service}"))
+    }
+}
+
+impl fmt::Display for Service {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let policy = if self.sticky { "sticky".to_owned() } else { self.algorithm.to_string() };
+        let frontends = list(self.frontends.iter().map(ToString::to_string));
+        writeln!(out, "{} (from {}, {policy}): {frontends}", self.name, self.source)?;
+        let mut table = Table::new();
+        table
+            .load_style(presets::NOTHING)
+            .set_header(["BACKEND", "STATE", "WEIGHT", "OPEN", "TOTAL", "REASON"]);
+        for backend in &self.backends {
+            table.add_row([
+                format!("{}{}", backend.address, if backend.local { " (local)" } else { "" }),
+                backend.state.to_string(),
+                backend.weight.to_string(),
+                backend.connections.to_string(),
+                backend.connections_total.to_string(),
+                backend.reason.clone(),
+            ]);
+        }
+        for RemovedBackend { address, connections } in &self.removed_backends {
+            table.add_row([&address.to_string(), "removed", "", &connections.to_string()]);
+        }
+        writeln!(out, "{}", table.trim_fmt())
+    }
+}

@@ -1,0 +1,62 @@
+//! The commands that need neither privilege nor an agent.
+
+use std::{fs, process::Command};
+
+/// Runs apilb in a directory that holds `config` as `a.yaml`, and returns its status and output.
+fn apilb(config: &str, arguments: &str) -> (i32, String) {
+    let directory = tempfile::tempdir().unwrap();
+    fs::write(directory.path().join("a.yaml"), config).unwrap();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_apilb"));
+    command.current_dir(&directory).args(["--state-dir", "state"]).args(arguments.split(' '));
+    let output = command.output().unwrap();
+    assert_eq!(fs::read_dir(&directory).unwrap().count(), 1, "`{arguments}` created a file");
+    (
+        output.status.code().unwrap(),
+        String::from_utf8([output.stderr, output.stdout].concat()).unwrap(),
+    )
+}
+
+#[test]
+fn check_accepts_the_sample() {
+    let (status, output) = apilb(include_str!("../../deploy/apilb.yaml"), "check a.yaml");
+    assert_eq!((status, &*output), (0, "valid: 1 service, 1 frontend, 3 backends\n"));
+}
+
+#[test]
+fn check_names_the_file_and_the_line() {
+    let (status, output) = apilb("services: []\ndatapath: fast\n", "check a.yaml");
+    assert_eq!(
+        (status, &*output),
+        (1, "error: a.yaml: line 2: \"fast\" is not one of auto, xdp, tc\n")
+    );
+}
+
+#[test]
+fn check_names_a_missing_file() {
+    let (status, output) = apilb("", "check b.yaml");
+    assert!(
+        status == 1 && output.starts_with("error: cannot read b.yaml: No such file"),
+        "{output}"
+    );
+}
+
+#[test]
+fn commands_for_the_agent_say_that_there_is_none() {
+    for arguments in ["status", "status --json", "reload", "apply --source team a.yaml"] {
+        let (status, output) = apilb("services: []", arguments);
+        assert!(status == 1 && output.starts_with("error: no agent is running"), "{output}");
+    }
+}
+
+#[test]
+fn apply_does_not_take_a_missing_key_for_an_empty_list() {
+    let (status, output) = apilb("datapath: tc", "apply --source team a.yaml");
+    assert!(status == 1 && output.starts_with("error: the file has no `services`"), "{output}");
+}
+
+#[test]
+fn wrong_usage_is_status_2() {
+    for arguments in ["frobnicate", "check", "apply a.yaml", "status --yaml"] {
+        assert_eq!(apilb("", arguments).0, 2, "{arguments}");
+    }
+}

@@ -1,0 +1,135 @@
+//! The real `apilb` binary, as an operator uses it.
+
+use std::{net::SocketAddr, process::Command};
+
+use serde_json::Value;
+
+use crate::{Host, Output, Process, sibling, wait_until};
+
+impl Host {
+    /// An `apilb` command with this host's state and pin directories.
+    pub fn apilb_command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(sibling("apilb"));
+        command
+            .args(arguments)
+            .arg("--state-dir")
+            .arg(self.sandbox.path(&format!("{}-state", self.name)));
+        if matches!(arguments[0], "run" | "detach") {
+            command.arg("--pin-dir").arg(self.sandbox.path("bpf").join(&self.name));
+        }
+        command
+    }
+
+    /// Runs such a command to its end.
+    pub fn apilb(&self, arguments: &[&str]) -> Output {
+        self.output(&mut self.apilb_command(arguments))
+    }
+}
+
+/// A running agent.
+pub struct Agent {
+    /// Its process.
+    pub process: Process,
+    host: Host,
+}
+
+impl Agent {
+    /// Runs `apilb run` with these arguments, and waits until it forwards.
+    pub fn start(host: &Host, arguments: &[&str]) -> Self {
+        let mut process = host.spawn(&mut host.apilb_command(&[&["run"], arguments].concat()));
+        wait_until("the agent answers", || {
+            process.assert_running();
+            host.apilb(&["status"]).code == Some(0)
+        });
+        Self { process, host: host.clone() }
+    }
+
+    /// Rewrites the config file, and runs `apilb reload`.
+    pub fn reload(&self, config: &str) -> Output {
+        self.host.sandbox.write("apilb.yaml", config);
+        self.host.apilb(&["reload"])
+    }
+
+    /// Runs `apilb apply` with `config` on its standard input.
+    pub fn apply(&self, source: &str, config: &str) -> Output {
+        let input = std::fs::File::open(self.host.sandbox.write("input.yaml", config))
+            .expect("it was just written");
+        self.host.output(self.host.apilb_command(&["apply", "--source", source, "-"]).stdin(input))
+    }
+
+    /// What `apilb status --json` prints.
+    pub fn status(&self) -> Value {
+        serde_json::from_str(&self.host.apilb(&["status", "--json"]).expect_success())
+            .expect("the status is not JSON")
+    }
+
+    /// A number in the status, by its path, such as `packets/xdp`.
+    #[track_caller]
+    pub fn counter(&self, path: &str) -> u64 {
+        let status = self.status();
+        status
+            .pointer(&format!("/{path}"))
+            .and_then(Value::as_u64)
+            .unwrap_or_else(|| panic!("no {path} in {status:#}"))
+    }
+
+    /// The status of each backend of each service.
+    pub fn backends(&self) -> Vec<Value> {
+        let list = |value: &Value| value.as_array().expect("the status lacks a list").clone();
+        list(&self.status()["services"])
+            .iter()
+            .flat_map(|service| list(&service["backends"]))
+            .collect()
+    }
+
+    /// A number of each backend, such as `connections`.
+    pub fn each_backend(&self, field: &str) -> Vec<u64> {
+        self.backends()
+            .iter()
+            .map(|backend| backend[field].as_u64().expect("a backend lacks the field"))
+            .collect()
+    }
+
+    /// Waits until the backend is in this state.
+    #[track_caller]
+    pub fn await_state(&self, address: SocketAddr, state: &str) {
+        let matches = |backend: &Value| {
+            backend["address"] == address.to_string() && backend["state"] == state
+        };
+        wait_until(&format!("{address} is {state}"), || self.backends().iter().any(matches));
+    }
+
+    /// Waits until every backend is up.
+    #[track_caller]
+    pub fn await_all_up(&self) {
+        wait_until("all backends are up", || {
+            self.backends().iter().all(|backend| backend["state"] == "up")
+        });
+    }
+
+    /// Waits until this many connections are established.
+    #[track_caller]
+    pub fn await_connections(&self, count: u64) {
+        wait_until(&format!("there are {count} connections"), || {
+            self.counter("connections") == count
+        });
+    }
+
+    /// Waits for a line in the log.
+    #[track_caller]
+    pub fn await_log(&self, text: &str) {
+        wait_until(&format!("the log says {text:?}"), || self.process.log().contains(text));
+    }
+}
+
+impl Drop for Agent {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!(
+                "--- the agent's log\n{}--- its status\n{}",
+                self.process.log(),
+                self.host.apilb(&["status"]).stdout
+            );
+        }
+    }
+}

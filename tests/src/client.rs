@@ -1,0 +1,123 @@
+//! Real TCP connections to the built-in backend.
+
+use std::{
+    collections::BTreeMap,
+    io::{self, ErrorKind, Read as _, Write as _},
+    net::{Shutdown, SocketAddr, TcpStream},
+    thread,
+    time::Duration,
+};
+
+use socket2::{Domain, SockRef, Socket, Type};
+
+use crate::{Host, PATIENCE};
+
+/// A connection that a backend has greeted.
+#[derive(Debug)]
+pub struct Stream {
+    /// The name of the backend's host.
+    pub backend: String,
+    /// Where the backend thinks that it comes from.
+    pub seen_as: SocketAddr,
+    /// The socket.
+    pub socket: TcpStream,
+}
+
+impl Stream {
+    /// Connects from the calling thread's host.
+    ///
+    /// # Errors
+    ///
+    /// If the connection is refused, reset or not answered within `patience`.
+    pub fn open(from: Option<SocketAddr>, to: SocketAddr, patience: Duration) -> io::Result<Self> {
+        let socket = Socket::new(Domain::for_address(to), Type::STREAM, None)?;
+        if let Some(from) = from {
+            socket.set_reuse_address(true)?;
+            socket.bind(&from.into())?;
+        }
+        socket.connect_timeout(&to.into(), patience)?;
+        let mut socket = TcpStream::from(socket);
+        socket.set_nodelay(true)?;
+        socket.set_read_timeout(Some(patience))?;
+        socket.set_write_timeout(Some(patience))?;
+        socket.write_all(b"E")?;
+
+        let mut greeting = [0; 64];
+        socket.read_exact(&mut greeting)?;
+        let greeting = String::from_utf8_lossy(&greeting);
+        let (backend, seen_as) = greeting.trim().split_once(' ').expect("the greeting is garbled");
+        Ok(Self {
+            backend: backend.to_owned(),
+            seen_as: seen_as.parse().expect("the greeting is garbled"),
+            socket,
+        })
+    }
+
+    /// Sends `length` bytes that do not repeat, and asserts that the same come back.
+    #[track_caller]
+    pub fn assert_echoes(&self, length: usize) {
+        let words = std::iter::successors(Some(1_u64), |word| {
+            Some(word.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1))
+        });
+        let sent: Vec<_> = words.flat_map(u64::to_le_bytes).take(length).collect();
+        let mut received = vec![0; length];
+        let (written, read) = thread::scope(|scope| {
+            let writer = scope.spawn(|| (&self.socket).write_all(&sent));
+            let read = (&self.socket).read_exact(&mut received);
+            (writer.join().expect("the writer panicked"), read)
+        });
+        written
+            .and(read)
+            .unwrap_or_else(|error| panic!("the connection to {} broke: {error}", self.backend));
+        assert!(sent == received, "the echo differs");
+    }
+
+    /// Closes it, and waits until the backend has closed too.
+    pub fn close(mut self) {
+        self.socket.shutdown(Shutdown::Write).expect("cannot close");
+        assert_eq!(self.socket.read(&mut [0]).expect("the backend did not close"), 0);
+    }
+
+    /// Ends it with a RST.
+    pub fn abort(self) {
+        SockRef::from(&self.socket).set_linger(Some(Duration::ZERO)).expect("cannot set SO_LINGER");
+    }
+}
+
+impl Host {
+    /// Connects, which must succeed.
+    #[track_caller]
+    pub fn connect(&self, to: SocketAddr) -> Stream {
+        self.inside(|| Stream::open(None, to, PATIENCE)).expect("cannot connect")
+    }
+
+    /// Connects from this address and port, which must succeed.
+    #[track_caller]
+    pub fn connect_from(&self, from: SocketAddr, to: SocketAddr) -> Stream {
+        self.inside(|| Stream::open(Some(from), to, PATIENCE)).expect("cannot connect")
+    }
+
+    /// Makes `count` connections one after the other, and counts those of each backend.
+    #[track_caller]
+    pub fn spread(&self, to: SocketAddr, count: usize) -> BTreeMap<String, usize> {
+        let mut counts = BTreeMap::new();
+        let mut one = |_| {
+            let stream = Stream::open(None, to, PATIENCE)?;
+            *counts.entry(stream.backend.clone()).or_default() += 1;
+            stream.close();
+            io::Result::Ok(())
+        };
+        self.inside(|| (0..count).try_for_each(&mut one)).expect("cannot connect");
+        counts
+    }
+
+    /// Asserts that a connection is answered with a RST.
+    #[track_caller]
+    pub fn assert_refused(&self, to: SocketAddr) {
+        let result = self.inside(|| Stream::open(None, to, PATIENCE));
+        assert!(
+            result.as_ref().is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused),
+            "{result:?}"
+        );
+    }
+}

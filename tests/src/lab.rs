@@ -1,0 +1,175 @@
+//! The standard network: a client and a balancer on one link, and whatever a scenario adds.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    process::Command,
+    sync::{Arc, OnceLock},
+};
+
+use crate::{Agent, Backend, Family, Host, Output, Sandbox, Subnet, Wire, network::Switch};
+
+/// The script that makes certificates and runs etcd and apiservers.
+pub(crate) const CONTROL_PLANE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/control-plane");
+
+const BALANCER: u8 = 1;
+const CLIENT: u8 = 10;
+const VIP: u8 = 100;
+const ROUTER: u8 = 254;
+
+/// A network with one address family under test. Every host has addresses of both.
+pub struct Lab {
+    /// The family of the addresses that this lab hands out.
+    pub family: Family,
+    /// How its hosts are wired.
+    pub wire: Wire,
+    /// Number 10.
+    pub client: Host,
+    /// Number 1, with IP forwarding off.
+    pub balancer: Host,
+    /// Its files.
+    pub sandbox: Arc<Sandbox>,
+    switch: Switch,
+    pki: OnceLock<()>,
+}
+
+impl Lab {
+    /// Builds the client and the balancer.
+    pub fn new(wire: Wire, family: Family) -> Self {
+        let sandbox = Arc::new(Sandbox::new());
+        let switch = Switch::new(&sandbox, wire);
+        let (client, balancer) = (Host::new(&sandbox, "client"), Host::new(&sandbox, "lb"));
+        switch.plug(&client, "eth0", Subnet::Near, CLIENT);
+        switch.plug(&balancer, "eth0", Subnet::Near, BALANCER);
+        Self { family, wire, client, balancer, sandbox, switch, pki: OnceLock::new() }
+    }
+
+    /// The address on the balancer's link that ends in `number`.
+    pub fn address(&self, number: u8) -> IpAddr {
+        Subnet::Near.address(self.family, number)
+    }
+
+    /// The client's address.
+    pub fn client_address(&self) -> IpAddr {
+        self.address(CLIENT)
+    }
+
+    /// A port on the balancer's own address.
+    pub fn node(&self, port: u16) -> SocketAddr {
+        SocketAddr::new(self.address(BALANCER), port)
+    }
+
+    /// The balancer's own address and port 6443.
+    pub fn frontend(&self) -> SocketAddr {
+        self.node(6443)
+    }
+
+    /// Gives the balancer a second address, as keepalived would.
+    pub fn add_vip(&self) -> IpAddr {
+        // Deprecated, so that IPv6 does not choose it as the source of the host's own connections.
+        self.balancer
+            .run(&format!("ip address add {} dev eth0 preferred_lft 0", self.address(VIP)));
+        self.address(VIP)
+    }
+
+    /// Adds a host.
+    pub fn add_host(&self, name: &str, subnet: Subnet, number: u8) -> Host {
+        let host = Host::new(&self.sandbox, name);
+        self.switch.plug(&host, "eth0", subnet, number);
+        host
+    }
+
+    /// Gives the balancer `eth1`, on the far subnet.
+    pub fn add_second_interface(&self) {
+        self.switch.plug(&self.balancer, "eth1", Subnet::Far, BALANCER);
+    }
+
+    /// Adds a router between the balancer and these hosts of the far subnet.
+    pub fn add_router(&self, far: &[&Host]) -> Host {
+        let router = self.add_host("router", Subnet::Near, ROUTER);
+        self.switch.plug(&router, "eth1", Subnet::Far, ROUTER);
+        router.sysctl("ipv4/ip_forward", "1");
+        router.sysctl("ipv6/conf/all/forwarding", "1");
+        let route = |host: &Host, to: Subnet, via: Subnet| {
+            host.run(&format!(
+                "ip route add {} via {}",
+                to.prefix(self.family, 0),
+                via.address(self.family, ROUTER)
+            ));
+        };
+        route(&self.balancer, Subnet::Far, Subnet::Near);
+        for host in far {
+            route(host, Subnet::Near, Subnet::Far);
+        }
+        router
+    }
+
+    /// Adds hosts `b1`, `b2`, ... with the numbers 11, 12, ... and a backend on port 6443 of each.
+    pub fn add_backends<const N: usize>(&self) -> [Backend; N] {
+        let mut numbers = 11..;
+        [(); N].map(|()| {
+            let number = numbers.next().expect("there are few backends");
+            let host = self.add_host(&format!("b{}", number - 10), Subnet::Near, number);
+            self.serve(&host, SocketAddr::new(self.address(number), 6443))
+        })
+    }
+
+    /// Starts a backend on `host`, which listens on the port of `address` on all addresses.
+    pub fn serve(&self, host: &Host, address: SocketAddr) -> Backend {
+        self.pki();
+        Backend::start(host, address)
+    }
+
+    /// The directory with a CA, a server certificate for the lab's addresses, and a kubeconfig.
+    pub fn pki(&self) -> String {
+        let directory = self.sandbox.path("pki").display().to_string();
+        self.pki.get_or_init(|| {
+            let names = [BALANCER, VIP, 11, 12, 13].map(|number| self.address(number).to_string());
+            Output::of(Command::new(CONTROL_PLANE).args(["pki", &directory]).args(names))
+                .expect_success();
+        });
+        directory
+    }
+
+    /// A config with one service, `api`. `options` are more of its keys, as in a YAML flow mapping.
+    pub fn config(&self, frontend: SocketAddr, backends: &[SocketAddr], options: &str) -> String {
+        let backends: Vec<_> = backends.iter().map(ToString::to_string).collect();
+        self.config_of(&format!(
+            "{{name: api, frontends: [\"{frontend}\"], backends: {backends:?}, {options}}}"
+        ))
+    }
+
+    /// A config with these services, as in a YAML flow sequence.
+    pub fn config_of(&self, services: &str) -> String {
+        format!("datapath: {}\nservices: [{services}]\n", self.wire.datapath())
+    }
+
+    /// Starts an agent with this config on the balancer.
+    pub fn start(&self, config: &str) -> Agent {
+        Agent::start(&self.balancer, &["--config", &self.sandbox.write("apilb.yaml", config)])
+    }
+
+    /// Starts an agent that balances [`frontend`](Self::frontend) over `backends`, once they are up.
+    pub fn balance(&self, backends: &[Backend], options: &str) -> Agent {
+        let addresses: Vec<_> = backends.iter().map(|backend| backend.address).collect();
+        let agent = self.start(&self.config(self.frontend(), &addresses, options));
+        agent.await_all_up();
+        agent
+    }
+
+    /// Asserts, by the counters, that the hook which this wire should use carried the packets.
+    #[track_caller]
+    pub fn assert_hook_carried(&self, agent: &Agent) {
+        let (xdp, tc, deferred) = (
+            agent.counter("packets/xdp"),
+            agent.counter("packets/tc"),
+            agent.counter("packets/deferred"),
+        );
+        let as_expected = match self.wire {
+            // A few go through tc while a neighbour is resolved.
+            Wire::Xdp => xdp > 10 * tc,
+            Wire::XdpOffloaded => deferred > 0 && tc > 0,
+            Wire::Tc | Wire::TcOffloaded => tc > 0 && xdp + deferred == 0,
+        };
+        assert!(as_expected, "on {:?}: xdp {xdp}, tc {tc}, deferred {deferred}", self.wire);
+    }
+}

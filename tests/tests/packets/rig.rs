@@ -1,0 +1,251 @@
+//! An agent whose backends exist only as neighbour entries, and ways to feed its programs.
+
+use std::{fmt::Debug, net::SocketAddr};
+
+use aya::maps::{Array, HashMap, Map, MapData};
+use lb_common::{layout::Connection, net::Tuple, time::Ticks};
+use proptest::{
+    strategy::Strategy,
+    test_runner::{Config, RngSeed, TestRunner},
+};
+use testbed::{Agent, Family, Lab, Subnet, Wire};
+
+use crate::{
+    frame::{ACK, FIN, Frame, RST, SYN},
+    kernel::{CHECKSUM_COMPLETE, Program},
+};
+
+/// What became of a frame.
+#[derive(Debug, PartialEq)]
+pub enum Fate {
+    /// It went on to the next program and the stack, as these bytes.
+    Passed(Vec<u8>),
+    /// It left again.
+    Sent(Vec<u8>),
+    Dropped,
+}
+
+pub struct Rig {
+    pub agent: Agent,
+    pub lab: Lab,
+    interface: u32,
+    xdp: Program,
+    ingress: Program,
+    egress: Program,
+    tc_flags: u32,
+}
+
+/// An established connection, by the client's last ACK as it reached us and the backend.
+pub struct Flow {
+    pub sent: Frame,
+    pub received: Frame,
+}
+
+impl Rig {
+    /// Port 6443 leads to host 11, port 443 to the balancer's own port 7443, and a routed address to host 11.
+    pub fn new(wire: Wire, family: Family, settings: &str) -> Self {
+        let lab = Lab::new(wire, family);
+        lab.balancer.run(&format!(
+            "ip neighbour add {} lladdr 02:00:00:00:00:0b dev eth0",
+            lab.address(11)
+        ));
+        let service = |name, frontends: &[SocketAddr], backend: SocketAddr| {
+            let frontends: Vec<_> = frontends.iter().map(ToString::to_string).collect();
+            format!(
+                "{{name: {name}, frontends: {frontends:?}, backends: [\"{backend}\"], health: {{kind: none}}}}"
+            )
+        };
+        let routed = SocketAddr::new(Subnet::Routed.address(family, 100), 6443);
+        let remote =
+            service("remote", &[lab.frontend(), routed], SocketAddr::new(lab.address(11), 6443));
+        let local = service("local", &[lab.node(443)], lab.node(7443));
+        let agent =
+            lab.start(&format!("{settings}\n{}", lab.config_of(&format!("{remote}, {local}"))));
+
+        // A test run finds the interface, and sockets, in the caller's namespace.
+        lab.balancer.enter();
+        let interface = lab
+            .balancer
+            .run("ip -oneline link show eth0")
+            .split(':')
+            .next()
+            .unwrap()
+            .parse()
+            .unwrap();
+        let [xdp, ingress, egress] = ["xdp", "ingress", "egress"]
+            .map(|name| Program::by_id(agent.counter(&format!("programs/apilb_{name}"))));
+        // Linux 6.11 added this further check.
+        let tc_flags = if egress.run(&[0; 64], &[0; 48], CHECKSUM_COMPLETE).is_ok() {
+            CHECKSUM_COMPLETE
+        } else {
+            0
+        };
+        Self { agent, lab, interface, xdp, ingress, egress, tc_flags }
+    }
+
+    pub fn backend(&self) -> SocketAddr {
+        SocketAddr::new(self.lab.address(11), 6443)
+    }
+
+    pub fn routed_frontend(&self) -> SocketAddr {
+        SocketAddr::new(Subnet::Routed.address(self.lab.family, 100), 6443)
+    }
+
+    /// A SYN from this port of the client to the remote backend's frontend.
+    pub fn syn(&self, port: u16) -> Frame {
+        Frame::syn(SocketAddr::new(self.lab.client_address(), port), self.lab.frontend())
+    }
+
+    /// Runs the XDP program alone.
+    pub fn at_xdp(&self, bytes: &[u8]) -> Fate {
+        let context = [0, bytes.len().try_into().unwrap(), 0, self.interface, 0, 0];
+        match self.xdp.run(bytes, &context, 0).unwrap() {
+            (1, _) => Fate::Dropped,
+            (2, bytes) => Fate::Passed(bytes),
+            (3, bytes) => Fate::Sent(bytes),
+            (action, _) => panic!("XDP returned {action}"),
+        }
+    }
+
+    fn at_tc(&self, program: &Program, bytes: &[u8], came_in: bool) -> Fate {
+        let mut context = [0; 48];
+        // `ingress_ifindex` and `ifindex` of `struct __sk_buff`.
+        (context[9], context[10]) = (if came_in { self.interface } else { 0 }, self.interface);
+        match program.run(bytes, &context, self.tc_flags) {
+            Ok((-1, bytes)) => Fate::Passed(bytes),
+            Ok((2, _)) => Fate::Dropped,
+            Ok((7, bytes)) => Fate::Sent(bytes),
+            other => panic!("tc returned {other:?}"),
+        }
+    }
+
+    /// Takes a frame along the hooks that the interface has.
+    pub fn receive(&self, bytes: &[u8]) -> Fate {
+        if self.lab.wire == Wire::Xdp {
+            match self.at_xdp(bytes) {
+                Fate::Passed(passed) => {
+                    assert_eq!(passed, bytes, "XDP changed a frame that it passed")
+                }
+                fate => return fate,
+            }
+        }
+        self.at_tc(&self.ingress, bytes, true)
+    }
+
+    /// Runs tc egress on a frame from the host itself, or on one that was redirected.
+    pub fn transmit(&self, frame: &Frame, from_host: bool) -> Frame {
+        let Fate::Passed(bytes) = self.at_tc(&self.egress, &frame.bytes(), !from_host) else {
+            panic!("egress took {frame:?}")
+        };
+        Frame::read_exactly(&bytes)
+    }
+
+    /// The frame that leaves for one that must be forwarded or refused.
+    #[track_caller]
+    pub fn forward(&self, frame: &Frame) -> Frame {
+        match self.receive(&frame.bytes()) {
+            Fate::Sent(bytes) => Frame::read_exactly(&bytes),
+            fate => panic!("{frame:?} was not sent on: {fate:?}"),
+        }
+    }
+
+    /// The frame that the host's stack gets.
+    #[track_caller]
+    pub fn deliver(&self, frame: &Frame) -> Frame {
+        match self.receive(&frame.bytes()) {
+            Fate::Passed(bytes) => Frame::read_exactly(&bytes),
+            fate => panic!("{frame:?} was not delivered: {fate:?}"),
+        }
+    }
+
+    /// Takes a SYN through its handshake.
+    #[track_caller]
+    pub fn connect(&self, syn: &Frame) -> Flow {
+        let forwarded = self.forward(syn);
+        assert_eq!(forwarded.flags, SYN, "the SYN was refused");
+        let sent = self.forward(&forwarded.answer(SYN | ACK)).answer(ACK);
+        let received = self.forward(&sent);
+        assert_eq!(received.flags, ACK, "the ACK was refused");
+        Flow { sent, received }
+    }
+
+    /// Closes a connection from the client's side.
+    pub fn close(&self, flow: &Flow) {
+        let fin = self.forward(&flow.sent.with(FIN | ACK));
+        self.forward(&self.forward(&fin.answer(FIN | ACK)).answer(ACK));
+    }
+
+    /// Asserts that both directions are still translated as before.
+    #[track_caller]
+    pub fn assert_alive(&self, flow: &Flow) {
+        assert_eq!(self.forward(&flow.sent), flow.received);
+        assert_eq!(self.forward(&flow.received.answer(ACK)).to, flow.sent.from);
+    }
+
+    /// Asserts that the frame is answered as by a closed port, and that this is counted once.
+    #[track_caller]
+    pub fn assert_refuses(&self, frame: &Frame, reason: &str) {
+        let before = self.agent.counter(&format!("refused/{reason}"));
+        let expected = if frame.flags & ACK == 0 {
+            frame.answer(RST | ACK)
+        } else {
+            Frame { acknowledged: 0, ..frame.answer(RST) }
+        };
+        assert_eq!(self.forward(frame), expected);
+        assert_eq!(self.agent.counter(&format!("refused/{reason}")), before + 1);
+    }
+
+    /// Asserts that the frame is dropped, and that this is counted once.
+    #[track_caller]
+    pub fn assert_drops(&self, bytes: &[u8], reason: &str) {
+        let before = self.agent.counter(&format!("dropped/{reason}"));
+        assert_eq!(self.receive(bytes), Fate::Dropped, "expected {reason}");
+        assert_eq!(self.agent.counter(&format!("dropped/{reason}")), before + 1, "{reason}");
+    }
+
+    fn map(&self, name: &str) -> Map {
+        Map::from_map_data(
+            MapData::from_pin(self.lab.sandbox.path(&format!("bpf/lb/apilb_{name}"))).unwrap(),
+        )
+        .unwrap()
+    }
+
+    fn index(&self) -> HashMap<MapData, Tuple, u32> {
+        self.map("INDEX").try_into().unwrap()
+    }
+
+    /// The connections in the table, in any phase.
+    pub fn entries(&self) -> usize {
+        let keys = self.index().keys().count();
+        keys.div_ceil(2)
+    }
+
+    /// Makes the connection of a client's frame look as if it had been idle for this much longer.
+    pub fn age(&self, frame: &Frame, seconds: u32) {
+        let slot =
+            self.index().get(&Tuple::new(&frame.from.into(), &frame.to.into()), 0).unwrap() >> 1;
+        let mut table: Array<_, Connection> = self.map("CONNECTIONS").try_into().unwrap();
+        let mut connection = table.get(&slot, 0).unwrap();
+        for marks in &mut connection.marks {
+            marks.seen = marks.seen.before(Ticks::seconds(seconds));
+        }
+        table.set(slot, connection, 0).unwrap();
+    }
+}
+
+/// Checks a property on the same `cases` values in every run.
+pub fn for_all<T: Debug>(cases: u32, values: impl Strategy<Value = T>, check: impl Fn(T)) {
+    // The table remembers earlier cases, so a failure cannot be shrunk by running it again.
+    let config = Config {
+        cases,
+        rng_seed: RngSeed::Fixed(6443),
+        max_shrink_iters: 0,
+        failure_persistence: None,
+        ..Config::default()
+    };
+    let outcome = TestRunner::new(config).run(&values, |value| {
+        check(value);
+        Ok(())
+    });
+    outcome.unwrap();
+}

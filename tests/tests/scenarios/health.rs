@@ -1,0 +1,107 @@
+//! What probes find, and what follows from it.
+
+use nix::sys::signal::Signal;
+
+use crate::{any_lab, shares};
+
+#[test]
+fn https_probes_tell_unready_hung_and_down_apart() {
+    let lab = any_lab();
+    let mut backends = lab.add_backends::<3>();
+    let agent = lab.balance(&backends, "algorithm: round-robin");
+    let held = [(); 3].map(|()| lab.client.connect(lab.frontend()));
+
+    backends[0].answer_probes_with(500);
+    backends[1].process.signal(Signal::SIGSTOP);
+    agent.await_state(backends[0].address, "unready");
+    agent.await_state(backends[1].address, "hung");
+    assert_eq!(lab.client.spread(lab.frontend(), 6), shares([("b3", 6)]));
+
+    backends[0].answer_probes_with(200);
+    backends[1].process.signal(Signal::SIGCONT);
+    agent.await_all_up();
+    for stream in held {
+        stream.assert_echoes(1000);
+    }
+
+    backends[0].kill();
+    backends[1].host.run("ip link set eth0 down");
+    agent.await_state(backends[0].address, "down");
+    agent.await_state(backends[1].address, "down");
+    assert_eq!(lab.client.spread(lab.frontend(), 6), shares([("b3", 6)]));
+    agent.await_log("192.0.2.11:6443 is down: connection refused");
+}
+
+#[test]
+fn with_none_up_the_unready_serve_and_with_all_down_we_refuse() {
+    let lab = any_lab();
+    let mut backends = lab.add_backends::<2>();
+    let agent = lab.balance(&backends, "");
+    backends[0].answer_probes_with(500);
+    backends[1].kill();
+    agent.await_state(backends[0].address, "unready");
+    agent.await_state(backends[1].address, "down");
+    assert_eq!(lab.client.spread(lab.frontend(), 4), shares([("b1", 4)]));
+
+    backends[0].kill();
+    agent.await_state(backends[0].address, "down");
+    lab.client.assert_refused(lab.frontend());
+    assert_eq!(agent.counter("refused/no_backend"), 1);
+
+    backends[1].restart();
+    agent.await_state(backends[1].address, "up");
+    assert_eq!(lab.client.spread(lab.frontend(), 4), shares([("b2", 4)]));
+}
+
+#[test]
+fn tcp_probes_look_only_at_the_handshake() {
+    let lab = testbed::Lab::new(testbed::Wire::Xdp, testbed::Family::V6);
+    let mut backends = lab.add_backends::<2>();
+    backends[0].answer_probes_with(500);
+    let agent = lab.balance(&backends, "health: {kind: tcp}");
+    backends[1].kill();
+    agent.await_state(backends[1].address, "down");
+    assert_eq!(lab.client.spread(lab.frontend(), 4), shares([("b1", 4)]));
+}
+
+#[test]
+fn probes_may_use_another_port_path_and_plain_http() {
+    let lab = any_lab();
+    let backends = lab.add_backends::<1>();
+    let mut sidecar = lab.serve(&backends[0].host, (backends[0].address.ip(), 8080).into());
+    sidecar.answer_probes_with(500);
+    let agent = lab.balance(&backends, "health: {kind: http, port: 8080, path: /livez}");
+    sidecar.kill();
+    agent.await_state(backends[0].address, "down");
+}
+
+#[test]
+fn a_denial_means_alive_only_without_credentials() {
+    let lab = any_lab();
+    let backends = lab.add_backends::<1>();
+    backends[0].answer_probes_with(401);
+    let agent = lab.balance(&backends, "");
+
+    lab.sandbox.write("token", "secret\n");
+    let config = lab.config(
+        lab.frontend(),
+        &[backends[0].address],
+        "health: {ca: pki/ca.crt, token-file: token}",
+    );
+    agent.reload(&config).expect_success();
+    agent.await_state(backends[0].address, "unready");
+    agent
+        .reload(&config.replace("file: token", "file: gone"))
+        .expect_error("cannot read a token from");
+    assert!(!agent.process.log().contains("secret"));
+}
+
+#[test]
+fn a_ca_is_enforced() {
+    let lab = any_lab();
+    let [backend] = lab.add_backends();
+    let agent =
+        lab.start(&lab.config(lab.frontend(), &[backend.address], "health: {ca: pki/admin.crt}"));
+    agent.await_state(backend.address, "hung");
+    agent.await_log("TLS failed: invalid peer certificate");
+}

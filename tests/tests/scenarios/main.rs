@@ -1,0 +1,43 @@
+//! Operators' stories, with the real binary, the real kernel and real TCP.
+
+/// Runs each function on a lab of its own, on every wire and in both address families.
+macro_rules! on_every_wire {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            use testbed::{Family::{V4, V6}, Lab, Wire};
+
+            #[test] fn xdp_v4() { super::$test(&Lab::new(Wire::Xdp, V4)) }
+            #[test] fn xdp_v6() { super::$test(&Lab::new(Wire::Xdp, V6)) }
+            #[test] fn xdp_offloaded_v4() { super::$test(&Lab::new(Wire::XdpOffloaded, V4)) }
+            #[test] fn xdp_offloaded_v6() { super::$test(&Lab::new(Wire::XdpOffloaded, V6)) }
+            #[test] fn tc_v4() { super::$test(&Lab::new(Wire::Tc, V4)) }
+            #[test] fn tc_v6() { super::$test(&Lab::new(Wire::Tc, V6)) }
+            #[test] fn tc_offloaded_v4() { super::$test(&Lab::new(Wire::TcOffloaded, V4)) }
+            #[test] fn tc_offloaded_v6() { super::$test(&Lab::new(Wire::TcOffloaded, V6)) }
+        }
+    )*};
+}
+
+mod algorithms;
+mod colocation;
+mod demo;
+mod forwarding;
+mod health;
+mod kubernetes;
+mod lifecycle;
+mod sources;
+mod tracking;
+
+use std::collections::BTreeMap;
+
+use testbed::{Family, Lab, Wire};
+
+/// For stories in which the wire plays no part.
+fn any_lab() -> Lab {
+    Lab::new(Wire::Xdp, Family::V4)
+}
+
+/// What `Host::spread` returns for these counts.
+fn shares<const N: usize>(counts: [(&str, usize); N]) -> BTreeMap<String, usize> {
+    counts.map(|(name, count)| (name.to_owned(), count)).into()
+}

@@ -1,0 +1,126 @@
+//! `cargo xtask`: the project's tasks. Each installs what it lacks.
+
+#[path = "../../lb-userspace/build/ebpf.rs"]
+mod ebpf;
+mod shell;
+mod toolchain;
+mod tools;
+
+use std::{os::unix::process::CommandExt as _, path::PathBuf, process::ExitCode};
+
+use anyhow::Result;
+use clap::Parser;
+use shell::{Run as _, as_root, cargo, say, target_dir, workspace};
+use tools::Tool;
+
+/// Sets up, builds, tests, shows and measures apilb.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Install what a build needs: rust-src and bpf-linker
+    Setup,
+    /// Build the kernel object
+    BuildEbpf,
+    /// Build target/release/apilb
+    Build,
+    /// Show apilb at work in network namespaces
+    Demo {
+        /// Use etcd, real apiservers and kubectl
+        #[arg(long)]
+        kubernetes: bool,
+        /// Leave everything running, to explore
+        #[arg(long)]
+        keep: bool,
+        /// Only remove what --keep left
+        #[arg(long, conflicts_with_all = ["kubernetes", "keep"])]
+        down: bool,
+    },
+    /// Run the lints and every test
+    Test {
+        /// Skip the lints, and run only the tests with this in their name
+        filter: Option<String>,
+    },
+    /// Measure requests per second: direct, through apilb and through a proxy
+    Bench {
+        /// How often each path is measured
+        #[arg(long, default_value_t = 5)]
+        rounds: u8,
+        /// How long each measurement lasts
+        #[arg(long, default_value_t = 5)]
+        seconds: u8,
+    },
+}
+
+fn main() -> ExitCode {
+    if let Err(error) = perform(Task::parse()) {
+        eprintln!("error: {error:#}");
+        return ExitCode::FAILURE;
+    }
+    ExitCode::SUCCESS
+}
+
+fn perform(task: Task) -> Result<()> {
+    toolchain::install()?;
+    match task {
+        Task::Setup => say("ready: `cargo build` works"),
+        Task::BuildEbpf => {
+            ebpf::cargo("build", workspace(), &ebpf_dir()).run()?;
+            say(format!("built {}", ebpf::object(&ebpf_dir()).display()));
+        }
+        Task::Build => {
+            cargo("build --release --locked --package lb-userspace").run()?;
+            say(format!("built {}", target_dir().join("release/apilb").display()));
+        }
+        Task::Demo { kubernetes, keep, down } => {
+            let tools = [tools::LAB, if kubernetes { tools::KUBERNETES } else { &[] }].concat();
+            let flags = [("--kubernetes", kubernetes), ("--keep", keep), ("--down", down)];
+            let flags = flags.into_iter().filter_map(|(flag, set)| set.then_some(flag));
+            lab(&tools, ["demo"].into_iter().chain(flags))?;
+        }
+        Task::Test { filter } => test(filter.as_deref())?,
+        Task::Bench { rounds, seconds } => {
+            let (rounds, seconds) = (rounds.to_string(), seconds.to_string());
+            lab(
+                &[tools::LAB, tools::BENCH].concat(),
+                ["bench", "--rounds", &rounds, "--seconds", &seconds],
+            )?;
+        }
+    }
+    Ok(())
+}
+
+/// Where the build script puts it too.
+fn ebpf_dir() -> PathBuf {
+    std::env::var_os("APILB_EBPF_TARGET_DIR")
+        .map_or_else(|| target_dir().join("ebpf"), PathBuf::from)
+}
+
+/// Becomes the testbed's binary, so that the prompt returns only after its clean-up.
+fn lab<'a>(tools: &[Tool], arguments: impl IntoIterator<Item = &'a str>) -> Result<()> {
+    tools::install(tools)?;
+    cargo("build --release --locked --package lb-userspace --package testbed").run()?;
+    Err(as_root(target_dir().join("release/lab"), "to make network namespaces")?
+        .args(arguments)
+        .exec()
+        .into())
+}
+
+fn test(filter: Option<&str>) -> Result<()> {
+    tools::install(&[tools::LAB, tools::KUBERNETES, tools::TESTS].concat())?;
+    if filter.is_none() {
+        toolchain::install_lints()?;
+        say("checking the formatting and lints");
+        cargo("fmt --all --check").run()?;
+        cargo("clippy --locked --workspace --all-targets -- -D warnings").run()?;
+        ebpf::cargo("clippy", workspace(), &ebpf_dir()).args(["--", "-D", "warnings"]).run()?;
+    }
+    // Built apart, since only the testbed's tests need root, and they run both binaries.
+    cargo("build --locked --workspace --all-targets").run()?;
+    cargo("test --locked --workspace --lib --test cli").args(filter).run()?;
+    let mut privileged =
+        cargo("test --locked --workspace --test packets --test scenarios --no-fail-fast");
+    if let Some(sudo) = shell::sudo("to make network namespaces and load eBPF")? {
+        privileged.arg("--config").arg(format!("target.'cfg(unix)'.runner={sudo:?}"));
+    }
+    privileged.args(filter).run()
+}

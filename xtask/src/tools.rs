@@ -1,0 +1,135 @@
+//! The programs that the demo, the tests and the benchmark run. Those on `PATH` are used as they are.
+
+use std::{fs, path::Path};
+
+use anyhow::{Context as _, Result, ensure};
+
+use crate::shell::{Run as _, as_root, command, exists, say, tools_dir};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Source {
+    /// A Debian package.
+    Apt,
+    /// A Debian package whose installation would start a server on this machine. It is only unpacked.
+    AptServer,
+    /// A conda-forge package.
+    Conda,
+}
+
+/// A program, and the package that has it.
+#[derive(Clone, Copy)]
+pub struct Tool(&'static str, Source, &'static str);
+
+pub const LAB: &[Tool] = &[
+    Tool("ip", Source::Apt, "iproute2"),
+    Tool("ethtool", Source::Apt, "ethtool"),
+    Tool("openssl", Source::Apt, "openssl"),
+];
+pub const TESTS: &[Tool] =
+    &[Tool("nft", Source::Apt, "nftables"), Tool("setpriv", Source::Apt, "util-linux")];
+pub const KUBERNETES: &[Tool] = &[
+    Tool("etcd", Source::AptServer, "etcd-server"),
+    Tool("kube-apiserver", Source::Conda, "kubernetes-server=1.34.3"),
+    Tool("kubectl", Source::Conda, "kubernetes-client=1.34.3"),
+];
+pub const BENCH: &[Tool] = &[
+    Tool("wrk", Source::Apt, "wrk"),
+    Tool("haproxy", Source::AptServer, "haproxy"),
+    Tool("nginx", Source::AptServer, "nginx"),
+];
+
+pub fn install(tools: &[Tool]) -> Result<()> {
+    let missing = |wanted| {
+        tools.iter().filter(move |Tool(program, source, _)| *source == wanted && !exists(program))
+    };
+    let packages = |source| missing(source).map(|Tool(.., package)| *package).collect::<Vec<_>>();
+    let (plain, servers, from_conda) =
+        (packages(Source::Apt), packages(Source::AptServer), packages(Source::Conda));
+    if !plain.is_empty() || !servers.is_empty() {
+        apt(&plain, &servers)?;
+    }
+    if !from_conda.is_empty() {
+        let prefix = tools_dir().join("kubernetes");
+        say(format!(
+            "installing {} from conda-forge into {}",
+            from_conda.join(" and "),
+            prefix.display()
+        ));
+        conda(&prefix, &from_conda)
+            .context("cannot install Kubernetes; kube-apiserver and kubectl on PATH will do too")?;
+    }
+    for Tool(program, _, package) in tools {
+        ensure!(exists(program), "{package} did not supply `{program}`; put it on PATH");
+    }
+    Ok(())
+}
+
+fn apt(plain: &[&str], servers: &[&str]) -> Result<()> {
+    let names = [plain, servers].concat().join(", ");
+    ensure!(
+        exists("apt-get"),
+        "these packages are missing, and there is no apt-get to fetch them: {names}"
+    );
+    say(format!("fetching the packages {names}"));
+    as_root("apt-get", "to update the package lists")?.args(["update", "-qq"]).run()?;
+
+    let simulation = command("apt-get")
+        .args(["install", "--simulate", "--no-install-recommends"])
+        .args(servers)
+        .read()?;
+    let needed =
+        simulation.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next());
+    // Libraries must be where the loader finds them. An nginx module is a library only by name.
+    let (libraries, unpacked): (Vec<_>, Vec<_>) =
+        needed.partition(|name| name.starts_with("lib") && !name.starts_with("libnginx"));
+    let installed = [plain, &libraries].concat();
+    if !installed.is_empty() {
+        say(format!("installing {}", installed.join(", ")));
+        let install = [
+            "DEBIAN_FRONTEND=noninteractive",
+            "apt-get",
+            "install",
+            "-qq",
+            "--no-install-recommends",
+        ];
+        as_root("env", "to install packages")?.args(install).args(installed).run()?;
+    }
+    if !unpacked.is_empty() {
+        let (downloads, root) = (tools_dir().join("downloads"), tools_dir().join("debian"));
+        say(format!(
+            "unpacking {} into {}, so that no server starts on this machine",
+            servers.join(", "),
+            root.display()
+        ));
+        fs::create_dir_all(&downloads)?;
+        command("apt-get")
+            .args(["download", "-qq"])
+            .args(unpacked)
+            .current_dir(&downloads)
+            .run()?;
+        for package in fs::read_dir(&downloads)? {
+            command("dpkg-deb").arg("--extract").arg(package?.path()).arg(&root).run()?;
+        }
+        fs::remove_dir_all(downloads)?;
+    }
+    Ok(())
+}
+
+/// Makes `prefix` an environment with these packages from conda-forge.
+pub fn conda(prefix: &Path, packages: &[&str]) -> Result<()> {
+    let client = ["micromamba", "mamba", "conda"].into_iter().find(|client| exists(client));
+    let client = client.context("conda-forge needs micromamba, mamba or conda on PATH")?;
+    if prefix.exists() {
+        fs::remove_dir_all(prefix)?;
+    }
+    let options = [
+        "create",
+        "--yes",
+        "--quiet",
+        "--override-channels",
+        "--channel",
+        "conda-forge",
+        "--prefix",
+    ];
+    command(client).args(options).arg(prefix).args(packages).run()
+}
