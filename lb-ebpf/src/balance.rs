@@ -65,14 +65,18 @@ fn balance(
     segment: &Segment,
     known: Option<(Entry, Side)>,
 ) -> Result<Outcome, DropReason> {
-    let (entry, side) = match known {
-        Some((entry, side)) if !make_way(&entry, segment) => (entry, side),
+    let (entry, side, is_new) = match known {
+        Some((entry, side)) if !make_way(&entry, segment) => (entry, side, false),
         _ => match admit::admit(packet, segment)? {
-            Some(entry) => (entry, Side::Client),
+            Some(entry) => (entry, Side::Client, true),
             None => return Ok(Outcome::Foreign),
         },
     };
-    forward::incoming(packet, segment, entry, side)
+    let outcome = forward::incoming(packet, segment, entry, side);
+    if is_new && outcome.is_err() {
+        entry.release();
+    }
+    outcome
 }
 
 /// Frees the entry of a connection that is over, if the segment cannot be one of its stragglers.

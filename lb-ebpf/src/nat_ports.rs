@@ -2,7 +2,7 @@
 
 use lb_common::{
     layout::{Backend, Settings},
-    net::{Port, Tuple},
+    net::{Endpoint, Port, Tuple},
     ports,
     tcp::Side,
     time::Ticks,
@@ -24,19 +24,23 @@ pub fn claim(packet: &impl Packet, slot: u32, backend: u32) -> bool {
     let (Some(entry), Some(backend)) = (&Entry::at(slot), maps::backend(backend)) else {
         return false;
     };
-    let client = entry.tuple(Side::Client).get();
-    let mut reply =
-        Tuple::new(&field!(backend, Backend.endpoint).get(), &client.reversed().receiver());
-    if field!(backend, Backend.local).get() == 0 {
-        reply.destination = field!(backend, Backend.nat_address).get();
-    } else if reply == client.reversed() {
-        // Nothing is translated, so a socket with this tuple is the client's own last one.
-        if is_vacant(&reply) && entry.link(Side::Backend, &reply) {
+    let local = field!(backend, Backend.local).get() != 0;
+    let mut reply = entry.tuple(Side::Client).get().reversed();
+    let Endpoint { address, port, .. } = field!(backend, Backend.endpoint).get();
+    let is_unchanged = reply.source == address && reply.source_port == port;
+    (reply.source, reply.source_port) = (address, port);
+
+    if local {
+        // A local backend sees the client's own port, unless that would be ambiguous. Where
+        // nothing is translated, a socket with this tuple is only the client's own last one.
+        if is_vacant(&reply)
+            && (is_unchanged || !host_uses(packet, &reply, local))
+            && entry.link(Side::Backend, &reply)
+        {
             return true;
         }
-    } else if try_claim(packet, entry, &reply) {
-        // A local backend sees the client's own port, unless that would be ambiguous.
-        return true;
+    } else {
+        reply.destination = field!(backend, Backend.nat_address).get();
     }
 
     let cursor = maps::port_cursor(field!(backend, Backend.port_cursor).get());
@@ -53,16 +57,20 @@ pub fn claim(packet: &impl Packet, slot: u32, backend: u32) -> bool {
         let [_, _, high, low] =
             (field!(settings, Settings.first_port).get() + offset).to_be_bytes();
         reply.destination_port = Port(u16::from_ne_bytes([high, low]));
-        if try_claim(packet, entry, &reply) {
+        if is_vacant(&reply)
+            && !host_uses(packet, &reply, local)
+            && entry.link(Side::Backend, &reply)
+        {
             return true;
         }
     }
     false
 }
 
+/// Whether a connection of the host's own has `reply`: from a local backend, or to a remote one.
 #[inline(always)]
-fn try_claim(packet: &impl Packet, entry: &Entry, reply: &Tuple) -> bool {
-    is_vacant(reply) && !packet.host_receives(reply) && entry.link(Side::Backend, reply)
+fn host_uses(packet: &impl Packet, reply: &Tuple, local: bool) -> bool {
+    packet.host_receives(&if local { reply.reversed() } else { *reply })
 }
 
 /// Whether no connection has `reply`, after ending one that no longer needs it.

@@ -67,7 +67,7 @@ pub trait Packet: Steps {
     /// Accounts for a change of the frame that no checksum field within it balances.
     fn update_frame_sum(&mut self, _change: Sum) {}
 
-    /// Cuts the frame to `length` bytes.
+    /// Cuts the frame to `length` bytes, which are about to be written anew.
     fn truncate(&mut self, length: usize) -> Result<(), DropReason>;
 
     /// Has the frame leave for a `hop` that this hook [`reaches`](Self::reaches).

@@ -128,7 +128,12 @@ impl Packet for Tc {
     #[inline(always)]
     fn truncate(&mut self, new_length: usize) -> Result<(), DropReason> {
         // SAFETY: the context is the running program's, and `&mut self` ends every window.
-        let status = unsafe { bpf_skb_change_tail(self.context, length(new_length), 0) };
+        let resize = |to: usize| unsafe { bpf_skb_change_tail(self.context, length(to), 0) };
+        // Only a real change of length makes the kernel forget the NIC's sum of the old frame.
+        if self.len() == new_length {
+            resize(new_length + 1);
+        }
+        let status = resize(new_length);
         if status == 0 { Ok(()) } else { Err(DropReason::Internal) }
     }
 

@@ -90,7 +90,7 @@ fn unrelated_traffic_passes_byte_for_byte(wire: Wire, family: Family) {
     assert_passes(&rig, udp);
     assert_passes(&rig, [&syn.bytes()[..12], &[0x81, 0, 0, 5], &syn.bytes()[12..]].concat());
     for_all(2000, vec(any::<u8>(), 46..200), |noise| {
-        assert_passes(&rig, [&syn.bytes()[..ETHERNET], &noise].concat())
+        assert_passes(&rig, [&syn.bytes()[..ETHERNET], &noise].concat());
     });
     assert_eq!(rig.entries(), 1);
 }

@@ -124,7 +124,7 @@ impl Rig {
         if self.lab.wire == Wire::Xdp {
             match self.at_xdp(bytes) {
                 Fate::Passed(passed) => {
-                    assert_eq!(passed, bytes, "XDP changed a frame that it passed")
+                    assert_eq!(passed, bytes, "XDP changed a frame that it passed");
                 }
                 fate => return fate,
             }

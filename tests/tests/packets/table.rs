@@ -156,9 +156,9 @@ fn with_no_agent_the_table_reclaims_entries_and_keeps_its_counts() {
                 for port in ports {
                     let flow = rig.connect(&rig.syn(port));
                     if port % 2 == 0 {
-                        rig.close(&flow)
+                        rig.close(&flow);
                     } else {
-                        drop(rig.forward(&flow.sent.with(RST)))
+                        drop(rig.forward(&flow.sent.with(RST)));
                     }
                 }
             });
