@@ -1,6 +1,5 @@
 //! Takes a segment of a known connection to its other side.
 
-use bytemuck::Zeroable as _;
 use lb_common::{
     counters::DropReason,
     layout::{Backend, Connection, Settings},
@@ -73,7 +72,7 @@ pub fn translate(
     entry: Entry,
     side: Side,
 ) -> Result<(), DropReason> {
-    let mut to = Tuple::zeroed();
+    let mut to: Tuple = bytemuck::cast(kernel::zeros::<9>());
     for _ in 0..ATTEMPTS {
         match track(entry.slot, entry.state.0, side == Side::Client, &segment.control, &mut to) {
             Tracked::Forward => {

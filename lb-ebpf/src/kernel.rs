@@ -46,3 +46,12 @@ pub fn checked_mut<T>(argument: &mut T) -> Option<&mut T> {
     // SAFETY: it is the same pointer.
     unsafe { (opaque(core::ptr::from_mut(argument) as usize) as *mut T).as_mut() }
 }
+
+/// Zeros. Those that the compiler knows of become a call that writes them byte by byte.
+#[inline(always)]
+pub fn zeros<const N: usize>() -> [u32; N] {
+    let zero: u64;
+    // SAFETY: the instruction only sets the register.
+    unsafe { asm!("{0} = 0", out(reg) zero, options(nomem, nostack, pure)) };
+    [bytemuck::cast::<u64, [u32; 2]>(zero)[0]; N]
+}

@@ -3,10 +3,11 @@
 #![expect(unsafe_code, reason = "map look-ups return raw pointers")]
 
 use aya_ebpf::{
-    bindings::{BPF_ANY, BPF_F_INNER_MAP},
+    bindings::{BPF_ANY, BPF_F_INNER_MAP, bpf_map_type::BPF_MAP_TYPE_ARRAY},
     btf_maps::{
         Array, ArrayOfMaps, HashMap, LpmTrie, LruHashMap, PerCpuArray, Queue, lpm_trie::Key,
     },
+    helpers::bpf_map_lookup_elem,
     macros::btf_map,
 };
 use lb_common::{
@@ -22,8 +23,18 @@ use crate::shared::Shared;
 
 const SIZED_AT_LOAD: usize = 1;
 
-/// One [`Pool`] per frontend number. Its length differs from one generation to the next.
-type Generation = Array<Pool, 1, { BPF_F_INNER_MAP as usize }>;
+/// The definition of an array with one [`Pool`] per frontend number, of any length.
+///
+/// It gives sizes, not types. The agent's arrays have no BTF, and Linux 6.1 refuses to put one
+/// where the definition has.
+#[repr(C)]
+struct Generation {
+    r#type: *const [i32; BPF_MAP_TYPE_ARRAY as usize],
+    key_size: *const [i32; size_of::<u32>()],
+    value_size: *const [i32; size_of::<Pool>()],
+    max_entries: *const [i32; 1],
+    map_flags: *const [i32; BPF_F_INNER_MAP as usize],
+}
 
 // Written by the agent.
 #[btf_map]
@@ -81,7 +92,9 @@ lookups! {
     settings() -> Settings = SETTINGS.get_ptr_mut(0);
     interface(index: u32) -> Interface = INTERFACES.get_ptr_mut(index);
     frontend(endpoint: &Endpoint) -> u32 = FRONTENDS.get_ptr_mut(endpoint);
-    pool(frontend: u32) -> Pool = POOLS.get_value_ptr_mut(0, &frontend);
+    pool(frontend: u32) -> Pool = POOLS.get(0).map(|pools| {
+        bpf_map_lookup_elem(core::ptr::from_ref(pools).cast_mut().cast(), (&raw const frontend).cast()).cast()
+    });
     backend(index: u32) -> Backend = BACKENDS.get_ptr_mut(index);
     connection(slot: u32) -> Connection = CONNECTIONS.get_ptr_mut(slot);
     index(tuple: &Tuple) -> u32 = INDEX.get_ptr_mut(tuple);

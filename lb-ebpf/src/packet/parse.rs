@@ -1,6 +1,5 @@
 //! Reads a frame. A defect is only noted here, since it matters only if the frame turns out to be ours.
 
-use bytemuck::Zeroable as _;
 use lb_common::{
     checksum::Sum,
     counters::DropReason,
@@ -13,6 +12,7 @@ use super::{
     offsets::{ethernet, ipv4, ipv6, ipv6::extension, tcp},
     window::MAX_OFFSET,
 };
+use crate::kernel;
 
 /// RFC 8200 expects at most five before TCP.
 const MAX_EXTENSION_HEADERS: usize = 5;
@@ -35,8 +35,9 @@ impl Segment {
     /// Something to [`read`](Self::read) into.
     #[inline(always)]
     pub fn blank() -> Self {
-        let control = Control { sequence: 0, acknowledged: 0, payload: 0, flags: Flags(0) };
-        Self { tuple: Tuple::zeroed(), control, tcp: 0, end: 0, defect: None }
+        let [sequence, acknowledged, payload, tcp, end] = kernel::zeros();
+        let control = Control { sequence, acknowledged, payload, flags: Flags(0) };
+        Self { tuple: bytemuck::cast(kernel::zeros::<9>()), control, tcp, end, defect: None }
     }
 
     /// `None` for a frame that holds no start of a TCP segment.
