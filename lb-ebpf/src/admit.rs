@@ -10,7 +10,7 @@ use crate::{
     kernel, maps,
     packet::{Packet, Segment},
     select,
-    shared::field,
+    shared::{Shared, field},
     table::{self, Entry},
 };
 
@@ -50,6 +50,22 @@ fn shadowed(segment: &Segment) -> Option<Entry> {
     (side == Side::Backend && entry.state.has(State::LOCAL)).then_some(entry)
 }
 
+/// Checks `allow` for a SYN that met an entry, since the backend may take it for a new connection.
+#[inline(always)]
+pub fn readmit(segment: &Segment) -> Result<(), DropReason> {
+    let Some(frontend) = maps::frontend(&segment.tuple.receiver()).map(Shared::get) else {
+        return Ok(());
+    };
+    check_allowed(frontend, maps::pool(frontend).ok_or(DropReason::Internal)?, segment)
+}
+
+#[inline(always)]
+fn check_allowed(frontend: u32, pool: Shared<Pool>, segment: &Segment) -> Result<(), DropReason> {
+    let client = ScopedAddress { scope: frontend, address: segment.tuple.source };
+    let allowed = field!(pool, Pool.restricted).get() == 0 || maps::is_allowed(client);
+    if allowed { Ok(()) } else { Err(DropReason::NotAllowed) }
+}
+
 /// The backend for a segment to `frontend`.
 #[inline(always)]
 fn choose(frontend: u32, segment: &Segment) -> Result<Option<u32>, DropReason> {
@@ -59,10 +75,7 @@ fn choose(frontend: u32, segment: &Segment) -> Result<Option<u32>, DropReason> {
         // The host may have accepted this connection before we came. If not, it sends the RST.
         return Ok(None);
     }
-    let client = ScopedAddress { scope: frontend, address: segment.tuple.source };
-    if field!(pool, Pool.restricted).get() != 0 && !maps::is_allowed(client) {
-        return Err(DropReason::NotAllowed);
-    }
+    check_allowed(frontend, pool, segment)?;
     if !opens {
         return Err(DropReason::NoConnection);
     }

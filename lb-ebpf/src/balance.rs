@@ -66,7 +66,12 @@ fn balance(
     known: Option<(Entry, Side)>,
 ) -> Result<Outcome, DropReason> {
     let (entry, side, is_new) = match known {
-        Some((entry, side)) if !make_way(&entry, segment) => (entry, side, false),
+        Some((entry, side)) if !make_way(&entry, segment) => {
+            if segment.control.flags.opens() {
+                admit::readmit(segment)?;
+            }
+            (entry, side, false)
+        }
         _ => match admit::admit(packet, segment)? {
             Some(entry) => (entry, Side::Client, true),
             None => return Ok(Outcome::Foreign),

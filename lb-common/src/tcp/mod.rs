@@ -1,7 +1,8 @@
 //! Connection tracking: what one segment means for a connection.
 //!
 //! We only watch; the endpoints judge each segment for themselves. So the rules guard our own
-//! entry: a sender who cannot see the traffic must not be able to establish it or to end it.
+//! entry: a sender who cannot see the traffic must not be able to establish it, nor to end it
+//! unless both endpoints then stay silent for minutes.
 
 mod state;
 #[cfg(test)]
@@ -136,6 +137,11 @@ impl Track {
     #[inline]
     pub fn advance(&mut self, side: Side, segment: &Control, now: Instant) -> bool {
         match self.state.phase() {
+            // Only the backend knows whether the old connection lives, so the SYN keeps nothing alive.
+            Phase::Established if side == Side::Client && segment.flags.opens() => {
+                self.state = self.state.with(State::REOPENING);
+                return true;
+            }
             Phase::Established => self.converse(side, segment),
             // A dead endpoint answers this segment with another RST, which ends it again.
             Phase::Reset if !segment.flags.any(Flags::RST) => {
@@ -201,14 +207,15 @@ impl Track {
     #[inline]
     fn converse(&mut self, side: Side, segment: &Control) {
         if segment.flags.any(Flags::RST) {
-            self.state = if self.believes_reset(segment.sequence) {
+            let refusal = side == Side::Backend && self.state.has(State::REOPENING);
+            self.state = if refusal || self.believes_reset(segment.sequence) {
                 self.state.with_phase(Phase::Reset)
             } else {
                 self.state.with(State::DOUBTED)
             };
             return;
         }
-        self.state = self.state.without(State::DOUBTED);
+        self.state = self.state.without(State::DOUBTED | State::REOPENING);
         if segment.flags.any(Flags::SYN) {
             if side == Side::Client {
                 return;

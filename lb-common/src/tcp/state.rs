@@ -41,6 +41,8 @@ impl State {
     pub const LOCAL: u32 = 1 << 6;
     /// The slot is in the queue of reusable ones.
     pub const QUEUED: u32 = 1 << 7;
+    /// The last segment was a new SYN from the client, which may have forgotten this connection.
+    pub const REOPENING: u32 = 1 << 8;
     const GENERATION_SHIFT: u32 = 16;
 
     /// The flag for a FIN from `side`.

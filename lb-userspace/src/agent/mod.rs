@@ -175,7 +175,7 @@ async fn serve(
                 let mut matters = false;
                 for change in std::iter::successors(Some(first), |_| changes.next().now_or_never().flatten()) {
                     match change {
-                        Change::Neighbour(neighbour, mac) => matters |= agent.note_neighbour(neighbour, mac),
+                        Change::Neighbour(neighbour, news) => matters |= agent.note_neighbour(neighbour, news),
                         Change::Topology => reread_at = reread_at.or(Some(Instant::now() + TOPOLOGY_DELAY)),
                     }
                 }

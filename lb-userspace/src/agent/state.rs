@@ -9,7 +9,7 @@ use crate::{
     datapath::{Datapath, Effort},
     health::{self, Monitor, Target},
     help,
-    host::{Host, Neighbour, Netlink},
+    host::{Host, Neighbour, Netlink, Sighting},
     plan::{self, BackendKey, Inputs, Plan},
     sources::{self, Sources},
     state_dir::StateDir,
@@ -75,7 +75,17 @@ impl Agent {
             )
         };
         let config = Config::load(self.config_path.as_ref().ok_or_else(no_file)?)?;
-        self.read_host().await?;
+        if config.services.is_none()
+            && self.desired.sources.iter().any(|owned| *owned.source == sources::config())
+        {
+            // More likely a file caught while it is written.
+            return Err(help::error(
+                "the config file has no `services`",
+                "to remove them all, write `services: []`",
+            ));
+        }
+        // The file may name an interface that was made a moment ago.
+        self.catch_up(true).await;
         plan::check_names(&config.settings, &self.host)?;
         let mut desired = self.desired.clone();
         desired.set_config(config)?;
@@ -125,18 +135,28 @@ impl Agent {
     }
 
     pub async fn read_host(&mut self) -> Result<()> {
-        self.host = self.netlink.snapshot().await?;
-        self.datapath.outdate_client_hops()
+        let before = mem::replace(&mut self.host, self.netlink.snapshot().await?);
+        let attached = self.datapath.attached();
+        if before
+            .gateway_routes
+            .symmetric_difference(&self.host.gateway_routes)
+            .any(|(_, gateway)| attached.contains(&gateway.interface))
+        {
+            self.datapath.outdate_client_hops()?;
+        }
+        Ok(())
     }
 
-    /// Takes in a neighbour's MAC address, and says whether the way to a backend changed.
-    pub fn note_neighbour(&mut self, neighbour: Neighbour, mac: Option<[u8; 6]>) -> bool {
+    /// Takes in news of a neighbour, and says whether the way to a backend changed.
+    pub fn note_neighbour(&mut self, neighbour: Neighbour, news: Sighting) -> bool {
+        let mac = if let Sighting::At(mac) = news { Some(mac) } else { None };
         let before = match mac {
             Some(mac) => self.host.neighbours.insert(neighbour, mac),
             None => self.host.neighbours.remove(&neighbour),
         };
-        if before.is_some()
-            && before != mac
+        let moved = before.is_some() && before != mac && news != Sighting::Forgotten;
+        if moved
+            && self.datapath.attached().contains(&neighbour.interface)
             && let Err(error) = self.datapath.outdate_client_hops()
         {
             log::error!("{error:#}");

@@ -132,9 +132,15 @@ impl Hook {
         let options = NlOptions { priority: FILTER_PRIORITY, handle: FILTER_HANDLE, classid: None };
         let id =
             match program.attach_with_options(name, direction, TcAttachOptions::Netlink(options)) {
-                Err(_) if replacing => program.attach_to_link(filter(name, direction)?),
-                result => result,
-            }?;
+                Ok(id) => id,
+                Err(_) if replacing => program.attach_to_link(filter(name, direction)?)?,
+                Err(error) => {
+                    // Without the record, the clean-up leaves alone a filter that is someone else's.
+                    pins.unpin(&record)?;
+                    return Err(error)
+                        .context("another apilb or an `ingress` qdisc may be in the way");
+                }
+            };
         // Dropping the handle would remove the filter.
         std::mem::forget(program.take_link(id)?);
         Ok(())

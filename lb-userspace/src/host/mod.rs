@@ -3,13 +3,13 @@
 mod netlink;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     fs,
     net::IpAddr,
 };
 
 use ipnet::IpNet;
-pub use netlink::{Change, Netlink};
+pub use netlink::{Change, Netlink, Sighting};
 
 use crate::config::PortRange;
 
@@ -50,6 +50,8 @@ pub struct Host {
     pub links: BTreeMap<u32, Link>,
     /// The links that have a default route.
     pub default_links: BTreeSet<u32>,
+    /// Each route that goes through a gateway, by its destination.
+    pub gateway_routes: HashSet<(Option<IpNet>, Neighbour)>,
     /// The answers for the addresses that were asked about; `None` where there is no route.
     pub routes: HashMap<IpAddr, Option<Route>>,
     pub neighbours: HashMap<Neighbour, [u8; 6]>,

@@ -21,10 +21,19 @@ use super::{Host, Link, Neighbour, Route};
 
 /// Something in the host's network changed.
 pub enum Change {
-    /// This neighbour now has this MAC address, or none.
-    Neighbour(Neighbour, Option<[u8; 6]>),
+    Neighbour(Neighbour, Sighting),
     /// Anything else, or changes were lost: take a new snapshot.
     Topology,
+}
+
+/// What the kernel now knows of a neighbour.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sighting {
+    At([u8; 6]),
+    /// It does not answer.
+    Missing,
+    /// It was merely dropped from the cache.
+    Forgotten,
 }
 
 /// A connection to the kernel's routing tables.
@@ -51,12 +60,12 @@ impl Netlink {
         tokio::spawn(connection);
         let changes = events.filter_map(|(message, _)| {
             std::future::ready(match message.payload {
-                NetlinkPayload::InnerMessage(Message::NewNeighbour(message)) => {
-                    neighbour(&message).map(|(neighbour, mac)| Change::Neighbour(neighbour, mac))
-                }
-                NetlinkPayload::InnerMessage(Message::DelNeighbour(message)) => {
-                    neighbour(&message).map(|(neighbour, _)| Change::Neighbour(neighbour, None))
-                }
+                NetlinkPayload::InnerMessage(Message::NewNeighbour(message)) => neighbour(&message)
+                    .map(|(neighbour, mac)| {
+                        Change::Neighbour(neighbour, mac.map_or(Sighting::Missing, Sighting::At))
+                    }),
+                NetlinkPayload::InnerMessage(Message::DelNeighbour(message)) => neighbour(&message)
+                    .map(|(neighbour, _)| Change::Neighbour(neighbour, Sighting::Forgotten)),
                 _ => Some(Change::Topology),
             })
         });
@@ -78,7 +87,7 @@ impl Netlink {
         }
         let mut routes = self.0.route().get(RouteMessage::default()).execute();
         while let Some(message) = routes.try_next().await.context("cannot list the routes")? {
-            host.default_links.extend(default_links(&message));
+            add_route(&mut host, &message);
         }
         let mut neighbours = self.0.neighbours().get().execute();
         while let Some(message) =
@@ -141,18 +150,35 @@ fn global_address(message: &AddressMessage) -> Option<IpNet> {
     IpNet::new(address?, message.header.prefix_len).ok()
 }
 
-fn default_links(message: &RouteMessage) -> Vec<u32> {
+fn add_route(host: &mut Host, message: &RouteMessage) {
     let header = &message.header;
     let is_ip = matches!(header.address_family, AddressFamily::Inet | AddressFamily::Inet6);
-    if !is_ip || header.destination_prefix_length != 0 || header.kind != RouteType::Unicast {
-        return Vec::new();
+    if !is_ip || header.kind != RouteType::Unicast {
+        return;
     }
-    let links = |attribute: &RouteAttribute| match attribute {
-        RouteAttribute::Oif(index) => vec![*index],
-        RouteAttribute::MultiPath(hops) => hops.iter().map(|hop| hop.interface_index).collect(),
-        _ => Vec::new(),
-    };
-    message.attributes.iter().flat_map(links).collect()
+    let (mut destination, mut hops) = (None, Vec::new());
+    for attribute in &message.attributes {
+        match attribute {
+            RouteAttribute::Destination(address) => {
+                destination = ip(address)
+                    .and_then(|ip| IpNet::new(ip, header.destination_prefix_length).ok());
+            }
+            RouteAttribute::Oif(index) => hops.push((*index, gateway(&message.attributes))),
+            RouteAttribute::MultiPath(paths) => {
+                hops.extend(
+                    paths.iter().map(|hop| (hop.interface_index, gateway(&hop.attributes))),
+                );
+            }
+            _ => {}
+        }
+    }
+    for (interface, gateway) in hops {
+        if header.destination_prefix_length == 0 {
+            host.default_links.insert(interface);
+        }
+        host.gateway_routes
+            .extend(gateway.map(|address| (destination, Neighbour { interface, address })));
+    }
 }
 
 fn route(destination: IpAddr, answer: &RouteMessage) -> Option<Route> {
@@ -161,22 +187,32 @@ fn route(destination: IpAddr, answer: &RouteMessage) -> Option<Route> {
         RouteType::Unicast => {}
         _ => return None,
     }
-    let ip = |address: &RouteAddress| match *address {
-        RouteAddress::Inet(address) => Some(IpAddr::from(address)),
-        RouteAddress::Inet6(address) => Some(IpAddr::from(address)),
-        _ => None,
-    };
-    let (mut interface, mut source, mut address) = (None, None, destination);
+    let (mut interface, mut source) = (None, None);
     for attribute in &answer.attributes {
         match attribute {
             RouteAttribute::Oif(index) => interface = Some(*index),
             RouteAttribute::PrefSource(preferred) => source = ip(preferred),
-            RouteAttribute::Gateway(gateway) => address = ip(gateway)?,
-            RouteAttribute::Via(RouteVia::Inet6(gateway)) => address = (*gateway).into(),
             _ => {}
         }
     }
+    let address = gateway(&answer.attributes).unwrap_or(destination);
     Some(Route::Remote { next_hop: Neighbour { interface: interface?, address }, source: source? })
+}
+
+fn gateway(attributes: &[RouteAttribute]) -> Option<IpAddr> {
+    attributes.iter().find_map(|attribute| match attribute {
+        RouteAttribute::Gateway(gateway) => ip(gateway),
+        RouteAttribute::Via(RouteVia::Inet6(gateway)) => Some((*gateway).into()),
+        _ => None,
+    })
+}
+
+fn ip(address: &RouteAddress) -> Option<IpAddr> {
+    match *address {
+        RouteAddress::Inet(address) => Some(address.into()),
+        RouteAddress::Inet6(address) => Some(address.into()),
+        _ => None,
+    }
 }
 
 /// The kernel includes the MAC address only while it would use it itself.

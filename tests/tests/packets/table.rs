@@ -18,6 +18,7 @@ at_both_hooks!(
     a_port_of_the_hosts_own_connection_is_skipped,
     blind_segments_end_nothing,
     entries_time_out_by_their_state,
+    a_syn_on_a_forgotten_connection_is_judged_anew,
 );
 
 fn only_the_right_ack_establishes(wire: Wire, family: Family) {
@@ -112,6 +113,26 @@ fn entries_time_out_by_their_state(wire: Wire, family: Family) {
     wait_until("three entries have expired", || rig.entries() == 1);
     rig.assert_alive(&watch);
     assert_eq!(rig.agent.counter("connections"), 1);
+}
+
+/// The client vanished without a word, and now uses the same port again.
+fn a_syn_on_a_forgotten_connection_is_judged_anew(wire: Wire, family: Family) {
+    let rig = Rig::new(wire, family, "");
+    let again = |port| Frame { sequence: 0x7000_0000, ..rig.syn(port) };
+    let flows = [40_000, 40_001].map(|port| rig.connect(&rig.syn(port)));
+    rig.forward(&rig.forward(&again(40_000)).answer(RST | ACK));
+    assert_eq!(
+        rig.agent.counter("connections"),
+        1,
+        "the backend's refusal did not end the old one"
+    );
+
+    let options = "allow: [], health: {kind: none}";
+    rig.agent
+        .reload(&rig.lab.config(rig.lab.frontend(), &[rig.backend()], options))
+        .expect_success();
+    rig.assert_drops(&again(40_001).bytes(), "not_allowed");
+    rig.assert_alive(&flows[1]);
 }
 
 #[test]

@@ -2,6 +2,8 @@
 
 use std::net::SocketAddr;
 
+use aya::maps::{Array, Map, MapData};
+use lb_common::layout::Settings;
 use testbed::{Lab, MIB, Subnet};
 
 use crate::shares;
@@ -78,4 +80,27 @@ fn neighbours_may_be_unknown_or_change(lab: &Lab) {
     backends[0].host.run("ip link set eth0 address 02:00:00:00:09:09");
     stream.assert_echoes(MIB);
     assert!(agent.counter("packets/tc") > 0);
+}
+
+/// The agent hears of every pod that starts, and must not doubt its clients' next hops for that.
+#[test]
+fn only_a_change_of_next_hops_sends_replies_through_the_routing_table() {
+    let lab = crate::any_lab();
+    let agent = lab.balance(&lab.add_backends::<1>(), "");
+    let epoch = || {
+        let pin = MapData::from_pin(lab.sandbox.path("bpf/lb/apilb_SETTINGS")).unwrap();
+        let settings: Array<_, Settings> = Map::from_map_data(pin).unwrap().try_into().unwrap();
+        settings.get(&0, 0).unwrap().hop_epoch
+    };
+    let (stream, before) = (lab.client.connect(lab.frontend()), epoch());
+    lab.balancer.run("ip link add pod up type veth");
+    lab.balancer.run("ip route add 203.0.113.7 dev pod");
+    // A reload reads the host's network too.
+    lab.balancer.apilb(&["reload"]).expect_success();
+    assert_eq!(epoch(), before);
+
+    lab.balancer.run("ip route add 198.51.100.0/24 via 192.0.2.254");
+    testbed::wait_until("the new route is noticed", || epoch() != before);
+    stream.assert_echoes(MIB);
+    lab.assert_hook_carried(&agent);
 }

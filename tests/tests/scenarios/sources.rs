@@ -25,6 +25,7 @@ fn a_bad_reload_keeps_the_running_config() {
 
     let mistakes = [
         (String::new(), "it is empty"),
+        ("datapath: xdp".to_owned(), "has no `services`"),
         (next.replace(":6443\"],", ":6443\",,"), "line 2: "),
         (format!("{next}interfaces: [eth7]"), "there is no interface named"),
         (format!("{next}interfaces: [br0]"), "cannot attach native XDP to br0"),
