@@ -3,11 +3,12 @@
 use std::{
     fmt::Display,
     io::{self, Write as _},
+    net::IpAddr,
     path::{Path, PathBuf},
     process::ExitCode,
 };
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use clap::{Args, Parser, Subcommand};
 
 use crate::{
@@ -15,7 +16,8 @@ use crate::{
     config::{BackendAddress, Config, Frontend, Name, Settings},
     control::{self, Request},
     datapath, help,
-    state_dir::StateDir,
+    input::Input,
+    juju,
     status::Status,
 };
 
@@ -55,11 +57,22 @@ enum Command {
         /// The owner of the services; `config` is reserved
         #[arg(long, value_name = "NAME")]
         source: Name,
-        /// The file, or - for standard input
+        /// With `juju show-unit` output: an address to balance on [default: every address]
+        #[arg(long, value_name = "ADDR")]
+        frontend_address: Vec<IpAddr>,
+        /// A config file or the output of `juju show-unit`; - for standard input
         file: PathBuf,
     },
     /// With the agent stopped, remove everything that apilb put in the kernel
     Detach(PinDir),
+    /// Handle the Juju hook that the environment names
+    JujuHook {
+        #[command(flatten)]
+        pins: PinDir,
+        /// Where the install hook finds /usr/local and /etc
+        #[arg(long, value_name = "DIR", default_value = "/")]
+        root: PathBuf,
+    },
 }
 
 #[derive(Args)]
@@ -90,13 +103,19 @@ struct Run {
 /// Runs the command that the process was started with: 0 if done, 1 if failed, 2 on wrong usage.
 pub fn main() -> ExitCode {
     let Cli { state_dir, command } = Cli::parse();
+    start_logging();
     let result = match command {
         Command::Run(arguments) => run(arguments, &state_dir),
         Command::Status { json } => status(&state_dir, json),
         Command::Check { file } => check(&file),
         Command::Reload => control::call(&state_dir, &Request::Reload)
             .and_then(|warnings| done(warnings, "reloaded")),
-        Command::Apply { source, file } => apply(&state_dir, source, &file),
+        Command::Apply { source, frontend_address, file } => {
+            apply(&state_dir, source, &frontend_address, &file)
+        }
+        Command::JujuHook { pins, root } => {
+            juju::hook(&juju::Paths { state_dir, pin_dir: pins.pin_dir, root })
+        }
         Command::Detach(PinDir { pin_dir }) => detach(&state_dir, &pin_dir),
     };
     result.map_or_else(
@@ -108,13 +127,7 @@ pub fn main() -> ExitCode {
     )
 }
 
-fn run(Run { config: path, frontend, backend, pins, cgroup }: Run, state_dir: &Path) -> Result<()> {
-    let mut config = match &path {
-        Some(path) => Config::load(path)?,
-        None if frontend.is_empty() => Config::default(),
-        None => Config::single(frontend, backend)?,
-    };
-    config.warnings.extend(cgroup.map(|_| "--cgroup has no effect in this version".to_owned()));
+fn start_logging() {
     // The netlink crates warn of every attribute that is newer than they are.
     env_logger::Builder::from_env(
         env_logger::Env::new().filter_or("APILB_LOG", "error,lb_userspace=info,lb_ebpf=info"),
@@ -122,9 +135,21 @@ fn run(Run { config: path, frontend, backend, pins, cgroup }: Run, state_dir: &P
     .format_target(false)
     .format_timestamp_millis()
     .init();
+}
+
+fn run(Run { config: path, frontend, backend, pins, cgroup }: Run, state_dir: &Path) -> Result<()> {
+    let mut config = match &path {
+        Some(path) => Config::load(path)?,
+        None if frontend.is_empty() => Config::default(),
+        None => Config::single(frontend, backend)?,
+    };
+    config.warnings.extend(cgroup.map(|_| "--cgroup has no effect in this version".to_owned()));
     let reloadable = path.filter(|path| path != Path::new("-"));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(agent::run(config, reloadable, state_dir, &pins.pin_dir))
+    let result = runtime.block_on(agent::run(config, reloadable, state_dir, &pins.pin_dir));
+    // A DNS look-up cannot be cancelled, and must not hold up the exit.
+    runtime.shutdown_background();
+    result
 }
 
 fn status(state_dir: &Path, json: bool) -> Result<()> {
@@ -154,27 +179,36 @@ fn check(file: &Path) -> Result<()> {
     )
 }
 
-fn apply(state_dir: &Path, source: Name, file: &Path) -> Result<()> {
-    let config = Config::load(file)?;
-    let Some(services) = config.services else {
-        bail!(help::error(
-            "the file has no `services`",
-            "to remove all services of the source, write `services: []`"
-        ));
+fn apply(state_dir: &Path, source: Name, addresses: &[IpAddr], file: &Path) -> Result<()> {
+    let input = Input::read(file)?;
+    let (services, mut warnings) = if let Some(shown) = juju::show_unit::read(&input, addresses)? {
+        shown
+    } else {
+        ensure!(
+            addresses.is_empty(),
+            "--frontend-address is only for the output of `juju show-unit`"
+        );
+        let config = Config::read(&input)?;
+        let Some(services) = config.services else {
+            bail!(help::error(
+                "the file has no `services`",
+                "to remove all services of the source, write `services: []`"
+            ));
+        };
+        let ignored = (config.settings != Settings::default())
+            .then_some("`apply` takes only `services` from the file");
+        (services, ignored.into_iter().map(str::to_owned).collect())
     };
     let message = format!("source `{source}` now has {}", count(services.len(), "service"));
-    let mut warnings: Vec<String> = control::call(state_dir, &Request::Apply { source, services })?;
-    if config.settings != Settings::default() {
-        warnings.push("`apply` takes only `services` from the file".to_owned());
-    }
+    warnings.extend(control::call::<Vec<String>>(
+        state_dir,
+        &Request::Apply { source, services, peers: Vec::new() },
+    )?);
     done(warnings, message)
 }
 
 fn detach(state_dir: &Path, pin_dir: &Path) -> Result<()> {
-    datapath::check_privilege()?;
-    let state_dir = state_dir.canonicalize().or_else(|_| std::path::absolute(state_dir))?;
-    let _lock = state_dir.exists().then(|| StateDir::lock(&state_dir)).transpose()?;
-    if datapath::detach(pin_dir, &state_dir)? {
+    if datapath::detach(pin_dir, state_dir)? {
         print("detached")
     } else {
         print(format!("nothing to detach in {}", pin_dir.display()))

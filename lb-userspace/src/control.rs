@@ -3,7 +3,7 @@
 use std::{
     fs::{self, File, Permissions},
     io::{self, ErrorKind, Read as _, Write as _},
-    net::Shutdown,
+    net::{IpAddr, Shutdown},
     os::{fd::AsRawFd as _, unix::fs::PermissionsExt as _},
     path::Path,
     time::Duration,
@@ -18,8 +18,8 @@ use tokio::{
 };
 
 use crate::{
-    config::{self, Name, Service},
-    help,
+    config::{Name, Service},
+    help, input,
 };
 
 const SOCKET: &str = "control.sock";
@@ -34,7 +34,9 @@ pub enum Request {
     /// Answered with warnings.
     Reload,
     /// Answered with warnings.
-    Apply { source: Name, services: Vec<Service> },
+    Apply { source: Name, services: Vec<Service>, peers: Vec<IpAddr> },
+    /// Answered with the [`Sources`](crate::sources::Sources).
+    Sources,
 }
 
 type Response<T = serde_json::Value> = Result<T, String>;
@@ -115,7 +117,7 @@ async fn converse(mut stream: UnixStream, calls: mpsc::Sender<Call>) -> Result<(
     let caller = stream.peer_cred()?.uid();
     anyhow::ensure!(caller == 0 || caller == nix::unistd::geteuid().as_raw());
     let mut bytes = Vec::new();
-    (&mut stream).take(config::MAX_BYTES).read_to_end(&mut bytes).await?;
+    (&mut stream).take(input::MAX_BYTES).read_to_end(&mut bytes).await?;
     let response = match serde_json::from_slice(&bytes) {
         Ok(request) => {
             let (answer, answered) = oneshot::channel();

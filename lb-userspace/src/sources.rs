@@ -1,11 +1,15 @@
 //! Who owns which service.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use anyhow::{Result, bail, ensure};
-use lb_common::{hash, layout::MAX_BACKENDS};
+use lb_common::{
+    hash,
+    layout::{MAX_ALLOWED, MAX_BACKENDS, MAX_FRONTENDS},
+};
+use serde::{Deserialize, Serialize};
 
-use crate::config::{Name, Service};
+use crate::config::{Backend, Name, Service};
 
 /// The source of the services in the config file or on the command line.
 pub fn config() -> Name {
@@ -27,7 +31,7 @@ impl Owned<'_> {
 }
 
 /// All services. No two of them claim one frontend.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Sources(BTreeMap<Name, Vec<Service>>);
 
 impl Sources {
@@ -38,11 +42,23 @@ impl Sources {
             self.check_frontends(source, service)?;
         }
         let others = self.iter().filter(|owned| owned.source != source).map(|owned| owned.service);
-        let backends: usize = others.chain(&services).map(|service| service.backends.len()).sum();
-        ensure!(
-            backends <= MAX_BACKENDS as usize,
-            "that makes {backends} backends in all, and the limit is {MAX_BACKENDS}"
-        );
+        let (mut backends, mut frontends, mut allowed) = (0, 0, 0);
+        for service in others.chain(&services) {
+            backends += service.backends.len();
+            frontends += service.frontends.len();
+            allowed += service.frontends.len() * service.allow.as_ref().map_or(0, Vec::len);
+        }
+        let totals = [
+            (backends, MAX_BACKENDS, "backends"),
+            (frontends, MAX_FRONTENDS, "frontends"),
+            (allowed, MAX_ALLOWED, "`allow` entries"),
+        ];
+        for (count, limit, what) in totals {
+            ensure!(
+                count <= limit as usize,
+                "that makes {count} {what} in all, and the limit is {limit}"
+            );
+        }
         if services.is_empty() {
             self.0.remove(source);
         } else {
@@ -71,11 +87,48 @@ impl Sources {
         })
     }
 
+    /// The services of one source.
+    pub fn of(&self, source: &Name) -> &[Service] {
+        self.0.get(source).map_or(&[], Vec::as_slice)
+    }
+
+    /// A copy in which each service has other backends.
+    pub fn with_backends(&self, backends: impl Fn(&Service) -> Vec<Backend>) -> Self {
+        let mut copy = self.clone();
+        for service in copy.0.values_mut().flatten() {
+            service.backends = backends(service);
+        }
+        copy
+    }
+
     /// The services that came by `apply`, which nothing else would bring back after a restart.
     pub fn applied(&self) -> BTreeMap<Name, Vec<Service>> {
         let mut applied = self.0.clone();
         applied.remove(&config());
         applied
+    }
+}
+
+/// What the sources supply.
+#[derive(Clone, Debug, Default)]
+pub struct Applied {
+    pub sources: Sources,
+    /// The other apilb nodes that each source knows of.
+    pub peers: BTreeMap<Name, Vec<IpAddr>>,
+}
+
+impl Applied {
+    /// Replaces what `source` supplies, or changes nothing.
+    pub fn replace(
+        &mut self,
+        source: &Name,
+        services: Vec<Service>,
+        peers: Vec<IpAddr>,
+    ) -> Result<()> {
+        self.sources.replace(source, services)?;
+        self.peers.insert(source.clone(), peers);
+        self.peers.retain(|_, peers| !peers.is_empty());
+        Ok(())
     }
 }
 

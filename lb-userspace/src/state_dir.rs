@@ -1,35 +1,53 @@
-//! The state directory: the lock, and the services that were applied.
+//! The state directory: the lock, and what must outlast a reboot.
 
 use std::{
     collections::BTreeMap,
     fs::{self, DirBuilder, File, TryLockError},
     io::{ErrorKind, Write as _},
+    net::IpAddr,
     os::unix::fs::{DirBuilderExt as _, OpenOptionsExt as _},
     path::{Path, PathBuf},
     time::SystemTime,
 };
 
 use anyhow::{Context as _, Result};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
     config::{Name, Service},
     help,
-    sources::Sources,
+    sources::{Applied, Sources},
 };
 
 const APPLIED: &str = "applied.json";
+const NAMES: &str = "names.json";
 const FORMAT_VERSION: u32 = 1;
+/// The mode of a file that only we may read.
+pub const PRIVATE: u32 = 0o600;
 
 #[derive(Deserialize, Serialize)]
-struct Applied {
+struct Versioned<T> {
     version: u32,
-    sources: BTreeMap<Name, Vec<Service>>,
+    #[serde(flatten)]
+    content: T,
 }
 
 #[derive(Deserialize)]
-struct Versioned {
-    version: u32,
+struct NoFields {}
+
+#[derive(Deserialize, Serialize)]
+struct Stored {
+    sources: BTreeMap<Name, Vec<Service>>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    peers: BTreeMap<Name, Vec<IpAddr>>,
+}
+
+/// The addresses of DNS names.
+pub type Answers = BTreeMap<String, Vec<IpAddr>>;
+
+#[derive(Deserialize, Serialize)]
+struct Names {
+    names: Answers,
 }
 
 /// A state directory that this process alone uses, until it ends.
@@ -44,7 +62,13 @@ impl StateDir {
         let context = || format!("cannot use the state directory {}", path.display());
         DirBuilder::new().recursive(true).mode(0o700).create(path).with_context(context)?;
         let path = path.canonicalize().with_context(context)?;
-        let mut lock = private().truncate(false).open(path.join("lock")).with_context(context)?;
+        let mut lock = File::options()
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .mode(PRIVATE)
+            .open(path.join("lock"))
+            .with_context(context)?;
         match lock.try_lock() {
             Ok(()) => {}
             Err(TryLockError::Error(error)) => return Err(error).with_context(context),
@@ -69,14 +93,43 @@ impl StateDir {
         &self.path
     }
 
-    /// Reads what was applied. A damaged file is set aside, so that the other services still start.
-    pub fn load(&self) -> Result<Sources> {
-        let path = self.path.join(APPLIED);
+    /// Reads what was applied.
+    pub fn load(&self) -> Result<Applied> {
+        self.read(APPLIED, |stored: Stored| {
+            let mut sources = Sources::default();
+            for (source, services) in stored.sources {
+                sources.replace(&source, services)?;
+            }
+            Ok(Applied { sources, peers: stored.peers })
+        })
+    }
+
+    /// Stores what was applied.
+    pub fn save(&self, Applied { sources, peers }: &Applied) -> Result<()> {
+        self.write(APPLIED, &Stored { sources: sources.applied(), peers: peers.clone() })
+    }
+
+    /// Reads the last answer for each DNS name.
+    pub fn load_names(&self) -> Result<Answers> {
+        self.read(NAMES, |stored: Names| Ok(stored.names))
+    }
+
+    pub fn save_names(&self, names: Answers) -> Result<()> {
+        self.write(NAMES, &Names { names })
+    }
+
+    /// A missing file is empty. A damaged one is set aside, so that everything else still starts.
+    fn read<S: DeserializeOwned, T: Default>(
+        &self,
+        name: &str,
+        decode: impl FnOnce(S) -> Result<T>,
+    ) -> Result<T> {
+        let path = self.path.join(name);
         let bytes = match fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Sources::default()),
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(T::default()),
             result => result.with_context(|| format!("cannot read {}", path.display()))?,
         };
-        if let Ok(Versioned { version }) = serde_json::from_slice(&bytes)
+        if let Ok(Versioned::<NoFields> { version, .. }) = serde_json::from_slice(&bytes)
             && version > FORMAT_VERSION
         {
             return Err(help::error(
@@ -87,46 +140,39 @@ impl StateDir {
                 "run the newer apilb, or move the file away and apply its services again",
             ));
         }
-        decode(&bytes).or_else(|error| {
+        let decoded = serde_json::from_slice::<Versioned<S>>(&bytes)
+            .map_err(Into::into)
+            .and_then(|file| decode(file.content));
+        decoded.or_else(|error| {
             let stamp = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis();
-            let aside = self.path.join(format!("{APPLIED}.damaged-{stamp}"));
+            let aside = self.path.join(format!("{name}.damaged-{stamp}"));
             fs::rename(&path, &aside)
                 .with_context(|| format!("cannot set aside the damaged {}", path.display()))?;
-            log::error!(
-                "the applied services are damaged ({error:#}); kept them as {}",
-                aside.display()
-            );
-            Ok(Sources::default())
+            log::error!("{name} is damaged ({error:#}); kept it as {}", aside.display());
+            Ok(T::default())
         })
     }
 
-    /// Stores what was applied. After a crash the file is the old one or the new one, whole.
-    pub fn save(&self, sources: &Sources) -> Result<()> {
-        let (path, draft) = (self.path.join(APPLIED), self.path.join("applied.new"));
-        let write = || -> Result<()> {
-            let applied = Applied { version: FORMAT_VERSION, sources: sources.applied() };
-            let mut file = private().truncate(true).open(&draft)?;
-            file.write_all(&serde_json::to_vec_pretty(&applied)?)?;
-            file.sync_all()?;
-            fs::rename(&draft, &path)?;
-            Ok(File::open(&self.path)?.sync_all()?)
-        };
-        write().with_context(|| format!("cannot write {}", path.display()))
+    fn write(&self, name: &str, content: &impl Serialize) -> Result<()> {
+        let bytes = serde_json::to_vec_pretty(&Versioned { version: FORMAT_VERSION, content })?;
+        replace_file(&self.path.join(name), &bytes, PRIVATE)
     }
 }
 
-fn private() -> fs::OpenOptions {
-    let mut options = File::options();
-    options.write(true).create(true).mode(0o600);
-    options
-}
-
-fn decode(bytes: &[u8]) -> Result<Sources> {
-    let mut sources = Sources::default();
-    for (source, services) in serde_json::from_slice::<Applied>(bytes)?.sources {
-        sources.replace(&source, services)?;
-    }
-    Ok(sources)
+/// Writes a file so that, after a crash, it is the old one or the new one, whole.
+pub fn replace_file(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
+    let write = || {
+        let (directory, draft) =
+            (path.parent().unwrap_or(Path::new("/")), path.with_extension("new"));
+        fs::create_dir_all(directory)?;
+        let mut file =
+            File::options().write(true).create(true).truncate(true).mode(mode).open(&draft)?;
+        file.write_all(bytes)?;
+        file.sync_all()?;
+        fs::rename(&draft, path)?;
+        File::open(directory)?.sync_all()
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
 }
 
 #[cfg(test)]
@@ -156,7 +202,7 @@ mod tests {
     #[test]
     fn a_damaged_file_is_kept_aside() {
         let (directory, state) = with_file(&VERSION_1[..90]);
-        assert_eq!(state.load().unwrap().iter().count(), 0);
+        assert_eq!(state.load().unwrap().sources.iter().count(), 0);
         let mut paths = fs::read_dir(directory.path()).unwrap().map(|entry| entry.unwrap().path());
         let aside = paths.find(|path| path.to_string_lossy().contains("damaged")).unwrap();
         assert_eq!(fs::read_to_string(aside).unwrap(), &VERSION_1[..90]);

@@ -1,6 +1,10 @@
 //! What `apilb status` shows. The JSON is a contract: add fields, but change none.
 
-use std::{collections::BTreeMap, fmt, net::SocketAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    net::{IpAddr, SocketAddr},
+};
 
 use comfy_table::{Table, presets};
 use serde::{Deserialize, Serialize};
@@ -26,6 +30,8 @@ pub struct Status {
     pub dropped: BTreeMap<String, u64>,
     /// Ids in the kernel, by name.
     pub programs: BTreeMap<String, u32>,
+    /// The other apilb nodes, as sources name them.
+    pub peers: BTreeSet<IpAddr>,
     pub warnings: Vec<String>,
 }
 
@@ -56,6 +62,8 @@ pub struct Backend {
     pub address: SocketAddr,
     pub state: State,
     pub reason: String,
+    /// Whether it counts as up only because it denied an anonymous probe.
+    pub readiness_unknown: bool,
     /// Whether the operator has stopped its new connections.
     pub draining: bool,
     pub weight: u32,

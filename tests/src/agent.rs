@@ -36,7 +36,12 @@ pub struct Agent {
 impl Agent {
     /// Runs `apilb run` with these arguments, and waits until it forwards.
     pub fn start(host: &Host, arguments: &[&str]) -> Self {
-        let mut process = host.spawn(&mut host.apilb_command(&[&["run"], arguments].concat()));
+        Self::start_by(host, &mut host.apilb_command(&[&["run"], arguments].concat()))
+    }
+
+    /// Runs a command that becomes the agent, and waits until it forwards.
+    pub fn start_by(host: &Host, command: &mut Command) -> Self {
+        let mut process = host.spawn(command);
         wait_until("the agent answers", || {
             process.assert_running();
             host.apilb(&["status"]).code == Some(0)

@@ -11,6 +11,8 @@ const START_UP: Duration = Duration::from_mins(3);
 pub struct Cluster {
     /// Each apiserver's address and process.
     pub apiservers: Vec<(SocketAddr, Process)>,
+    /// Each apiserver's host.
+    pub hosts: Vec<Host>,
     client: Host,
     pki: String,
 }
@@ -33,8 +35,12 @@ impl Cluster {
                 ["apiserver", &pki, &address.ip().to_string(), &etcd, "--anonymous-auth=false"];
             (address, host.spawn(Command::new(CONTROL_PLANE).args(arguments)))
         };
-        let mut this =
-            Self { apiservers: hosts.map(start).into(), client: lab.client.clone(), pki };
+        let mut this = Self {
+            hosts: hosts.iter().map(|(host, _)| host.clone()).collect(),
+            apiservers: hosts.map(start).into(),
+            client: lab.client.clone(),
+            pki,
+        };
         for index in 0..this.apiservers.len() {
             wait_up_to(START_UP, "an apiserver is ready", || {
                 store.assert_running();

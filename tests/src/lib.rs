@@ -8,6 +8,7 @@
 mod agent;
 mod backend;
 mod client;
+mod juju;
 mod kubernetes;
 mod lab;
 mod network;
@@ -19,6 +20,7 @@ use std::time::{Duration, Instant};
 pub use agent::Agent;
 pub use backend::Backend;
 pub use client::Stream;
+pub use juju::Juju;
 pub use kubernetes::Cluster;
 pub use lab::Lab;
 pub use network::{Family, Host, Subnet, Wire};

@@ -2,6 +2,8 @@
 
 #[path = "../../lb-userspace/build/ebpf.rs"]
 mod ebpf;
+mod package;
+mod python;
 mod shell;
 mod toolchain;
 mod tools;
@@ -23,6 +25,8 @@ enum Task {
     BuildEbpf,
     /// Build target/release/apilb
     Build,
+    /// Build the Juju charm in target/package
+    Package,
     /// Show apilb at work in network namespaces
     Demo {
         /// Use etcd, real apiservers and kubectl
@@ -68,9 +72,9 @@ fn perform(task: Task) -> Result<()> {
             say(format!("built {}", ebpf::object(&ebpf_dir()).display()));
         }
         Task::Build => {
-            cargo("build --release --locked --package lb-userspace").run()?;
-            say(format!("built {}", target_dir().join("release/apilb").display()));
+            say(format!("built {}", build()?.display()));
         }
+        Task::Package => say(format!("built {}", package::charm(&build()?)?.display())),
         Task::Demo { kubernetes, keep, down } => {
             let tools = [tools::LAB, if kubernetes { tools::KUBERNETES } else { &[] }].concat();
             let flags = [("--kubernetes", kubernetes), ("--keep", keep), ("--down", down)];
@@ -87,6 +91,11 @@ fn perform(task: Task) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn build() -> Result<PathBuf> {
+    cargo("build --release --locked --package lb-userspace").run()?;
+    Ok(target_dir().join("release/apilb"))
 }
 
 /// Where the build script puts it too.
@@ -107,16 +116,18 @@ fn lab<'a>(tools: &[Tool], arguments: impl IntoIterator<Item = &'a str>) -> Resu
 
 fn test(filter: Option<&str>) -> Result<()> {
     tools::install(&[tools::LAB, tools::KUBERNETES, tools::TESTS].concat())?;
+    python::install()?;
     if filter.is_none() {
         toolchain::install_lints()?;
         say("checking the formatting and lints");
         cargo("fmt --all --check").run()?;
         cargo("clippy --locked --workspace --all-targets -- -D warnings").run()?;
         ebpf::cargo("clippy", workspace(), &ebpf_dir()).args(["--", "-D", "warnings"]).run()?;
+        python::lint()?;
     }
     // Built apart, since only the testbed's tests need root, and they run both binaries.
     cargo("build --locked --workspace --all-targets").run()?;
-    cargo("test --locked --workspace --lib --test cli").args(filter).run()?;
+    cargo("test --locked --workspace --lib --bin xtask --test cli").args(filter).run()?;
     let mut privileged =
         cargo("test --locked --workspace --test packets --test scenarios --no-fail-fast");
     if let Some(sudo) = shell::sudo("to make network namespaces and load eBPF")? {

@@ -25,8 +25,11 @@ pub const LAB: &[Tool] = &[
     Tool("ethtool", Source::Apt, "ethtool"),
     Tool("openssl", Source::Apt, "openssl"),
 ];
-pub const TESTS: &[Tool] =
-    &[Tool("nft", Source::Apt, "nftables"), Tool("setpriv", Source::Apt, "util-linux")];
+pub const TESTS: &[Tool] = &[
+    Tool("nft", Source::Apt, "nftables"),
+    Tool("setpriv", Source::Apt, "util-linux"),
+    Tool("python3", Source::Apt, "python3"),
+];
 pub const KUBERNETES: &[Tool] = &[
     Tool("etcd", Source::AptServer, "etcd-server"),
     Tool("kube-apiserver", Source::Conda, "kubernetes-server=1.34.3"),
@@ -64,7 +67,7 @@ pub fn install(tools: &[Tool]) -> Result<()> {
     Ok(())
 }
 
-fn apt(plain: &[&str], servers: &[&str]) -> Result<()> {
+pub fn apt(plain: &[&str], servers: &[&str]) -> Result<()> {
     let names = [plain, servers].concat().join(", ");
     ensure!(
         exists("apt-get"),

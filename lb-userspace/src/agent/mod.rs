@@ -23,10 +23,11 @@ use crate::{
     config::Config,
     control::{self, Call, Request},
     datapath::{self, Datapath, Effort},
+    discovery::Discovery,
     health::{Monitor, Report},
     host::{Change, Netlink},
     plan::{self, Plan},
-    sources,
+    sources::{self, Sources},
     state_dir::StateDir,
 };
 
@@ -49,6 +50,7 @@ pub async fn run(
     let signals = Signals::new()?;
     let state_dir = StateDir::lock(state_dir)?;
     let desired = initial(config, &state_dir)?;
+    let discovery = Discovery::new(state_dir.load_names()?);
     let (netlink, changes) = Netlink::open()?;
     let host = netlink.snapshot().await?;
     plan::check_names(&desired.settings, &host)?;
@@ -65,6 +67,8 @@ pub async fn run(
         netlink,
         host,
         monitor,
+        discovery,
+        resolved: Sources::default(),
         datapath,
         plan: Plan::default(),
         failure: None,
@@ -86,10 +90,10 @@ pub async fn run(
 
 /// Joins the config with what was applied. That came earlier, so it keeps its frontends.
 fn initial(mut config: Config, state_dir: &StateDir) -> Result<Desired> {
-    let mut desired = Desired { sources: state_dir.load()?, ..Desired::default() };
+    let mut desired = Desired { supplied: state_dir.load()?, ..Desired::default() };
     if let Some(services) = &mut config.services {
         services.retain(|service| {
-            let clash = desired.sources.check_frontends(&sources::config(), service).err();
+            let clash = desired.supplied.sources.check_frontends(&sources::config(), service).err();
             config.warnings.extend(
                 clash.as_ref().map(|clash| format!("{clash}; it is left out until a reload")),
             );
@@ -104,7 +108,7 @@ async fn start(
     agent: &mut Agent,
     reports: &mut mpsc::UnboundedReceiver<Report>,
 ) -> Result<mpsc::Receiver<Call>> {
-    agent.start_probes();
+    agent.follow().await;
     let deadline = Instant::now() + FIRST_PROBES;
     while !agent.monitor.is_settled()
         && let Ok(Some(report)) = tokio::time::timeout_at(deadline, reports.recv()).await
@@ -171,6 +175,10 @@ async fn serve(
                 }
                 agent.catch_up(false).await;
             }
+            () = agent.discovery.next() => {
+                agent.resolve();
+                agent.catch_up(false).await;
+            }
             Some(first) = changes.next() => {
                 let mut matters = false;
                 for change in std::iter::successors(Some(first), |_| changes.next().now_or_never().flatten()) {
@@ -196,6 +204,9 @@ async fn respond(agent: &mut Agent, request: Request) -> Result<serde_json::Valu
     Ok(match request {
         Request::Status => serde_json::to_value(agent.status()?)?,
         Request::Reload => agent.reload().await?.into(),
-        Request::Apply { source, services } => agent.apply(&source, services).await?.into(),
+        Request::Apply { source, services, peers } => {
+            agent.apply(&source, services, peers).await?.into()
+        }
+        Request::Sources => serde_json::to_value(&agent.desired.supplied.sources)?,
     })
 }

@@ -21,10 +21,10 @@ impl Agent {
         let too_small = (wanted > capacity).then(|| {
             format!("max-connections stays at {capacity}, the size of the running table; `apilb detach` and a new start give it {wanted}")
         });
-        let of_services = self.desired.sources.iter().flat_map(|owned| owned.service.warnings());
+        let of_services = self.resolved.iter().flat_map(|owned| owned.service.warnings());
         let others =
             self.failure.iter().chain(&self.desired.warnings).chain(&self.plan.warnings).cloned();
-        others.chain(of_services).chain(too_small).collect()
+        others.chain(self.discovery.warnings()).chain(of_services).chain(too_small).collect()
     }
 
     pub fn status(&self) -> Result<Status> {
@@ -43,8 +43,7 @@ impl Agent {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             interfaces: self.datapath.attachments().map(interface).collect(),
             services: self
-                .desired
-                .sources
+                .resolved
                 .iter()
                 .map(|owned| self.service(owned))
                 .collect::<Result<_>>()?,
@@ -54,6 +53,7 @@ impl Agent {
             refused: reasons(true)?,
             dropped: reasons(false)?,
             programs: self.datapath.program_ids().map(|(name, id)| (name.to_owned(), id)).collect(),
+            peers: self.desired.supplied.peers.values().flatten().copied().collect(),
             warnings: self.warnings(),
         })
     }
@@ -75,15 +75,16 @@ impl Agent {
     fn service(&self, owned: Owned) -> Result<status::Service> {
         let (id, service) = (owned.id(), owned.service);
         let mut backends = Vec::new();
-        for backend in &service.backends {
-            let key = BackendKey { service: id, address: backend.address.0 };
-            let health = self.monitor.health(key.address, &service.health);
+        for (address, weight) in service.weighted() {
+            let key = BackendKey { service: id, address };
+            let health = self.monitor.health(address, service);
             backends.push(status::Backend {
-                address: key.address,
+                address,
                 state: health.state,
                 reason: health.reason,
-                draining: backend.weight.0 == 0,
-                weight: backend.weight.0,
+                readiness_unknown: health.readiness_unknown,
+                draining: weight == 0,
+                weight,
                 local: self
                     .plan
                     .backends

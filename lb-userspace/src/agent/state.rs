@@ -1,17 +1,24 @@
 //! The agent's state, and the steps that bring the kernel in line with it.
 
-use std::{collections::BTreeSet, mem, path::PathBuf};
+use std::{
+    collections::{BTreeSet, HashMap},
+    mem,
+    net::IpAddr,
+    path::PathBuf,
+};
 
 use anyhow::{Context as _, Result, ensure};
 
 use crate::{
     config::{Config, Name, Service, Settings},
     datapath::{Datapath, Effort},
-    health::{self, Monitor, Target},
+    discovery::Discovery,
+    health::{Monitor, Target},
     help,
     host::{Host, Neighbour, Netlink, Sighting},
+    https::{Credentials, Kubeconfig},
     plan::{self, BackendKey, Inputs, Plan},
-    sources::{self, Sources},
+    sources::{self, Applied, Sources},
     state_dir::StateDir,
 };
 
@@ -19,25 +26,37 @@ use crate::{
 #[derive(Clone, Default)]
 pub struct Desired {
     pub settings: Settings,
-    pub sources: Sources,
+    pub supplied: Applied,
     /// About the config file.
     pub warnings: Vec<String>,
 }
 
 impl Desired {
     pub fn set_config(&mut self, config: Config) -> Result<()> {
-        self.set_services(&sources::config(), config.services.unwrap_or_default())?;
+        self.set_source(&sources::config(), config.services.unwrap_or_default(), Vec::new())?;
         (self.settings, self.warnings) = (config.settings, config.warnings);
         Ok(())
     }
 
-    fn set_services(&mut self, source: &Name, services: Vec<Service>) -> Result<()> {
+    fn set_source(
+        &mut self,
+        source: &Name,
+        services: Vec<Service>,
+        peers: Vec<IpAddr>,
+    ) -> Result<()> {
         for service in &services {
-            health::check_credentials(&service.health)
-                .with_context(|| format!("service `{}`", service.name))?;
+            check_files(service).with_context(|| format!("service `{}`", service.name))?;
         }
-        self.sources.replace(source, services)
+        self.supplied.replace(source, services, peers)
     }
+}
+
+fn check_files(service: &Service) -> Result<()> {
+    service.checks().try_for_each(|check| Credentials::of(check).map(drop))?;
+    service
+        .endpoint_slices
+        .iter()
+        .try_for_each(|slices| Kubeconfig::load(&slices.kubeconfig).map(drop))
 }
 
 pub struct Agent {
@@ -47,6 +66,9 @@ pub struct Agent {
     pub netlink: Netlink,
     pub host: Host,
     pub monitor: Monitor,
+    pub discovery: Discovery,
+    /// The desired services, with the backends that discovery found.
+    pub resolved: Sources,
     pub datapath: Datapath,
     /// The last plan that went through.
     pub plan: Plan,
@@ -76,7 +98,7 @@ impl Agent {
         };
         let config = Config::load(self.config_path.as_ref().ok_or_else(no_file)?)?;
         if config.services.is_none()
-            && self.desired.sources.iter().any(|owned| *owned.source == sources::config())
+            && !self.desired.supplied.sources.of(&sources::config()).is_empty()
         {
             // More likely a file caught while it is written.
             return Err(help::error(
@@ -93,14 +115,19 @@ impl Agent {
     }
 
     /// Replaces the services of `source`. Returns the warnings.
-    pub async fn apply(&mut self, source: &Name, services: Vec<Service>) -> Result<Vec<String>> {
+    pub async fn apply(
+        &mut self,
+        source: &Name,
+        services: Vec<Service>,
+        peers: Vec<IpAddr>,
+    ) -> Result<Vec<String>> {
         ensure!(
             *source != sources::config(),
             "the source name `config` is reserved for the config file"
         );
         let mut desired = self.desired.clone();
-        desired.set_services(source, services)?;
-        self.change(desired, |agent| agent.state_dir.save(&agent.desired.sources)).await?;
+        desired.set_source(source, services, peers)?;
+        self.change(desired, |agent| agent.state_dir.save(&agent.desired.supplied)).await?;
         log::info!("applied the services of source `{source}`");
         Ok(self.warnings())
     }
@@ -112,26 +139,44 @@ impl Agent {
         commit: impl FnOnce(&Self) -> Result<()>,
     ) -> Result<()> {
         let previous = mem::replace(&mut self.desired, desired);
-        self.start_probes();
+        self.follow().await;
         let result = self.converge(Effort::AllOrNothing).await.and_then(|()| commit(self));
         if result.is_err() {
             self.desired = previous;
-            self.start_probes();
+            self.follow().await;
             self.catch_up(false).await;
         }
         result
     }
 
-    /// Probes the listed backends, each starting from the health that the datapath has for it.
-    pub fn start_probes(&mut self) {
-        let targets = self.desired.sources.iter().flat_map(|owned| {
-            let (datapath, service) = (&self.datapath, owned.id());
-            owned.service.addresses().map(move |address| {
-                let target = Target { backend: address, check: owned.service.health.clone() };
-                (target, datapath.last_health(BackendKey { service, address }))
-            })
-        });
-        self.monitor.watch(targets.collect());
+    /// Follows the desired services' names, and probes their backends.
+    pub async fn follow(&mut self) {
+        self.discovery.watch(&self.desired.supplied.sources).await;
+        self.resolve();
+    }
+
+    /// Takes in what discovery has found. A new backend starts from the health that the datapath has for it.
+    pub fn resolve(&mut self) {
+        self.resolved =
+            self.desired.supplied.sources.with_backends(|service| self.discovery.backends(service));
+        if let Some(Err(error)) =
+            self.discovery.changed_answers().map(|answers| self.state_dir.save_names(answers))
+        {
+            log::error!("{error:#}");
+        }
+        let mut targets = HashMap::new();
+        for owned in self.resolved.iter() {
+            for address in owned.service.addresses() {
+                let state = self.datapath.last_health(BackendKey { service: owned.id(), address });
+                targets.extend(
+                    owned
+                        .service
+                        .checks()
+                        .map(|check| (Target { backend: address, check: check.clone() }, state)),
+                );
+            }
+        }
+        self.monitor.watch(targets);
     }
 
     pub async fn read_host(&mut self) -> Result<()> {
@@ -166,7 +211,7 @@ impl Agent {
 
     /// Plans, and makes the datapath follow.
     pub async fn converge(&mut self, effort: Effort) -> Result<()> {
-        let Desired { settings, sources, .. } = &self.desired;
+        let (settings, sources) = (&self.desired.settings, &self.resolved);
         let held = self.datapath.held();
         let needed = plan::routes_needed(sources, &held);
         self.host.routes.retain(|address, _| needed.contains(address));
@@ -175,7 +220,7 @@ impl Agent {
                 self.host.routes.insert(address, self.netlink.route(address).await?);
             }
         }
-        let health = |backend, check: &_| self.monitor.health(backend, check).state;
+        let health = |backend, service: &_| self.monitor.health(backend, service).state;
         let attached = self.datapath.attached();
         let plan = plan::plan(&Inputs {
             settings,

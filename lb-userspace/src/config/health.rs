@@ -67,7 +67,7 @@ impl Default for HealthCheck {
 impl HealthCheck {
     /// Whether probes say who they are, so that a 401 or 403 means that something is wrong.
     pub fn has_credentials(&self) -> bool {
-        self.cert.is_some() || self.token_file.is_some()
+        self.cert.is_some() || self.token_file.is_some() || self.kubeconfig.is_some()
     }
 
     pub(super) fn validate(&self) -> Result<()> {
@@ -83,7 +83,11 @@ impl HealthCheck {
         );
         ensure!(
             self.kind == ProbeKind::Https || (self.ca.is_none() && !self.has_credentials()),
-            "the health keys `ca`, `cert`, `key` and `token-file` need `kind: https`"
+            "the health keys `ca`, `cert`, `key`, `token-file` and `kubeconfig` need `kind: https`"
+        );
+        ensure!(
+            self.kubeconfig.is_none() || (self.ca.is_none() && self.cert.is_none()),
+            "the health key `kubeconfig` replaces `ca`, `cert`, `key` and `token-file`"
         );
         Ok(())
     }

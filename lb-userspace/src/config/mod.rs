@@ -1,30 +1,31 @@
 //! The config file: its shape, and every check that needs no look at the host.
 
+mod addresses;
 mod health;
 mod service;
+mod slices;
 #[cfg(test)]
 mod tests;
 mod values;
 
 use std::{
-    fs::File,
-    io::{self, Read},
     net::{IpAddr, SocketAddr},
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context as _, Result, anyhow, bail, ensure};
+pub use addresses::{BackendAddress, Frontend, Prefix};
+use anyhow::{Context as _, Result, bail};
 pub use health::{HealthCheck, ProbeKind};
 use serde::Deserialize;
 use serde_saphyr::Spanned;
-pub use service::{Algorithm, Service};
-use values::Bounded;
-pub use values::{BackendAddress, Frontend, Name, PortRange};
+pub use service::{Algorithm, Backend, Service};
+pub use slices::EndpointSlices;
+pub use values::{Bounded, Name, Period, Port, PortRange};
 
-use crate::help;
-
-/// Several times the largest config that fits the maps.
-pub const MAX_BYTES: u64 = 16 << 20;
+use crate::{
+    help,
+    input::{self, Input},
+};
 
 values::keywords! {
     /// Which hook balances.
@@ -83,36 +84,18 @@ struct Document {
 }
 
 impl Config {
-    /// Reads a file, or standard input for `-`. Paths in a file are relative to its directory.
+    /// Reads a file, or standard input for `-`.
     pub fn load(path: &Path) -> Result<Self> {
-        let (name, source, directory): (_, io::Result<Box<dyn Read>>, _) = if path == Path::new("-")
-        {
-            ("standard input".to_owned(), Ok(Box::new(io::stdin())), std::env::current_dir()?)
-        } else {
-            let directory =
-                std::path::absolute(path)?.parent().map(Path::to_owned).unwrap_or_default();
-            (
-                path.display().to_string(),
-                File::open(path).map(|file| Box::new(file) as _),
-                directory,
-            )
-        };
-        let mut bytes = Vec::new();
-        source
-            .and_then(|source| source.take(MAX_BYTES + 1).read_to_end(&mut bytes))
-            .with_context(|| format!("cannot read {name}"))?;
-        Self::parse(&bytes, &directory).context(name)
+        Self::read(&Input::read(path)?)
     }
 
-    fn parse(bytes: &[u8], directory: &Path) -> Result<Self> {
-        ensure!(bytes.len() as u64 <= MAX_BYTES, "it is larger than {} MiB", MAX_BYTES >> 20);
-        let text = str::from_utf8(bytes).map_err(|error| {
-            let line = bytes[..error.valid_up_to()].split(|&byte| byte == b'\n').count();
-            help::error(format!("line {line}: the text is not UTF-8"), "save the file as UTF-8")
-        })?;
-        let Some(document) =
-            serde_saphyr::from_str::<Option<Document>>(text).map_err(|error| describe(&error))?
-        else {
+    /// Paths in the file are relative to its directory.
+    pub fn read(input: &Input) -> Result<Self> {
+        Self::parse(&input.text, &input.directory).with_context(|| input.name.clone())
+    }
+
+    fn parse(text: &str, directory: &Path) -> Result<Self> {
+        let Some(document) = input::yaml::<Option<Document>>(text)? else {
             // More likely a file caught while it is written than a wish to remove every service.
             return Err(help::error("it is empty", "to have no services, write `services: []`"));
         };
@@ -148,7 +131,7 @@ impl Config {
 
     /// The config that `run --frontend --backend` stands for.
     pub fn single(frontends: Vec<Frontend>, backends: Vec<BackendAddress>) -> Result<Self> {
-        let service = Service::plain(frontends, backends);
+        let service = Service::new(Name::fixed("api"), frontends, backends);
         service.validate(&[])?;
         Ok(Self { services: Some(vec![service]), ..Self::default() })
     }
@@ -167,7 +150,7 @@ fn accept(written: Vec<Spanned<Service>>, directory: &Path) -> Result<Vec<Servic
     let mut services = Vec::new();
     for Spanned { value: mut service, referenced, .. } in written {
         service.validate(&services).with_context(|| format!("line {}", referenced.line()))?;
-        service.health.anchor_paths(directory);
+        service.anchor_paths(directory);
         services.push(service);
     }
     Ok(services)
@@ -178,16 +161,4 @@ fn no_effect<const N: usize>(keys: [(&'static str, bool); N]) -> impl Iterator<I
     keys.into_iter()
         .filter(|(_, used)| *used)
         .map(|(key, _)| format!("`{key}` has no effect in this version"))
-}
-
-/// Puts the line first, and leaves out the parser's excerpt, which could quote a secret into a log.
-fn describe(error: &serde_saphyr::Error) -> anyhow::Error {
-    let message =
-        error.without_snippet().render_with_formatter(&serde_saphyr::UserMessageFormatter);
-    let message = message
-        .replace("expected sequence start", "expected a list, such as [a, b] or []")
-        .replace("expected mapping start", "expected keys and values, such as {key: value}");
-    let Some(location) = error.location() else { return anyhow!(message) };
-    let place = format!(" at line {}, column {}", location.line(), location.column());
-    anyhow!("line {}: {}", location.line(), message.replace(&place, ""))
 }

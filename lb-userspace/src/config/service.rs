@@ -1,17 +1,19 @@
 //! One service, as a config file, the control socket and the state directory all spell it.
 
-use std::{collections::HashSet, fmt, net::SocketAddr};
+use std::{collections::HashSet, fmt, net::SocketAddr, path::Path};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use lb_common::layout::MAX_CANDIDATES;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::{
-    HealthCheck,
+    BackendAddress, EndpointSlices, Frontend, HealthCheck, Prefix,
     health::ResetAfter,
     no_effect,
-    values::{BackendAddress, Bounded, Frontend, Name, Prefix, keywords, list},
+    values::{Bounded, Name, keywords, list},
 };
+
+const MAX_EXTRA_CHECKS: usize = 7;
 
 keywords! {
     /// How a backend is chosen.
@@ -50,12 +52,18 @@ pub struct Service {
     pub nat_source: NatSource,
     #[serde(default)]
     pub health: HealthCheck,
+    /// More checks that a backend must pass.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub extra_health: Vec<HealthCheck>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub endpoint_slices: Option<EndpointSlices>,
 }
 
 impl Service {
-    pub(super) fn plain(frontends: Vec<Frontend>, backends: Vec<BackendAddress>) -> Self {
+    /// A service with all defaults.
+    pub fn new(name: Name, frontends: Vec<Frontend>, backends: Vec<BackendAddress>) -> Self {
         Self {
-            name: Name::fixed("api"),
+            name,
             frontends,
             backends: backends.into_iter().map(Backend::from).collect(),
             algorithm: Algorithm::default(),
@@ -63,6 +71,8 @@ impl Service {
             allow: None,
             nat_source: NatSource::default(),
             health: HealthCheck::default(),
+            extra_health: Vec::new(),
+            endpoint_slices: None,
         }
     }
 
@@ -86,7 +96,12 @@ impl Service {
             "it has {count} backends, and the limit is {MAX_CANDIDATES}"
         );
         let mut seen = HashSet::new();
-        if let Some(repeated) = self.addresses().find(|address| !seen.insert(*address)) {
+        if let Some(repeated) = self
+            .backends
+            .iter()
+            .map(|backend| &backend.address)
+            .find(|address| !seen.insert(*address))
+        {
             bail!("the backend {repeated} is listed twice; use `weight` to give it a larger share");
         }
         for other in earlier {
@@ -95,7 +110,26 @@ impl Service {
                 bail!("the frontend {frontend} is taken by service `{}`", other.name);
             }
         }
-        self.health.validate()
+        ensure!(
+            self.extra_health.len() <= MAX_EXTRA_CHECKS,
+            "it has more than {MAX_EXTRA_CHECKS} checks in `extra-health`"
+        );
+        self.endpoint_slices.iter().try_for_each(EndpointSlices::validate)?;
+        self.checks().try_for_each(HealthCheck::validate)
+    }
+
+    pub(super) fn anchor_paths(&mut self, directory: &Path) {
+        for check in self.extra_health.iter_mut().chain([&mut self.health]) {
+            check.anchor_paths(directory);
+        }
+        if let Some(slices) = &mut self.endpoint_slices {
+            slices.kubeconfig = directory.join(&slices.kubeconfig);
+        }
+    }
+
+    /// All that a backend must pass.
+    pub fn checks(&self) -> impl Iterator<Item = &HealthCheck> {
+        std::iter::once(&self.health).chain(&self.extra_health)
     }
 
     /// A frontend of this service that `other` claims too.
@@ -106,9 +140,17 @@ impl Service {
             .find(|own| other.frontends.iter().any(|theirs| theirs.overlaps(*own)))
     }
 
-    /// The backends' addresses.
+    /// The backends that are given by IP address, with their weights.
+    pub fn weighted(&self) -> impl Iterator<Item = (SocketAddr, u32)> {
+        self.backends.iter().filter_map(|backend| match backend.address {
+            BackendAddress::Ip(address) => Some((address, backend.weight.0)),
+            BackendAddress::Named(..) => None,
+        })
+    }
+
+    /// The same without the weights.
     pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
-        self.backends.iter().map(|backend| backend.address.0)
+        self.weighted().map(|(address, _)| address)
     }
 
     /// What is valid here, but will not do what its author expects.
@@ -116,14 +158,16 @@ impl Service {
         let mut warnings: Vec<_> = no_effect([
             ("nat-source: frontend", self.nat_source == NatSource::Frontend),
             ("reset-after", matches!(self.health.reset_after, Some(ResetAfter::Silence(_)))),
-            ("kubeconfig", self.health.kubeconfig.is_some()),
         ])
         .collect();
         if self.allow.as_ref().is_some_and(Vec::is_empty) {
             warnings.push("`allow` is empty, so it admits nobody".to_owned());
         }
+        let is_complete =
+            self.endpoint_slices.is_none() && self.addresses().count() == self.backends.len();
         for frontend in &self.frontends {
             if let Frontend::Exact(frontend) = frontend
+                && is_complete
                 && !self.addresses().any(|backend| backend.is_ipv4() == frontend.is_ipv4())
             {
                 warnings.push(format!(
@@ -136,7 +180,7 @@ impl Service {
 }
 
 /// Written as an address alone, or as a mapping.
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(deny_unknown_fields, remote = "Self")]
 pub struct Backend {
     pub address: BackendAddress,

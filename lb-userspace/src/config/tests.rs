@@ -28,7 +28,7 @@ services:
 "#;
 
 fn parse(text: &str) -> Result<Config> {
-    Config::parse(text.as_bytes(), Path::new("/etc/apilb"))
+    Config::parse(text, Path::new("/etc/apilb"))
 }
 
 #[test]
@@ -85,6 +85,17 @@ fn each_mistake_gets_its_line_and_cause() {
             "192.0.2.11:6443",
             "192.0.2.12:6443",
             "line 11: service `api`: the backend 192.0.2.12:6443 is listed twice",
+        ),
+        (
+            "192.0.2.11:6443",
+            "192.0.2.311:6443",
+            "line 14: \"192.0.2.311:6443\" is not an IP address",
+        ),
+        ("192.0.2.11:6443", "cp.example", "line 14: \"cp.example\" lacks a port"),
+        (
+            "sticky: false",
+            "endpoint-slices: {kubeconfig: k, service: api}",
+            "line 11: service `api`: \"api\" is not NAMESPACE/NAME",
         ),
         ("weight: 2", "weight: -2", "line 16: \"-2\" is not a whole number"),
         ("weight: 2", "wait: 2", "line 16: unknown field `wait`"),
@@ -144,7 +155,10 @@ fn spelling_that_means_the_same_gives_the_same() {
 
 #[test]
 fn services_survive_being_stored() {
-    for text in [FULL, "services: [{name: a, frontends: [':1'], backends: []}]"] {
+    let followed = FULL
+        .replace("sticky: false", "endpoint-slices: {kubeconfig: k}")
+        .replace("192.0.2.11", "cp.example");
+    for text in [FULL, &followed, "services: [{name: a, frontends: [':1'], backends: []}]"] {
         let services = parse(text).unwrap().services.unwrap();
         assert_eq!(
             serde_json::from_str::<Vec<Service>>(&serde_json::to_string(&services).unwrap())

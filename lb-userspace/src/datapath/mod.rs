@@ -26,6 +26,7 @@ use crate::{
     config::Settings,
     health::State,
     plan::{BackendKey, Plan},
+    state_dir::StateDir,
 };
 
 /// The most slots that one call of [`Datapath::tidy`] sweeps, which takes a few milliseconds.
@@ -174,5 +175,8 @@ impl Datapath {
 
 /// Removes the datapath of `state_dir`, whatever its layout version, and says whether there was one.
 pub fn detach(pin_dir: &Path, state_dir: &Path) -> Result<bool> {
-    Pins::find(pin_dir, state_dir)?.map_or(Ok(false), |pins| pins.remove_all().map(|()| true))
+    check_privilege()?;
+    let state_dir = state_dir.canonicalize().or_else(|_| std::path::absolute(state_dir))?;
+    let _no_agent = state_dir.exists().then(|| StateDir::lock(&state_dir)).transpose()?;
+    Pins::find(pin_dir, &state_dir)?.map_or(Ok(false), |pins| pins.remove_all().map(|()| true))
 }

@@ -1,18 +1,16 @@
 //! Keeps one probe running for each backend and check, and knows what they found.
 
 mod probe;
-mod tls;
 mod verdict;
 
 use std::{collections::HashMap, net::SocketAddr};
 
 use probe::Probe;
-pub use tls::check_credentials;
 use tokio::{sync::mpsc, time::MissedTickBehavior};
 use tokio_util::task::AbortOnDropHandle;
 pub use verdict::{Health, State};
 
-use crate::config::{HealthCheck, ProbeKind};
+use crate::config::{HealthCheck, ProbeKind, Service};
 
 /// What one probe looks at. Services that agree on it share the probe.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
@@ -68,12 +66,15 @@ impl Monitor {
         running.health = health;
     }
 
-    pub fn health(&self, backend: SocketAddr, check: &HealthCheck) -> Health {
-        let running = self.running.get(&Target { backend, check: check.clone() });
-        running.map_or_else(
-            || Health::new(State::Unknown, "not probed yet"),
-            |running| running.health.clone(),
-        )
+    /// The worst of what the service's checks found.
+    pub fn health(&self, backend: SocketAddr, service: &Service) -> Health {
+        let found = service.checks().map(|check| {
+            Some(&self.running.get(&Target { backend, check: check.clone() })?.health)
+        });
+        let worst = found
+            .collect::<Option<Vec<_>>>()
+            .and_then(|all| all.into_iter().rev().max_by_key(|health| health.state.severity()));
+        worst.cloned().unwrap_or_else(|| Health::new(State::Unknown, "not probed yet"))
     }
 
     /// Whether no backend's state is unknown.

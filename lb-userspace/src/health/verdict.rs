@@ -20,6 +20,11 @@ pub enum State {
 }
 
 impl State {
+    /// Orders the states from best to worst.
+    pub fn severity(self) -> u8 {
+        if self == Self::Up { 0 } else { self as u8 + 1 }
+    }
+
     /// The inverse of `as u8`.
     pub fn from_stored(number: u8) -> Self {
         let known = [Self::Up, Self::Unready, Self::Hung, Self::Down];
@@ -38,11 +43,13 @@ impl fmt::Display for State {
 pub struct Health {
     pub state: State,
     pub reason: String,
+    /// Whether it counts as up only because it denied an anonymous probe.
+    pub readiness_unknown: bool,
 }
 
 impl Health {
     pub fn new(state: State, reason: impl fmt::Display) -> Self {
-        Self { state, reason: format!("{reason:#}") }
+        Self { state, reason: format!("{reason:#}"), readiness_unknown: false }
     }
 }
 

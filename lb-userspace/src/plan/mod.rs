@@ -18,7 +18,7 @@ use lb_common::{
 };
 
 use crate::{
-    config::{self, Algorithm, HealthCheck, Service, Settings},
+    config::{self, Algorithm, Service, Settings},
     health::State,
     host::{Host, Route},
     sources::{Owned, Sources},
@@ -27,9 +27,10 @@ use crate::{
 /// Everything that a plan depends on.
 pub struct Inputs<'a> {
     pub settings: &'a Settings,
+    /// With names and `endpoint-slices` resolved.
     pub sources: &'a Sources,
     pub host: &'a Host,
-    pub health: &'a dyn Fn(SocketAddr, &HealthCheck) -> State,
+    pub health: &'a dyn Fn(SocketAddr, &Service) -> State,
     /// The backends that the datapath holds now. Removed ones may still have connections.
     pub held: &'a BTreeSet<BackendKey>,
     /// The interfaces that the datapath is on now.
@@ -121,14 +122,13 @@ impl Plan {
     fn add_service(&mut self, inputs: &Inputs, owned: Owned) {
         let (id, service) = (owned.id(), owned.service);
         let mut usable = Vec::new();
-        for backend in &service.backends {
-            let (address, weight) =
-                (backend.address.0, u16::try_from(backend.weight.0).unwrap_or(u16::MAX));
+        for (address, weight) in service.weighted() {
+            let weight = u16::try_from(weight).unwrap_or(u16::MAX);
             let reach = self.reach(inputs.host, address.ip()).unwrap_or_else(|why| {
                 self.warnings.insert(format!("backend {address} gets no connections: {why}"));
                 Reach::Unreachable
             });
-            let health = (inputs.health)(address, &service.health);
+            let health = (inputs.health)(address, service);
             self.backends.insert(
                 BackendKey { service: id, address },
                 Backend { reach, health, listed: true, eligible: false },

@@ -63,7 +63,7 @@ impl Case {
                 vec![serde_json::from_value(self.service.clone()).unwrap()],
             )
             .unwrap();
-        let health = |backend, _: &HealthCheck| {
+        let health = |backend, _: &Service| {
             self.health[BACKENDS.iter().position(|&b| address(b) == backend).unwrap()]
         };
         let Self { settings, host, held, attached, .. } = self;

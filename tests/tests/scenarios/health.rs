@@ -90,9 +90,7 @@ fn a_denial_means_alive_only_without_credentials() {
     );
     agent.reload(&config).expect_success();
     agent.await_state(backends[0].address, "unready");
-    agent
-        .reload(&config.replace("file: token", "file: gone"))
-        .expect_error("cannot read a token from");
+    agent.reload(&config.replace("file: token", "file: gone")).expect_error("gone: No such file");
     assert!(!agent.process.log().contains("secret"));
 }
 

@@ -21,8 +21,10 @@ macro_rules! on_every_wire {
 mod algorithms;
 mod colocation;
 mod demo;
+mod discovery;
 mod forwarding;
 mod health;
+mod juju;
 mod kubernetes;
 mod lifecycle;
 mod sources;

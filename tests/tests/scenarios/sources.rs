@@ -75,7 +75,9 @@ fn each_source_owns_its_services_across_restarts() {
     agent
         .apply("rival", &team)
         .expect_error("192.0.2.1:443 is taken by service `api` of source `team`");
-    agent.apply("team", &team.replace("192.0.2.12", "b2")).expect_error("standard input: line 2");
+    agent
+        .apply("team", &team.replace("192.0.2.12", "192.0.2"))
+        .expect_error("standard input: line 2");
     let greedy = lab.config(lab.node(443), &[backends[0].address], "");
     agent.reload(&greedy).expect_error("of source `team`");
     assert_eq!(owners(&agent), ["config/api", "team/api"]);

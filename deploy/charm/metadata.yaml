@@ -1,0 +1,26 @@
+name: apilb
+summary: A load balancer for Kubernetes apiservers that runs in the kernel
+description: |
+  Replaces kubeapi-load-balancer. It binds no port, so it can share a machine
+  with a control plane or a worker, and it passes TLS through untouched.
+provides:
+  lb-consumers:
+    interface: loadbalancer
+  website:
+    interface: http
+  loadbalancer:
+    interface: public-address
+requires:
+  apiserver:
+    interface: http
+    optional: true
+  certificates:
+    interface: tls-certificates
+    optional: true
+    limit: 1
+  ha:
+    interface: hacluster
+    optional: true
+peers:
+  peers:
+    interface: apilb-peers

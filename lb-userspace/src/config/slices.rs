@@ -1,0 +1,43 @@
+//! A service's `endpoint-slices` block.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+/// Takes a service's backends from those of a Kubernetes service.
+#[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct EndpointSlices {
+    pub kubeconfig: PathBuf,
+    /// `NAMESPACE/NAME`.
+    #[serde(default = "apiservers")]
+    pub service: String,
+    /// The name of the port. `None` means the first for TCP.
+    #[serde(default)]
+    pub port: Option<String>,
+}
+
+fn apiservers() -> String {
+    "default/kubernetes".to_owned()
+}
+
+impl EndpointSlices {
+    pub fn namespace_and_name(&self) -> (&str, &str) {
+        self.service.split_once('/').unwrap_or_default()
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        let is_label = |part: &str| {
+            !part.is_empty()
+                && part.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+        };
+        let (namespace, name) = self.namespace_and_name();
+        ensure!(
+            is_label(namespace) && is_label(name),
+            "{:?} is not NAMESPACE/NAME, such as default/kubernetes",
+            self.service
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,216 @@
+//! Backends that are looked up: DNS names and Kubernetes endpoints. The last good answer always stands.
+
+mod slices;
+
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    fmt,
+    net::SocketAddr,
+    time::Duration,
+};
+
+use anyhow::{Result, ensure};
+use lb_common::layout::MAX_CANDIDATES;
+use tokio::{sync::mpsc, time::Instant};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{
+    config::{Backend, BackendAddress, Service},
+    sources::Sources,
+    state_dir::Answers,
+};
+
+/// The system's resolver does not tell an answer's lifetime.
+const NAME_INTERVAL: Duration = Duration::from_secs(5);
+const SLICE_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a change waits for a new name, so that its service does not start empty.
+const FIRST_ANSWER: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Eq, Hash, PartialEq)]
+enum Question {
+    Name(String),
+    Slices(slices::Query),
+}
+
+impl fmt::Display for Question {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Name(name) => write!(formatter, "the name {name}"),
+            Self::Slices(query) => {
+                write!(formatter, "the EndpointSlices of {}", query.spec.service)
+            }
+        }
+    }
+}
+
+/// Addresses, never none, or why there are none. Those of a name have port 0.
+type Finding = Result<Vec<SocketAddr>, String>;
+
+struct Following {
+    /// Empty until the first success.
+    last: Vec<SocketAddr>,
+    failure: Option<String>,
+    _task: AbortOnDropHandle<()>,
+}
+
+/// The running look-ups.
+pub struct Discovery {
+    following: HashMap<Question, Following>,
+    /// What the state directory holds.
+    stored: Answers,
+    sender: mpsc::UnboundedSender<(Question, Finding)>,
+    findings: mpsc::UnboundedReceiver<(Question, Finding)>,
+}
+
+impl Discovery {
+    pub fn new(stored: Answers) -> Self {
+        let (sender, findings) = mpsc::unbounded_channel();
+        Self { following: HashMap::new(), stored, sender, findings }
+    }
+
+    /// Follows what these services need and nothing else, and waits a little for new names.
+    pub async fn watch(&mut self, sources: &Sources) {
+        let wanted: HashSet<_> =
+            sources.iter().flat_map(|owned| questions(owned.service)).collect();
+        self.following.retain(|question, _| wanted.contains(question));
+        for question in wanted {
+            self.following.entry(question).or_insert_with_key(|question| {
+                let stored =
+                    if let Question::Name(name) = question { self.stored.get(name) } else { None };
+                let last = stored.into_iter().flatten().map(|&ip| SocketAddr::new(ip, 0)).collect();
+                let task = tokio::spawn(follow(question.clone(), self.sender.clone()));
+                Following { last, failure: None, _task: AbortOnDropHandle::new(task) }
+            });
+        }
+        let deadline = Instant::now() + FIRST_ANSWER;
+        let is_open = |(question, following): (&Question, &Following)| {
+            matches!(question, Question::Name(_))
+                && following.last.is_empty()
+                && following.failure.is_none()
+        };
+        while self.following.iter().any(is_open)
+            && tokio::time::timeout_at(deadline, self.next()).await.is_ok()
+        {}
+    }
+
+    /// Waits for a finding, and takes it in. Safe to cancel.
+    pub async fn next(&mut self) {
+        let Some((question, finding)) = self.findings.recv().await else { return };
+        let Some(following) = self.following.get_mut(&question) else { return };
+        match finding {
+            Ok(addresses) => {
+                if addresses != following.last {
+                    log::info!("new answer for {question}: {} in all", addresses.len());
+                }
+                (following.last, following.failure) = (addresses, None);
+            }
+            Err(failure) => following.failure = Some(failure),
+        }
+    }
+
+    /// The service's backends, all by IP address.
+    pub fn backends(&self, service: &Service) -> Vec<Backend> {
+        let last =
+            |question| self.following.get(&question).map_or(&[][..], |following| &following.last);
+        let mut backends = Vec::new();
+        for Backend { address, weight } in &service.backends {
+            let addresses = match address {
+                BackendAddress::Ip(address) => vec![*address],
+                BackendAddress::Named(name, port) => last(Question::Name(name.clone()))
+                    .iter()
+                    .map(|found| SocketAddr::new(found.ip(), *port))
+                    .collect(),
+            };
+            backends.extend(
+                addresses.into_iter().map(|address| Backend {
+                    address: BackendAddress::Ip(address),
+                    weight: *weight,
+                }),
+            );
+        }
+        if let Some(found @ [_, ..]) = slices::Query::of(service).map(Question::Slices).map(last) {
+            // One that is also listed keeps its weight.
+            let listed = |address| {
+                backends
+                    .iter()
+                    .find(|backend| backend.address == address)
+                    .cloned()
+                    .unwrap_or(address.into())
+            };
+            backends = found.iter().copied().map(BackendAddress::Ip).map(listed).collect();
+        }
+        let mut seen = HashSet::new();
+        backends.retain(|backend| seen.insert(backend.address.clone()));
+        backends.truncate(MAX_CANDIDATES);
+        backends
+    }
+
+    /// The names' answers, if they differ from when this was last asked.
+    pub fn changed_answers(&mut self) -> Option<Answers> {
+        let answer = |(question, following): (&Question, &Following)| match question {
+            Question::Name(name) if !following.last.is_empty() => {
+                Some((name.clone(), following.last.iter().map(SocketAddr::ip).collect()))
+            }
+            _ => None,
+        };
+        let answers: Answers = self.following.iter().filter_map(answer).collect();
+        (answers != self.stored).then(|| {
+            self.stored.clone_from(&answers);
+            answers
+        })
+    }
+
+    pub fn warnings(&self) -> BTreeSet<String> {
+        let warning = |(question, following): (&Question, &Following)| {
+            let kept = if following.last.is_empty() { "" } else { "; keeping the last answer" };
+            following
+                .failure
+                .as_ref()
+                .map(|failure| format!("cannot look up {question}: {failure}{kept}"))
+        };
+        self.following.iter().filter_map(warning).collect()
+    }
+}
+
+fn questions(service: &Service) -> impl Iterator<Item = Question> {
+    let names = service.backends.iter().filter_map(|backend| match &backend.address {
+        BackendAddress::Named(name, _) => Some(Question::Name(name.clone())),
+        BackendAddress::Ip(_) => None,
+    });
+    names.chain(slices::Query::of(service).map(Question::Slices))
+}
+
+async fn follow(question: Question, findings: mpsc::UnboundedSender<(Question, Finding)>) {
+    let (mut client, mut reported) = (slices::Client::default(), None);
+    loop {
+        let (found, pause) = match &question {
+            Question::Name(name) => (resolve(name).await, NAME_INTERVAL),
+            Question::Slices(query) => (client.list(query).await, SLICE_INTERVAL),
+        };
+        let finding = found.and_then(usable).map_err(|error| format!("{error:#}"));
+        if reported.as_ref() != Some(&finding)
+            && findings.send((question.clone(), finding.clone())).is_err()
+        {
+            return;
+        }
+        reported = Some(finding);
+        tokio::time::sleep(pause).await;
+    }
+}
+
+async fn resolve(name: &str) -> Result<Vec<SocketAddr>> {
+    Ok(tokio::net::lookup_host((name, 0)).await?.collect())
+}
+
+/// Leaves out what could not be written as a backend, such as the loopback address of our own name.
+fn usable(mut addresses: Vec<SocketAddr>) -> Result<Vec<SocketAddr>> {
+    addresses.retain(|address| BackendAddress::new(&address.ip().to_string(), 1).is_ok());
+    addresses.sort_unstable();
+    addresses.dedup();
+    ensure!(!addresses.is_empty(), "the answer has no usable address");
+    ensure!(
+        addresses.len() <= MAX_CANDIDATES,
+        "the answer has more than {MAX_CANDIDATES} addresses"
+    );
+    Ok(addresses)
+}

@@ -1,0 +1,76 @@
+//! A small HTTP/1.1 client, for probes and for the Kubernetes API.
+
+mod credentials;
+mod kubeconfig;
+
+use anyhow::{Context as _, Result};
+pub use credentials::{Credentials, Material};
+use http_body_util::{BodyExt as _, Empty, Limited};
+use hyper::{
+    Request, StatusCode,
+    body::Bytes,
+    client::conn::http1::{self, SendRequest},
+    header::{AUTHORIZATION, HOST, HeaderMap, HeaderValue, USER_AGENT},
+};
+use hyper_util::rt::TokioIo;
+pub use kubeconfig::Kubeconfig;
+use rustls::pki_types::ServerName;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+};
+use tokio_rustls::TlsConnector;
+use tokio_util::task::AbortOnDropHandle;
+
+/// An apiserver keeps HTTP/1.1 alive even for anonymous clients, unlike HTTP/2.
+pub struct Connection {
+    requests: SendRequest<Empty<Bytes>>,
+    headers: HeaderMap,
+    _driver: AbortOnDropHandle<hyper::Result<()>>,
+}
+
+impl Connection {
+    /// Speaks TLS with the server of that name if `secure` is given, and else plain HTTP.
+    pub async fn open(
+        stream: TcpStream,
+        secure: Option<(Credentials, ServerName<'static>)>,
+    ) -> Result<Self> {
+        let mut headers = HeaderMap::new();
+        headers.insert(HOST, stream.peer_addr()?.to_string().try_into()?);
+        headers.insert(
+            USER_AGENT,
+            HeaderValue::from_static(concat!("apilb/", env!("CARGO_PKG_VERSION"))),
+        );
+        let Some((credentials, name)) = secure else { return Self::over(stream, headers).await };
+        headers.extend(credentials.authorization.map(|token| (AUTHORIZATION, token)));
+        Self::over(
+            TlsConnector::from(credentials.tls)
+                .connect(name, stream)
+                .await
+                .context("TLS failed")?,
+            headers,
+        )
+        .await
+    }
+
+    async fn over(
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        headers: HeaderMap,
+    ) -> Result<Self> {
+        let (requests, driver) = http1::handshake(TokioIo::new(stream)).await?;
+        Ok(Self { requests, headers, _driver: AbortOnDropHandle::new(tokio::spawn(driver)) })
+    }
+
+    /// Returns the status, and the body unless it breaks off or exceeds `limit`, which ends the connection.
+    pub async fn get(&mut self, path: &str, limit: usize) -> Result<(StatusCode, Option<Bytes>)> {
+        let mut request = Request::get(path).body(Empty::new())?;
+        request.headers_mut().clone_from(&self.headers);
+        self.requests.ready().await.context("HTTP failed")?;
+        let (head, body) =
+            self.requests.send_request(request).await.context("HTTP failed")?.into_parts();
+        Ok((
+            head.status,
+            Limited::new(body, limit).collect().await.ok().map(http_body_util::Collected::to_bytes),
+        ))
+    }
+}

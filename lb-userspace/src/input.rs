@@ -1,0 +1,74 @@
+//! YAML and JSON files that people hand us.
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context as _, Result, anyhow, ensure};
+use serde::de::DeserializeOwned;
+
+use crate::help;
+
+/// Several times the largest config that fits the maps.
+pub const MAX_BYTES: u64 = 16 << 20;
+
+/// A text file.
+pub struct Input {
+    /// What to call it in an error.
+    pub name: String,
+    /// What its paths are relative to.
+    pub directory: PathBuf,
+    pub text: String,
+}
+
+impl Input {
+    /// Reads a file, or standard input for `-`.
+    pub fn read(path: &Path) -> Result<Self> {
+        let (name, source, directory): (_, io::Result<Box<dyn Read>>, _) = if path == Path::new("-")
+        {
+            ("standard input".to_owned(), Ok(Box::new(io::stdin())), std::env::current_dir()?)
+        } else {
+            let directory =
+                std::path::absolute(path)?.parent().map(Path::to_owned).unwrap_or_default();
+            (
+                path.display().to_string(),
+                File::open(path).map(|file| Box::new(file) as _),
+                directory,
+            )
+        };
+        let mut bytes = Vec::new();
+        source
+            .and_then(|source| source.take(MAX_BYTES + 1).read_to_end(&mut bytes))
+            .with_context(|| format!("cannot read {name}"))?;
+        ensure!(bytes.len() as u64 <= MAX_BYTES, "{name} is larger than {} MiB", MAX_BYTES >> 20);
+        let text = String::from_utf8(bytes).map_err(|error| {
+            let line = error.as_bytes()[..error.utf8_error().valid_up_to()]
+                .split(|&byte| byte == b'\n')
+                .count();
+            help::error(
+                format!("{name}: line {line}: the text is not UTF-8"),
+                "save the file as UTF-8",
+            )
+        })?;
+        Ok(Self { name, directory, text })
+    }
+}
+
+/// Parses YAML, of which JSON is a part.
+pub fn yaml<T: DeserializeOwned>(text: &str) -> Result<T> {
+    serde_saphyr::from_str(text).map_err(|error| describe(&error))
+}
+
+/// Puts the line first, and leaves out the parser's excerpt, which could quote a secret into a log.
+fn describe(error: &serde_saphyr::Error) -> anyhow::Error {
+    let message =
+        error.without_snippet().render_with_formatter(&serde_saphyr::UserMessageFormatter);
+    let message = message
+        .replace("expected sequence start", "expected a list, such as [a, b] or []")
+        .replace("expected mapping start", "expected keys and values, such as {key: value}");
+    let Some(location) = error.location() else { return anyhow!(message) };
+    let place = format!(" at line {}, column {}", location.line(), location.column());
+    anyhow!("line {}: {}", location.line(), message.replace(&place, ""))
+}

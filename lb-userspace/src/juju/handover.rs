@@ -1,0 +1,90 @@
+//! Hands the services to the agent, or, while none runs, leaves them where the next will find them.
+
+use std::{
+    net::IpAddr,
+    path::{Path, PathBuf},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+
+use super::source;
+use crate::{
+    config::Service,
+    control::{self, Request},
+    health::State,
+    sources::Sources,
+    state_dir::StateDir,
+    status::Status,
+};
+
+/// From `systemctl start` until the agent has taken its lock.
+const LAUNCH: Duration = Duration::from_secs(3);
+/// From then until it answers.
+const START_UP: Duration = Duration::from_secs(30);
+/// Until new backends have been probed. The status stands until the next hook, which may take minutes.
+const FIRST_PROBES: Duration = Duration::from_secs(3);
+const POLL: Duration = Duration::from_millis(50);
+
+pub enum Handover {
+    Running(PathBuf),
+    Stopped(StateDir),
+}
+
+impl Handover {
+    pub fn open(state_dir: &Path, just_started: bool) -> Result<Self> {
+        let began = Instant::now();
+        while control::call::<Sources>(state_dir, &Request::Sources).is_err() {
+            if !just_started || began.elapsed() > LAUNCH {
+                match StateDir::lock(state_dir) {
+                    Ok(locked) => return Ok(Self::Stopped(locked)),
+                    Err(error) if began.elapsed() > START_UP => return Err(error),
+                    Err(_) => {}
+                }
+            }
+            thread::sleep(POLL);
+        }
+        Ok(Self::Running(state_dir.to_owned()))
+    }
+
+    pub fn sources(&self) -> Result<Sources> {
+        match self {
+            Self::Running(state_dir) => control::call(state_dir, &Request::Sources),
+            Self::Stopped(state_dir) => Ok(state_dir.load()?.sources),
+        }
+    }
+
+    pub fn apply(&self, services: Vec<Service>, peers: Vec<IpAddr>) -> Result<()> {
+        match self {
+            Self::Running(state_dir) => control::call::<Vec<String>>(
+                state_dir,
+                &Request::Apply { source: source(), services, peers },
+            )
+            .map(drop),
+            Self::Stopped(state_dir) => {
+                let mut applied = state_dir.load()?;
+                applied.replace(&source(), services, peers)?;
+                state_dir.save(&applied)
+            }
+        }
+    }
+
+    /// The running agent's status, once it has probed every backend.
+    pub fn status(&self) -> Result<Option<Status>> {
+        let Self::Running(state_dir) = self else { return Ok(None) };
+        let began = Instant::now();
+        loop {
+            let status: Status = control::call(state_dir, &Request::Status)?;
+            let is_probed = status
+                .services
+                .iter()
+                .flat_map(|service| &service.backends)
+                .all(|backend| backend.state != State::Unknown);
+            if is_probed || began.elapsed() > FIRST_PROBES {
+                return Ok(Some(status));
+            }
+            thread::sleep(POLL);
+        }
+    }
+}

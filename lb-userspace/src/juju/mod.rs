@@ -1,0 +1,105 @@
+//! The charm. Only this module knows Juju; `docs/juju.md` describes what it does.
+//!
+//! Every hook does the same: read everything, decide in a pure function, and write what differs.
+
+mod certificates;
+mod hacluster;
+mod handover;
+mod legacy;
+mod machine;
+mod model;
+mod open_ports;
+mod options;
+mod placement;
+mod provider;
+mod request;
+mod response;
+pub mod show_unit;
+mod systemd;
+#[cfg(test)]
+mod tests;
+mod tools;
+mod translate;
+mod unit_status;
+
+use std::{env, path::PathBuf};
+
+use anyhow::Result;
+use handover::Handover;
+use machine::Machine;
+use model::{CONSUMERS, Databag, Model};
+use options::Options;
+
+use crate::{config::Name, help};
+
+/// Where the charm's agent keeps its things.
+pub struct Paths {
+    pub state_dir: PathBuf,
+    pub pin_dir: PathBuf,
+    pub root: PathBuf,
+}
+
+fn source() -> Name {
+    Name::fixed("juju")
+}
+
+/// Handles the hook that Juju is running. An error makes Juju discard our writes and try again.
+pub fn hook(paths: &Paths) -> Result<()> {
+    let path = env::var("JUJU_DISPATCH_PATH").map_err(|_| {
+        help::error(
+            "JUJU_DISPATCH_PATH is not set",
+            "this command is for the charm's `dispatch` script",
+        )
+    })?;
+    let name = path.rsplit('/').next().unwrap_or_default();
+    let just_started = match name {
+        "install" | "upgrade-charm" => systemd::install(paths).map(|()| true)?,
+        "start" => systemd::start().map(|()| true)?,
+        "stop" => return systemd::stop(paths),
+        "remove" => return systemd::remove(paths),
+        _ => false,
+    };
+
+    let model = tools::read_model(name.ends_with("-relation-broken"))?;
+    if model.leader {
+        // A consumer sends nothing before it has seen this.
+        let version = Databag::from([("version".to_owned(), response::VERSION.to_owned())]);
+        model.relations(CONSUMERS).try_for_each(|relation| tools::publish(relation, &version))?;
+    }
+    match Options::read(&model.config) {
+        Ok(options) => {
+            reconcile(&model, &options, &Handover::open(&paths.state_dir, just_started)?, paths)
+        }
+        // What is being served and answered stays as it is.
+        Err(error) => tools::set_status(&model, "blocked", &format!("{error:#}")),
+    }
+}
+
+fn reconcile(model: &Model, options: &Options, agent: &Handover, paths: &Paths) -> Result<()> {
+    let machine = Machine::inspect()?;
+    let certificate = certificates::store(model, &paths.state_dir)?;
+    let decision =
+        provider::decide(model, options, &machine, &agent.sources()?, certificate.as_deref());
+    // Served before it is answered, so that no consumer learns of an address that does not work.
+    agent.apply(decision.services.clone(), model.peers())?;
+    if certificate.is_none() {
+        certificates::forget(&paths.state_dir);
+    }
+
+    for relation in &model.relations {
+        let wanted = match &*relation.endpoint {
+            CONSUMERS if model.leader => decision.responses(relation),
+            model::PEERS if model.leader => decision.for_peers(),
+            model::WEBSITE | model::LOADBALANCER => {
+                legacy::announce(&relation.endpoint, model, options, &decision)
+            }
+            model::HA => hacluster::resources(model, options, &relation.own),
+            model::CERTIFICATES => certificates::request(model),
+            _ => continue,
+        };
+        tools::publish(relation, &wanted)?;
+    }
+    open_ports::adjust(options.open_ports, &decision.ports());
+    let (state, message) = unit_status::describe(&decision, agent.status()?.as_ref());
+    tools::set_status(model, state, &message)
+}

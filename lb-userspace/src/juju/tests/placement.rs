@@ -1,0 +1,103 @@
+//! Which addresses are answered, and which are balanced on.
+
+use serde_json::json;
+
+use super::Case;
+use crate::juju::machine::Redirect;
+
+/// The control plane's internal request, with an apiserver on our own machine.
+fn colocated() -> Case {
+    let mut case = Case::new();
+    case.model.bind_addresses.push("203.0.113.5".to_owned());
+    case.machine.listeners.push("[::]:6443".parse().unwrap());
+    case.ask(1, &json!({"port_mapping": {"6443": 6443}}), &["192.0.2.5", "192.0.2.12"]);
+    case
+}
+
+#[test]
+fn options_decide_the_answer_and_the_frontends() {
+    let mut case = Case::new();
+    case.ask(1, &json!({"public": true}), &["192.0.2.11"]);
+    let mut expect = |change: &dyn Fn(&mut Case), answer: &str, frontends: &[&str]| {
+        change(&mut case);
+        assert_eq!(case.response(1)["address"], answer);
+        assert_eq!(case.frontends(), frontends);
+    };
+    expect(
+        &|case| case.configure("ha-cluster-dns", "k8s.test"),
+        "198.51.100.5",
+        &["192.0.2.5:443"],
+    );
+    expect(
+        &|case| case.machine.addresses.push([198, 51, 100, 5].into()),
+        "198.51.100.5",
+        &["192.0.2.5:443", "198.51.100.5:443"],
+    );
+    expect(&Case::add_hacluster, "k8s.test", &["192.0.2.5:443", "198.51.100.5:443"]);
+    expect(
+        &|case| case.configure("ha-cluster-vip", "192.0.2.100 2001:db8::1"),
+        "192.0.2.100",
+        &["192.0.2.100:443", "[2001:db8::1]:443"],
+    );
+    expect(
+        &|case| case.configure("loadbalancer-ips", "203.0.113.1"),
+        "203.0.113.1",
+        &["192.0.2.100:443", "[2001:db8::1]:443"],
+    );
+    expect(
+        &|case| case.configure("frontend-addresses", "203.0.113.9"),
+        "203.0.113.1",
+        &["203.0.113.9:443"],
+    );
+}
+
+#[test]
+fn an_apiservers_own_address_is_taken_only_if_it_is_the_answer() {
+    assert_eq!(colocated().frontends(), ["192.0.2.5:6443"]);
+
+    let mut follower = colocated();
+    follower.model.leader = false;
+    assert!(follower.frontends().is_empty() && follower.decide().problems.is_empty());
+
+    let mut behind_appliance = colocated();
+    behind_appliance.configure("loadbalancer-ips", "203.0.113.1");
+    assert!(behind_appliance.frontends().is_empty());
+    assert_eq!(behind_appliance.response(1)["address"], "203.0.113.1");
+
+    follower.configure("ha-cluster-vip", "192.0.2.100");
+    follower.add_hacluster();
+    assert_eq!(follower.frontends(), ["192.0.2.100:6443"]);
+}
+
+#[test]
+fn another_servers_port_is_refused_until_there_is_a_vip() {
+    let listener = |case: &mut Case| case.machine.listeners.push("0.0.0.0:443".parse().unwrap());
+    let host_port = |case: &mut Case| {
+        case.machine.redirects.push(Redirect { destination: None, ports: vec![443..=443] });
+    };
+    for arrive in [listener, host_port] {
+        let mut case = Case::new();
+        case.ask(1, &json!({"port_mapping": {"443": 443}}), &["192.0.2.11"]);
+        assert_eq!(case.frontends().len(), 1);
+        arrive(&mut case);
+        assert!(case.frontends().is_empty());
+        assert!(case.response(1)["error_message"].as_str().unwrap().contains("a VIP"));
+
+        case.configure("ha-cluster-vip", "192.0.2.100");
+        case.add_hacluster();
+        assert_eq!(case.frontends(), ["192.0.2.100:443"]);
+        case.machine.listeners.push("192.0.2.100:443".parse().unwrap());
+        assert!(case.frontends().is_empty());
+    }
+}
+
+#[test]
+fn a_server_on_another_address_is_in_nobodys_way() {
+    let mut case = Case::new();
+    case.machine.listeners.push("127.0.0.1:443".parse().unwrap());
+    case.machine
+        .redirects
+        .push(Redirect { destination: "10.96.0.1/32".parse().ok(), ports: vec![443..=443] });
+    case.ask(1, &json!({}), &["192.0.2.11"]);
+    assert_eq!(case.frontends(), ["192.0.2.5:443"]);
+}

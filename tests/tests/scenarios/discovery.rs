@@ -1,0 +1,120 @@
+//! Backends without a charm: `juju show-unit`, DNS names and Kubernetes endpoints.
+
+use std::{fs, process::Command};
+
+use nix::sys::signal::Signal;
+use testbed::{Agent, Cluster, MIB, wait_until};
+
+use crate::{any_lab, shares};
+
+fn addresses(agent: &Agent) -> Vec<String> {
+    agent.backends().iter().map(|backend| backend["address"].as_str().unwrap().to_owned()).collect()
+}
+
+#[test]
+fn apply_takes_the_output_of_juju_show_unit() {
+    let lab = any_lab();
+    let _backends = lab.add_backends::<2>();
+    let agent = lab.start("datapath: xdp");
+    agent
+        .apply("model", include_str!("../../../lb-userspace/tests/fixtures/show-unit.yaml"))
+        .expect_success();
+    agent.await_all_up();
+    for port in [443, 6443] {
+        assert_eq!(lab.client.spread(lab.node(port), 4), shares([("b1", 2), ("b2", 2)]));
+    }
+    agent
+        .apply("model", r#"{"apilb/0": {"relation-info": []}}"#)
+        .expect_error("shows no lb-consumers");
+    assert_eq!(addresses(&agent).len(), 4);
+}
+
+#[test]
+fn a_name_is_followed_and_its_last_answer_outlives_a_failure_and_a_reboot() {
+    let lab = any_lab();
+    let _backends = lab.add_backends::<2>();
+    let (hosts, sources) = (
+        lab.sandbox.write("hosts", "192.0.2.11 cp.test\n"),
+        lab.sandbox.write("nsswitch", "hosts: files\n"),
+    );
+    // The agent gets a resolver of its own, which asks no server.
+    let start = || {
+        let run = lab.balancer.apilb_command(&["run"]);
+        let script = format!(
+            "mount --bind {hosts} /etc/hosts && mount --bind {sources} /etc/nsswitch.conf && exec \"$0\" \"$@\""
+        );
+        Agent::start_by(
+            &lab.balancer,
+            Command::new("unshare")
+                .args(["--mount", "sh", "-c", &script])
+                .arg(run.get_program())
+                .args(run.get_args()),
+        )
+    };
+    let mut agent = start();
+    agent
+        .apply("team", "services: [{name: api, frontends: [':6443'], backends: ['cp.test:6443']}]")
+        .expect_success();
+    let watch = lab.client.connect(lab.frontend());
+
+    fs::write(&hosts, "192.0.2.12 cp.test\n127.0.1.1 cp.test\n").unwrap();
+    wait_until("the name is resolved again", || addresses(&agent) == ["192.0.2.12:6443"]);
+    watch.assert_echoes(MIB);
+
+    fs::write(&hosts, "").unwrap();
+    agent.await_log("keeping the last answer");
+    assert_eq!(lab.client.spread(lab.frontend(), 2), shares([("b2", 2)]));
+    agent.process.stop(Signal::SIGINT);
+    let _agent = start();
+    assert_eq!(lab.client.spread(lab.frontend(), 2), shares([("b2", 2)]));
+}
+
+#[test]
+fn endpoint_slices_are_followed_through_an_api_behind_apilb_itself() {
+    let lab = any_lab();
+    let mut cluster = Cluster::start(&lab);
+    // Nothing on the host listens on 443, and the host's own connections are not balanced.
+    let (frontend, all) = (lab.node(443), cluster.addresses());
+    let kubeconfig =
+        fs::read_to_string(lab.sandbox.path("pki/kubeconfig")).unwrap().replace(":6443", ":443");
+    lab.sandbox.write("pki/through", &kubeconfig);
+    let config = |service| {
+        let options = format!(
+            "endpoint-slices: {{kubeconfig: pki/through, service: {service}}}, health: {{kubeconfig: pki/through}}"
+        );
+        lab.config(frontend, &all[2..], &options)
+    };
+
+    let agent = lab.start(&config("default/absent"));
+    agent.await_log("the answer has no usable address");
+    assert_eq!(addresses(&agent), ["192.0.2.13:6443"]);
+
+    agent.reload(&config("default/kubernetes")).expect_success();
+    wait_until("all apiservers are found", || addresses(&agent).len() == 3);
+    wait_until("probes get real answers", || {
+        agent.backends().iter().all(|backend| backend["reason"] == "/readyz answers 200")
+    });
+    cluster.kubectl(frontend, "get namespaces");
+
+    // The only listed one, and the one that is being asked.
+    cluster.apiservers[2].1.signal(Signal::SIGTERM);
+    let remaining = ["192.0.2.1:6443", "192.0.2.12:6443"];
+    wait_until("it is dropped", || addresses(&agent) == remaining);
+    cluster.kubectl(frontend, "get namespaces");
+
+    for (_, process) in &mut cluster.apiservers {
+        process.signal(Signal::SIGKILL);
+    }
+    agent.await_log("keeping the last answer");
+    assert_eq!(addresses(&agent), remaining);
+}
+
+#[test]
+fn a_damaged_state_file_is_set_aside_and_named() {
+    let lab = any_lab();
+    fs::create_dir(lab.sandbox.path("lb-state")).unwrap();
+    lab.sandbox.write("lb-state/applied.json", "{\"version\": 1, \"sour");
+    let agent = lab.balance(&lab.add_backends::<1>(), "");
+    agent.await_log("lb-state/applied.json.damaged-");
+    lab.client.connect(lab.frontend()).assert_echoes(1000);
+}
