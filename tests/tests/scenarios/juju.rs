@@ -158,6 +158,8 @@ fn on_a_worker_with_an_ingress() {
             cluster.kubectl((lab.address(100), port).into(), "get configmaps").contains("first")
         );
     }
+    juju.join("control-plane/1", &BOTH);
+    wait_until("the unit is back", || juju.hook(LB, CHANGED).contains("3/3 backends up"));
     assert_eq!(lab.client.connect(ingress.address).backend, "worker");
 }
 
