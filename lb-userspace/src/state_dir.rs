@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     fs::{self, DirBuilder, File, TryLockError},
     io::{ErrorKind, Write as _},
-    net::IpAddr,
+    net::{IpAddr, SocketAddr},
     os::unix::fs::{DirBuilderExt as _, OpenOptionsExt as _},
     path::{Path, PathBuf},
     time::SystemTime,
@@ -20,7 +20,7 @@ use crate::{
 };
 
 const APPLIED: &str = "applied.json";
-const NAMES: &str = "names.json";
+const ANSWERS: &str = "answers.json";
 const FORMAT_VERSION: u32 = 1;
 /// The mode of a file that only we may read.
 pub const PRIVATE: u32 = 0o600;
@@ -42,12 +42,12 @@ struct Stored {
     peers: BTreeMap<Name, Vec<IpAddr>>,
 }
 
-/// The addresses of DNS names.
-pub type Answers = BTreeMap<String, Vec<IpAddr>>;
+/// What each look-up last found.
+pub type Answers = BTreeMap<String, Vec<SocketAddr>>;
 
 #[derive(Deserialize, Serialize)]
-struct Names {
-    names: Answers,
+struct Found {
+    answers: Answers,
 }
 
 /// A state directory that this process alone uses, until it ends.
@@ -57,10 +57,16 @@ pub struct StateDir {
 }
 
 impl StateDir {
+    /// Creates the directory, for us alone, if need be.
+    pub fn create(path: &Path) -> Result<()> {
+        let created = DirBuilder::new().recursive(true).mode(0o700).create(path);
+        created.with_context(|| format!("cannot create the state directory {}", path.display()))
+    }
+
     /// Creates the directory if need be, and locks it.
     pub fn lock(path: &Path) -> Result<Self> {
         let context = || format!("cannot use the state directory {}", path.display());
-        DirBuilder::new().recursive(true).mode(0o700).create(path).with_context(context)?;
+        Self::create(path)?;
         let path = path.canonicalize().with_context(context)?;
         let mut lock = File::options()
             .write(true)
@@ -109,13 +115,13 @@ impl StateDir {
         self.write(APPLIED, &Stored { sources: sources.applied(), peers: peers.clone() })
     }
 
-    /// Reads the last answer for each DNS name.
-    pub fn load_names(&self) -> Result<Answers> {
-        self.read(NAMES, |stored: Names| Ok(stored.names))
+    /// Reads what each look-up last found.
+    pub fn load_answers(&self) -> Result<Answers> {
+        self.read(ANSWERS, |stored: Found| Ok(stored.answers))
     }
 
-    pub fn save_names(&self, names: Answers) -> Result<()> {
-        self.write(NAMES, &Names { names })
+    pub fn save_answers(&self, answers: Answers) -> Result<()> {
+        self.write(ANSWERS, &Found { answers })
     }
 
     /// A missing file is empty. A damaged one is set aside, so that everything else still starts.

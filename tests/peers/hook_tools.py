@@ -35,6 +35,8 @@ def take_relation(arguments):
     relation = MODEL["relations"].get(number)
     if relation is None or relation.get("vanished") or APP not in relation["endpoints"]:
         fail(f'invalid value "{number}" for option -r: relation not found')
+    if relation.get("forced_out"):
+        fail("permission denied")
     return relation
 
 

@@ -84,7 +84,7 @@ impl Juju {
         };
         fs::create_dir_all(charm.join("bin")).expect("cannot lay out a charm");
         match application {
-            "apilb" => {
+            "apilb" | "apilb-two" => {
                 link(&sibling("apilb"), "bin/apilb");
                 link_all(Path::new(CHARM));
             }
@@ -132,8 +132,8 @@ impl Juju {
         self.model["applications"]["apilb"]["config"][option] = value.into();
     }
 
-    /// Runs a hook, of `relation` if given. As in Juju, what it wrote counts only if it succeeds.
-    pub fn try_hook(&mut self, unit: &str, hook: &str, relation: Option<&str>) -> Output {
+    /// Runs a hook with further variables. As in Juju, what it wrote counts only if it succeeds.
+    pub fn try_hook(&mut self, unit: &str, hook: &str, variables: &[(&str, &str)]) -> Output {
         let (host, charm) = (&self.hosts[unit], self.charm_dir(unit));
         let draft = self.sandbox.write("model.json", &self.model.to_string());
         let inherited = env::var_os("PATH").unwrap_or_default();
@@ -141,7 +141,7 @@ impl Juju {
             [self.sandbox.path("tools")].into_iter().chain(env::split_paths(&inherited)),
         );
         let mut command = Command::new(charm.join("dispatch"));
-        if application(unit) == "apilb" {
+        if application(unit).starts_with("apilb") {
             command
                 .args(host.apilb_command(&["detach"]).get_args().skip(1))
                 .arg("--root")
@@ -160,8 +160,7 @@ impl Juju {
             ("JUJU_DISPATCH_PATH", &format!("hooks/{hook}")),
             ("JUJU_VERSION", "3.6.0"),
         ]);
-        let output =
-            host.output(command.envs(relation.map(|relation| ("JUJU_RELATION_ID", relation))));
+        let output = host.output(command.envs(variables.iter().copied()));
         if output.code == Some(0) {
             self.model = serde_json::from_slice(&fs::read(draft).expect("the model is gone"))
                 .expect("the model is garbled");
@@ -172,7 +171,7 @@ impl Juju {
     /// Runs a hook that must succeed, and returns the unit's status as `STATE: MESSAGE`.
     #[track_caller]
     pub fn hook(&mut self, unit: &str, hook: &str) -> String {
-        self.try_hook(unit, hook, None).expect_success();
+        self.try_hook(unit, hook, &[]).expect_success();
         self.model["units"][unit]["status"].as_str().unwrap_or_default().to_owned()
     }
 

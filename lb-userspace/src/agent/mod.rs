@@ -50,7 +50,7 @@ pub async fn run(
     let signals = Signals::new()?;
     let state_dir = StateDir::lock(state_dir)?;
     let desired = initial(config, &state_dir)?;
-    let discovery = Discovery::new(state_dir.load_names()?);
+    let discovery = Discovery::new(state_dir.load_answers()?);
     let (netlink, changes) = Netlink::open()?;
     let host = netlink.snapshot().await?;
     plan::check_names(&desired.settings, &host)?;

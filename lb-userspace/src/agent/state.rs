@@ -160,7 +160,7 @@ impl Agent {
         self.resolved =
             self.desired.supplied.sources.with_backends(|service| self.discovery.backends(service));
         if let Some(Err(error)) =
-            self.discovery.changed_answers().map(|answers| self.state_dir.save_names(answers))
+            self.discovery.changed_answers().map(|answers| self.state_dir.save_answers(answers))
         {
             log::error!("{error:#}");
         }

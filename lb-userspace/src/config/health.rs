@@ -42,6 +42,9 @@ pub struct HealthCheck {
     pub key: Option<PathBuf>,
     pub token_file: Option<PathBuf>,
     pub kubeconfig: Option<PathBuf>,
+    /// Whether 401 and 403 mean alive even though there are credentials.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub accept_denial: bool,
 }
 
 impl Default for HealthCheck {
@@ -60,6 +63,7 @@ impl Default for HealthCheck {
             key: None,
             token_file: None,
             kubeconfig: None,
+            accept_denial: false,
         }
     }
 }

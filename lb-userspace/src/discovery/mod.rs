@@ -32,6 +32,23 @@ enum Question {
     Slices(slices::Query),
 }
 
+impl Question {
+    /// What its answer is stored under. An edit of the service around it keeps the answer.
+    fn key(&self) -> String {
+        match self {
+            Self::Name(name) => name.clone(),
+            Self::Slices(slices::Query { spec, .. }) => {
+                format!(
+                    "{}:{} in {}",
+                    spec.service,
+                    spec.port.as_deref().unwrap_or_default(),
+                    spec.kubeconfig.display()
+                )
+            }
+        }
+    }
+}
+
 impl fmt::Display for Question {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         match self {
@@ -75,10 +92,9 @@ impl Discovery {
         self.following.retain(|question, _| wanted.contains(question));
         for question in wanted {
             self.following.entry(question).or_insert_with_key(|question| {
-                let stored =
-                    if let Question::Name(name) = question { self.stored.get(name) } else { None };
-                let last = stored.into_iter().flatten().map(|&ip| SocketAddr::new(ip, 0)).collect();
-                let task = tokio::spawn(follow(question.clone(), self.sender.clone()));
+                let last = self.stored.get(&question.key()).cloned().unwrap_or_default();
+                let task =
+                    tokio::spawn(follow(question.clone(), last.clone(), self.sender.clone()));
                 Following { last, failure: None, _task: AbortOnDropHandle::new(task) }
             });
         }
@@ -145,15 +161,12 @@ impl Discovery {
         backends
     }
 
-    /// The names' answers, if they differ from when this was last asked.
+    /// The answers, if they differ from when this was last asked.
     pub fn changed_answers(&mut self) -> Option<Answers> {
-        let answer = |(question, following): (&Question, &Following)| match question {
-            Question::Name(name) if !following.last.is_empty() => {
-                Some((name.clone(), following.last.iter().map(SocketAddr::ip).collect()))
-            }
-            _ => None,
-        };
-        let answers: Answers = self.following.iter().filter_map(answer).collect();
+        let answered = self.following.iter().filter(|(_, following)| !following.last.is_empty());
+        let answers: Answers = answered
+            .map(|(question, following)| (question.key(), following.last.clone()))
+            .collect();
         (answers != self.stored).then(|| {
             self.stored.clone_from(&answers);
             answers
@@ -180,8 +193,12 @@ fn questions(service: &Service) -> impl Iterator<Item = Question> {
     names.chain(slices::Query::of(service).map(Question::Slices))
 }
 
-async fn follow(question: Question, findings: mpsc::UnboundedSender<(Question, Finding)>) {
-    let (mut client, mut reported) = (slices::Client::default(), None);
+async fn follow(
+    question: Question,
+    last: Vec<SocketAddr>,
+    findings: mpsc::UnboundedSender<(Question, Finding)>,
+) {
+    let (mut client, mut reported) = (slices::Client::new(last), None);
     loop {
         let (found, pause) = match &question {
             Question::Name(name) => (resolve(name).await, NAME_INTERVAL),

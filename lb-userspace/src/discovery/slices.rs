@@ -33,7 +33,6 @@ impl Query {
     }
 }
 
-#[derive(Default)]
 pub struct Client {
     /// The connection, and the path to ask it for.
     kept: Option<(Connection, String)>,
@@ -41,6 +40,11 @@ pub struct Client {
 }
 
 impl Client {
+    /// `last` are the endpoints that were found before.
+    pub fn new(last: Vec<SocketAddr>) -> Self {
+        Self { kept: None, last }
+    }
+
     pub async fn list(&mut self, query: &Query) -> Result<Vec<SocketAddr>> {
         if let Some((connection, path)) = self.kept.take()
             && let Ok(Ok(found)) = timeout(PATIENCE, self.ask(connection, path, query)).await

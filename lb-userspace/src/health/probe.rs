@@ -91,10 +91,10 @@ impl<'a> Probe<'a> {
         let answer = format!("{} answers {}", self.check.path, status.as_u16());
         Ok(if status.is_success() {
             Health::new(State::Up, answer)
-        } else if denied && !has_credentials {
+        } else if denied && (!has_credentials || self.check.accept_denial) {
             // With anonymous access off, that is all an apiserver ever tells a stranger.
             let reason =
-                format_args!("{answer}: alive, but readiness is unknown without credentials");
+                format_args!("{answer}: alive, but readiness is unknown without valid credentials");
             Health { readiness_unknown: true, ..Health::new(State::Up, reason) }
         } else {
             Health::new(State::Unready, answer)

@@ -5,9 +5,9 @@ use std::path::Path;
 use serde_json::{Map, Value};
 
 use super::{
-    model::{APISERVER, Databag, Model, WEBSITE, databag},
+    model::{APISERVER, Databag, Model, Relation, WEBSITE, databag},
     options::Options,
-    provider::Decision,
+    provider::{Answer, Decision},
     translate,
 };
 use crate::config::{BackendAddress, Service};
@@ -22,6 +22,29 @@ pub fn service(model: &Model, options: &Options, certificate: Option<&Path>) -> 
     let relation = model.relations(APISERVER).next().filter(|_| !backends.is_empty())?;
     let service = translate::service(APISERVER, relation, options.port, backends);
     Some(Service { health: translate::apiserver_check(certificate), ..service })
+}
+
+/// Whether the same control plane also makes a request for the service's port.
+pub fn is_superseded(service: &Service, model: &Model, answers: &[Answer]) -> bool {
+    let application =
+        |relation: &Relation| Some(relation.units.keys().next()?.split('/').next()?.to_owned());
+    let own: Vec<_> = model.relations(APISERVER).filter_map(application).collect();
+    answers.iter().any(|answer| {
+        let asker = model
+            .relations
+            .iter()
+            .find(|relation| relation.id == answer.relation)
+            .and_then(application);
+        let is_same = |rival: &Service| {
+            asker.as_ref().is_some_and(|asker| own.contains(asker))
+                || rival.backends.iter().any(|backend| service.backends.contains(backend))
+        };
+        answer
+            .outcome
+            .iter()
+            .flatten()
+            .any(|rival| rival.frontends == service.frontends && is_same(rival))
+    })
 }
 
 /// A unit names one backend by its own keys, and any further ones in `extended_data`.

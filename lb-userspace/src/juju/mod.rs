@@ -16,6 +16,7 @@ mod request;
 mod response;
 pub mod show_unit;
 mod systemd;
+mod tenancy;
 #[cfg(test)]
 mod tests;
 mod tools;
@@ -24,11 +25,12 @@ mod unit_status;
 
 use std::{env, path::PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use handover::Handover;
 use machine::Machine;
 use model::{CONSUMERS, Databag, Model};
 use options::Options;
+use tenancy::Tenancy;
 
 use crate::{config::Name, help};
 
@@ -52,15 +54,26 @@ pub fn hook(paths: &Paths) -> Result<()> {
         )
     })?;
     let name = path.rsplit('/').next().unwrap_or_default();
-    let just_started = match name {
-        "install" | "upgrade-charm" => systemd::install(paths).map(|()| true)?,
-        "start" => systemd::start().map(|()| true)?,
-        "stop" => return systemd::stop(paths),
-        "remove" => return systemd::remove(paths),
+    let unit = env::var("JUJU_UNIT_NAME").context("JUJU_UNIT_NAME is not set")?;
+    let just_started = match (tenancy::claim(&paths.state_dir, &unit)?, name) {
+        (Tenancy::Theirs(other), _) => {
+            return tools::set_status(
+                false,
+                "blocked",
+                &format!("{other} already runs on this machine"),
+            );
+        }
+        (_, "stop") => return systemd::stop(paths),
+        (_, "remove") => {
+            return systemd::remove(paths).map(|()| tenancy::give_up(&paths.state_dir));
+        }
+        (Tenancy::Dying, _) => return Ok(()),
+        (_, "install" | "upgrade-charm") => systemd::install(paths).map(|()| true)?,
+        (_, "start") => systemd::start().map(|()| true)?,
         _ => false,
     };
 
-    let model = tools::read_model(name.ends_with("-relation-broken"))?;
+    let model = tools::read_model(unit, name.ends_with("-relation-broken"))?;
     if model.leader {
         // A consumer sends nothing before it has seen this.
         let version = Databag::from([("version".to_owned(), response::VERSION.to_owned())]);
@@ -71,7 +84,7 @@ pub fn hook(paths: &Paths) -> Result<()> {
             reconcile(&model, &options, &Handover::open(&paths.state_dir, just_started)?, paths)
         }
         // What is being served and answered stays as it is.
-        Err(error) => tools::set_status(&model, "blocked", &format!("{error:#}")),
+        Err(error) => tools::set_status(model.leader, "blocked", &format!("{error:#}")),
     }
 }
 
@@ -101,5 +114,5 @@ fn reconcile(model: &Model, options: &Options, agent: &Handover, paths: &Paths) 
     }
     open_ports::adjust(options.open_ports, &decision.ports());
     let (state, message) = unit_status::describe(&decision, agent.status()?.as_ref());
-    tools::set_status(model, state, &message)
+    tools::set_status(model.leader, state, &message)
 }

@@ -55,6 +55,8 @@ pub struct Model {
     pub public_address: String,
     /// By ascending id.
     pub relations: Vec<Relation>,
+    /// Consumers' relations that Juju does not let us read. Their services stay as they are.
+    pub unreadable: Vec<u32>,
 }
 
 impl Model {

@@ -1,6 +1,9 @@
 //! Which of this machine's addresses a service gets, and which ports it must leave to others.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, SocketAddr},
+};
 
 use super::{
     machine::Machine,
@@ -8,7 +11,7 @@ use super::{
     options::{Host, Options},
     translate::APISERVER_PORT,
 };
-use crate::config::{Frontend, Service};
+use crate::config::{Frontend, Name, Service};
 
 pub struct Site<'a> {
     machine: &'a Machine,
@@ -16,8 +19,9 @@ pub struct Site<'a> {
     addresses: Vec<IpAddr>,
     /// The unit's own addresses, as against floating ones.
     own: Vec<IpAddr>,
-    /// What we serve now.
-    current: &'a [Service],
+    vips: Vec<IpAddr>,
+    /// The services that were granted before.
+    incumbents: &'a BTreeSet<Name>,
 }
 
 impl<'a> Site<'a> {
@@ -25,7 +29,7 @@ impl<'a> Site<'a> {
         model: &Model,
         options: &Options,
         machine: &'a Machine,
-        current: &'a [Service],
+        incumbents: &'a BTreeSet<Name>,
     ) -> Self {
         let ips = |hosts: &[Host]| hosts.iter().filter_map(Host::ip).collect::<Vec<_>>();
         let vips = if model.has_hacluster() { ips(&options.vips) } else { Vec::new() };
@@ -41,22 +45,24 @@ impl<'a> Site<'a> {
             .collect();
         own.retain(|address| !vips.contains(address));
 
-        let mut addresses = [ips(&options.frontend_addresses), vips, own.clone()]
+        let mut addresses = [ips(&options.frontend_addresses), vips.clone(), own.clone()]
             .into_iter()
             .find(|list| !list.is_empty())
             .unwrap_or_default();
         addresses.sort_unstable();
         addresses.dedup();
-        Self { machine, addresses, own, current }
+        Self { machine, addresses, own, vips, incumbents }
     }
 
     /// The frontends for a service that [`translate`](super::translate) made, perhaps none.
     ///
-    /// `answered` is the address that its consumer is given, if this unit knows it.
+    /// `answered` is the address that its consumer is given, if this unit knows it. `notes` gets
+    /// each other user of a port that is no reason to refuse.
     pub fn frontends(
         &self,
         service: &Service,
         answered: Option<&str>,
+        notes: &mut Vec<String>,
     ) -> Result<Vec<Frontend>, String> {
         if self.addresses.is_empty() {
             return Err(
@@ -65,38 +71,39 @@ impl<'a> Site<'a> {
         }
         let port = service.frontends[0].port();
         let is_here = |ip| self.own.contains(&ip) || self.machine.addresses.contains(&ip);
-        let on_same_port = || service.addresses().filter(|backend| backend.port() == port);
+        let on_same_port = service.addresses().filter(|backend| backend.port() == port);
         let colocated: Vec<_> =
-            on_same_port().map(|backend| backend.ip()).filter(|&ip| is_here(ip)).collect();
+            on_same_port.map(|backend| backend.ip()).filter(|&ip| is_here(ip)).collect();
+        // A server that turns up on the apiservers' own port is one that joins or leaves, and
+        // refusing would cut the cluster off until the next hook.
+        let tolerates = port == APISERVER_PORT && self.incumbents.contains(&service.name);
 
         let mut frontends = Vec::new();
         for &address in &self.addresses {
             let frontend = SocketAddr::new(address, port);
             let is_own = self.own.contains(&address) || colocated.contains(&address);
-            if colocated.is_empty() {
-                // A server that turns up on the apiservers' own port is one that joins or leaves,
-                // and refusing would cut the cluster off until the next hook.
-                let is_backend_in_passing = port == APISERVER_PORT
-                    && on_same_port().next().is_some()
-                    && self.is_serving(frontend);
-                if let Some(user) =
-                    self.machine.user_of(frontend, is_own).filter(|_| !is_backend_in_passing)
-                {
-                    return Err(format!(
-                        "port {port} of {address} is used by {user}; a VIP (ha-cluster-vip) solves that"
-                    ));
-                }
-            } else if is_own && answered.and_then(|answered| answered.parse().ok()) != Some(address)
-            {
-                // Its clients would reach other backends, whose certificates lack this address.
-                continue;
+            let user =
+                |is_own| self.machine.user_of(frontend, is_own).filter(|_| colocated.is_empty());
+            if let Some(user) = user(is_own).filter(|_| !tolerates) {
+                return Err(format!(
+                    "port {port} of {address} is used by {user}; a VIP (ha-cluster-vip) solves that"
+                ));
             }
-            frontends.push(Frontend::Exact(frontend));
+            // An address from `frontend-addresses` may be the machine's own, or floated to it.
+            let may_be_own = is_own || (is_here(address) && !self.vips.contains(&address));
+            notes.extend(
+                user(may_be_own)
+                    .map(|user| format!("port {port} of {address} is also used by {user}")),
+            );
+
+            // Other clients of an apiserver's own address would reach backends whose certificates lack it.
+            let is_apiservers = is_own && (!colocated.is_empty() || user(is_own).is_some());
+            if !is_apiservers
+                || answered.and_then(|answered| answered.parse().ok()) == Some(address)
+            {
+                frontends.push(Frontend::Exact(frontend));
+            }
         }
         Ok(frontends)
-    }
-
-    fn is_serving(&self, frontend: SocketAddr) -> bool {
-        self.current.iter().any(|service| service.frontends.contains(&Frontend::Exact(frontend)))
     }
 }

@@ -56,7 +56,8 @@ pub fn decide(
 ) -> Decision {
     let mut decision = Decision::default();
     let mut answers = decision.read_requests(model, options, certificate);
-    let site = Site::new(model, options, machine, sources.of(&source()));
+    let incumbents = incumbents(model, sources);
+    let site = Site::new(model, options, machine, &incumbents);
     let shared = options.shared_address(model);
     // A follower does not know the leader's own address, and needs only to know that it is not its own.
     let grant = |decision: &mut Decision, services: &[Service], origin: &str, address: &str| {
@@ -71,7 +72,14 @@ pub fn decide(
     };
 
     // A port stays with the request that has it, even if a rival is in an older relation.
-    let incumbents = incumbents(model, sources);
+    for id in &model.unreadable {
+        decision.keep_relation(*id, sources);
+    }
+    let legacy = legacy::service(model, options, certificate)
+        .filter(|service| !legacy::is_superseded(service, model, &answers));
+    if let Some(service) = legacy.as_ref().filter(|service| incumbents.contains(&service.name)) {
+        decision.owners.insert(options.port, (service.name.clone(), APISERVER.to_owned()));
+    }
     for answer in &answers {
         for service in
             answer.outcome.iter().flatten().filter(|service| incumbents.contains(&service.name))
@@ -93,9 +101,7 @@ pub fn decide(
             decision.problems.push(format!("refused {}: {}", answer.origin(), refusal.message()));
         }
     }
-    // Beside a request for the same port, the old relation only repeats that request's apiservers.
-    if let Some(service) = legacy::service(model, options, certificate)
-        .filter(|_| !decision.owners.contains_key(&options.port))
+    if let Some(service) = legacy
         && let Err(obstacle) =
             grant(&mut decision, &[service], APISERVER, shared.unwrap_or(model.ingress_address()))
     {
@@ -171,6 +177,23 @@ impl Decision {
         answers
     }
 
+    /// Goes on serving what a relation had when it could last be read.
+    fn keep_relation(&mut self, id: u32, sources: &Sources) {
+        self.problems.push(format!("relation {id} cannot be read"));
+        for service in sources
+            .of(&source())
+            .iter()
+            .filter(|service| service.name.to_string().ends_with(&format!("@{id}")))
+        {
+            self.owners.insert(
+                service.frontends[0].port(),
+                (service.name.clone(), format!("relation {id}")),
+            );
+            self.has_endpoints |= !service.backends.is_empty();
+            self.services.push(service.clone());
+        }
+    }
+
     /// Serves all of `wanted`, or none.
     fn grant(
         &mut self,
@@ -181,13 +204,13 @@ impl Decision {
         options: &Options,
         sources: &Sources,
     ) -> Result<(), String> {
-        let mut services = self.services.clone();
+        let (mut services, mut notes) = (self.services.clone(), Vec::new());
         for service in wanted {
             let port = service.frontends[0].port();
             if let Some((_, owner)) = self.owners.get(&port).filter(|(_, owner)| owner != origin) {
-                return Err(format!("port {port} is taken by the request {owner}"));
+                return Err(format!("port {port} is taken by {owner}"));
             }
-            let frontends = site.frontends(service, answered)?;
+            let frontends = site.frontends(service, answered, &mut notes)?;
             let allow = (!options.allow.is_empty()).then(|| options.allow.clone());
             services.extend((!frontends.is_empty()).then(|| Service {
                 frontends,
@@ -201,6 +224,7 @@ impl Decision {
             .replace(&source(), services.clone())
             .map_err(|error| format!("{error:#}"))?;
         self.services = services;
+        self.problems.extend(notes);
         for service in wanted {
             self.owners
                 .insert(service.frontends[0].port(), (service.name.clone(), origin.to_owned()));

@@ -21,6 +21,7 @@ pub enum Protocol {
 pub struct Request {
     #[serde(rename = "id")]
     _id: String,
+    #[serde(deserialize_with = "name")]
     pub name: String,
     pub protocol: Protocol,
     /// From the front port to the backends' port.
@@ -87,6 +88,20 @@ fn number<const N: i64>() -> Number {
     Number(N)
 }
 
+/// It becomes part of a key for `relation-set`, which fails on what YAML cannot have there.
+fn name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    let name = String::deserialize(deserializer)?;
+    let is_odd = |letter: char| {
+        letter.is_control()
+            || matches!(letter, '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
+    };
+    if name.len() > 200 || name.contains(is_odd) {
+        Err(de::Error::custom("not a usable name"))
+    } else {
+        Ok(name)
+    }
+}
+
 fn yes() -> bool {
     true
 }
@@ -122,7 +137,8 @@ pub fn requests(relation: &Relation) -> Vec<Result<Request, String>> {
             let message = error.to_string();
             let about_a_name =
                 message.starts_with("unknown field") || message.starts_with("missing field");
-            let cause = message.split_inclusive('`').take(2).collect::<String>();
+            let cause =
+                message.split_inclusive('`').take(2).collect::<String>().escape_debug().to_string();
             format!(
                 "{} in relation {} is invalid{}",
                 key.escape_debug(),

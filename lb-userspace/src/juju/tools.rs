@@ -11,6 +11,9 @@ use serde::{Deserialize, de::DeserializeOwned};
 
 use super::model::{CONSUMERS, Databag, ENDPOINTS, HA, Model, PEERS, Relation};
 
+/// Consumers decide how much there is to say, and an argument cannot be endless.
+const MAX_STATUS: usize = 500;
+
 /// Runs a program to success, and returns what it printed.
 pub fn run(program: &str, arguments: &[&str], input: &[u8]) -> Result<String> {
     let mut command = Command::new(program);
@@ -67,7 +70,7 @@ struct Address {
 }
 
 /// Reads everything, or fails: a partial model would look like backends that left.
-pub fn read_model(is_breaking: bool) -> Result<Model> {
+pub fn read_model(unit: String, is_breaking: bool) -> Result<Model> {
     let network: Network = ask("network-get", &[CONSUMERS])?;
     let bound = network
         .bind_addresses
@@ -76,7 +79,7 @@ pub fn read_model(is_breaking: bool) -> Result<Model> {
         .filter_map(|binding| binding.addresses)
         .flatten();
     let mut model = Model {
-        unit: env::var("JUJU_UNIT_NAME").context("JUJU_UNIT_NAME is not set")?,
+        unit,
         leader: ask("is-leader", &[])?,
         config: ask("config-get", &[])?,
         bind_addresses: bound
@@ -86,6 +89,7 @@ pub fn read_model(is_breaking: bool) -> Result<Model> {
         ingress_addresses: network.ingress_addresses.unwrap_or_default(),
         public_address: ask("unit-get", &["public-address"])?,
         relations: Vec::new(),
+        unreadable: Vec::new(),
     };
     // Juju may still list the relation that it is breaking.
     let breaking = env::var("JUJU_RELATION_ID")
@@ -98,8 +102,16 @@ pub fn read_model(is_breaking: bool) -> Result<Model> {
         for name in ask::<Vec<String>>("relation-ids", &[endpoint])? {
             let id = number(&name)?;
             if Some(id) != breaking {
-                let relation = unless_vanished(read_relation(&model, endpoint, id))?;
-                model.relations.extend(relation);
+                match unless_vanished(read_relation(&model, endpoint, id)) {
+                    // Juju 3.6 goes on listing a relation that was removed by force, and says this of it.
+                    Err(error)
+                        if endpoint == CONSUMERS
+                            && error.to_string().contains("permission denied") =>
+                    {
+                        model.unreadable.push(id);
+                    }
+                    relation => model.relations.extend(relation?),
+                }
             }
         }
     }
@@ -158,9 +170,10 @@ pub fn publish(relation: &Relation, wanted: &Databag) -> Result<()> {
 }
 
 /// Sets the unit's status, and the leader the application's too.
-pub fn set_status(model: &Model, state: &str, message: &str) -> Result<()> {
+pub fn set_status(leader: bool, state: &str, message: &str) -> Result<()> {
+    let message = &message.chars().take(MAX_STATUS).collect::<String>();
     run("status-set", &[state, "--", message], &[])?;
-    if model.leader {
+    if leader {
         run("status-set", &["--application=true", state, "--", message], &[])?;
     }
     Ok(())

@@ -148,10 +148,10 @@ fn is_for_apiserver(check: &Check) -> bool {
         && path.is_some_and(|path| APISERVER_PATHS.contains(&path))
 }
 
-/// `/readyz` over TLS, at our own pace.
+/// `/readyz` over TLS, at our own pace. The consumer may well have another CA than the certificate.
 pub fn apiserver_check(certificate: Option<&Path>) -> HealthCheck {
     let file = certificate.map(Path::to_owned);
-    HealthCheck { cert: file.clone(), key: file, ..HealthCheck::default() }
+    HealthCheck { cert: file.clone(), key: file, accept_denial: true, ..HealthCheck::default() }
 }
 
 fn as_asked(check: &Check) -> Result<HealthCheck, String> {

@@ -39,7 +39,8 @@ pub fn describe(decision: &Decision, agent: Option<&Status>) -> (&'static str, S
         format!("{}/{} backends up", backends.values().filter(|up| **up).count(), backends.len())
     };
     problems.extend(
-        readiness_unknown.then(|| "readiness unknown without the certificates relation".to_owned()),
+        readiness_unknown
+            .then(|| "readiness unknown without a certificate that they accept".to_owned()),
     );
     problems.extend(agent.warnings.first().cloned());
     ("active", [vec![summary], problems].concat().join("; "))

@@ -85,7 +85,7 @@ fn endpoint_slices_are_followed_through_an_api_behind_apilb_itself() {
         lab.config(frontend, &all[2..], &options)
     };
 
-    let agent = lab.start(&config("default/absent"));
+    let mut agent = lab.start(&config("default/absent"));
     agent.await_log("the answer has no usable address");
     assert_eq!(addresses(&agent), ["192.0.2.13:6443"]);
 
@@ -107,6 +107,12 @@ fn endpoint_slices_are_followed_through_an_api_behind_apilb_itself() {
     }
     agent.await_log("keeping the last answer");
     assert_eq!(addresses(&agent), remaining);
+
+    // The listed backend may be long gone by the next edit or reboot.
+    agent.reload(&config("default/kubernetes").replace(":443", ":444")).expect_success();
+    assert_eq!(addresses(&agent), remaining);
+    agent.process.stop(Signal::SIGINT);
+    assert_eq!(addresses(&lab.start(&config("default/kubernetes"))), remaining);
 }
 
 #[test]

@@ -75,7 +75,7 @@ fn on_a_control_plane_machine() {
     assert_eq!(negotiate(&mut juju), "active: 192.0.2.1 192.0.2.1");
     await_status(
         &mut juju,
-        "active: 2/2 backends up; readiness unknown without the certificates relation",
+        "active: 2/2 backends up; readiness unknown without a certificate that they accept",
     );
     assert_eq!(juju.model["units"][LB]["ports"], json!([]));
 
@@ -107,7 +107,10 @@ fn on_a_control_plane_machine() {
 
     // The unit on apilb's own machine leaves while its apiserver still listens.
     juju.leave(LEADER, &BOTH);
-    await_status(&mut juju, "active: 2/2 backends up");
+    await_status(
+        &mut juju,
+        "active: 2/2 backends up; port 6443 of 192.0.2.1 is also used by a local server",
+    );
     cluster.kubectl(lab.node(6443), "create configmap second");
     wait_until("both watches saw it", || {
         watches.iter().all(|watch| watch.log().contains("second"))
@@ -151,7 +154,7 @@ fn on_a_worker_with_an_ingress() {
     juju.leave("control-plane/1", &BOTH);
     await_status(
         &mut juju,
-        "active: 2/2 backends up; readiness unknown without the certificates relation",
+        "active: 2/2 backends up; readiness unknown without a certificate that they accept",
     );
     for port in [443, 6443] {
         assert!(
@@ -181,7 +184,7 @@ fn nothing_is_lost_to_a_failed_read_a_bad_option_or_an_upgrade() {
 
     for tool in ["relation-ids", "relation-list", "relation-get", "config-get", "network-get"] {
         juju.model["broken_tool"] = tool.into();
-        juju.try_hook(LB, CHANGED, None).expect_error("connection is shut down");
+        juju.try_hook(LB, CHANGED, &[]).expect_error("connection is shut down");
     }
     juju.model["broken_tool"] = "opened-ports".into();
     juju.hook(LB, CHANGED);
@@ -201,7 +204,8 @@ fn nothing_is_lost_to_a_failed_read_a_bad_option_or_an_upgrade() {
     );
     watch.assert_echoes(MIB);
 
-    juju.try_hook(LB, "lb-consumers-relation-broken", Some("lb-consumers:8")).expect_success();
+    juju.try_hook(LB, "lb-consumers-relation-broken", &[("JUJU_RELATION_ID", "lb-consumers:8")])
+        .expect_success();
     assert_eq!(frontends(&agent), ["192.0.2.1:6443"]);
     juju.model["relations"]["7"]["vanished"] = true.into();
     juju.hook(LB, "update-status");
@@ -295,7 +299,7 @@ fn the_old_relations_work_alone_and_a_private_key_goes_nowhere() {
         "request_broken": request("broken", 3, r#", "backends": "SECRET""#),
         "request_text": json!(request("text", 4, "")).to_string(),
     });
-    let output = juju.try_hook(LB, CHANGED, None);
+    let output = juju.try_hook(LB, CHANGED, &[]);
     assert_eq!(frontends(&agent), ["192.0.2.1:1", "192.0.2.1:8443"]);
     let stored = fs::read_to_string(lab.sandbox.path("lb-state/applied.json")).unwrap();
     let written = [
@@ -308,5 +312,47 @@ fn the_old_relations_work_alone_and_a_private_key_goes_nowhere() {
     assert!(
         written[0].contains("request_broken") && !written.concat().contains("SECRET"),
         "{written:?}"
+    );
+}
+
+#[test]
+fn a_dying_unit_a_second_unit_and_a_forced_out_relation_change_nothing() {
+    let lab = lab();
+    let (mut juju, agent) = with_two_backends(&lab);
+
+    juju.model["relations"]["8"]["forced_out"] = true.into();
+    juju.leave("control-plane/1", &[7]);
+    juju.hook(LB, CHANGED);
+    assert_eq!(lab.client.spread(lab.node(6443), 2), shares([("b1", 2)]));
+    assert_eq!(lab.client.spread(lab.node(443), 2), shares([("b1", 1), ("b2", 1)]));
+
+    juju.add_unit("apilb-two/0", &lab.balancer, lab.address(1));
+    for hook in ["install", "start", "remove"] {
+        assert_eq!(juju.hook("apilb-two/0", hook), "blocked: apilb/0 already runs on this machine");
+    }
+
+    // Juju has a dying unit watch everyone else depart, while it may still lead and hold the VIP.
+    juju.leave(LEADER, &[7]);
+    juju.try_hook(LB, "lb-consumers-relation-departed", &[("JUJU_DEPARTING_UNIT", LB)])
+        .expect_success();
+    juju.try_hook(LB, "lb-consumers-relation-broken", &[("JUJU_RELATION_ID", "lb-consumers:7")])
+        .expect_success();
+    assert_eq!((frontends(&agent).len(), agent.backends().len()), (2, 3));
+}
+
+#[test]
+fn a_certificate_that_the_apiservers_reject_is_no_worse_than_none() {
+    let lab = lab();
+    let (mut juju, _agent) = with_two_backends(&lab);
+    for backend in ["b1", "b2"] {
+        lab.sandbox.write(&format!("{backend}.readyz"), "401");
+    }
+    let read = |name: &str| fs::read_to_string(format!("{}/{name}", lab.pki())).unwrap();
+    juju.relate(9, ["apilb:certificates", "easyrsa:client"]);
+    *juju.databag(9, "easyrsa/0") =
+        json!({"client.cert": read("admin.crt"), "client.key": read("admin.key")});
+    await_status(
+        &mut juju,
+        "active: 2/2 backends up; readiness unknown without a certificate that they accept",
     );
 }

@@ -127,3 +127,18 @@ fn the_charm_declares_what_the_code_reads() {
         );
     }
 }
+
+#[test]
+fn a_stranger_does_not_evict_the_old_relation() {
+    let mut case = Case::new();
+    case.relate(
+        APISERVER,
+        1,
+        json!({}),
+        json!({"master/0": {"hostname": "192.0.2.11", "port": "6443"}}),
+    );
+    case.decide();
+    case.ask(2, &json!({}), &["192.0.2.77"]);
+    assert_eq!(case.response(2)["error_message"], "port 443 is taken by apiserver");
+    assert_eq!(case.decide().services[0].name.to_string(), "apiserver:443@1");
+}

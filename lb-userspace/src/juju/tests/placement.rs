@@ -101,3 +101,29 @@ fn a_server_on_another_address_is_in_nobodys_way() {
     case.ask(1, &json!({}), &["192.0.2.11"]);
     assert_eq!(case.frontends(), ["192.0.2.5:443"]);
 }
+
+#[test]
+fn a_local_apiserver_that_leaves_does_not_revoke_the_answer() {
+    for appliance in ["", "203.0.113.1"] {
+        let mut case = colocated();
+        case.configure("loadbalancer-ips", appliance);
+        let (answer, frontends, granted) =
+            (case.response(1), case.frontends(), case.decide().for_peers());
+        case.relate(crate::juju::model::PEERS, 50, json!({}), json!({}));
+        case.model.relations.last_mut().unwrap().own = granted;
+
+        case.ask(1, &json!({"port_mapping": {"6443": 6443}}), &["192.0.2.12"]);
+        assert_eq!((case.response(1), case.frontends()), (answer, frontends));
+        assert!(case.decide().problems[0].contains("also used by a local server"));
+    }
+}
+
+#[test]
+fn a_chosen_address_that_hides_a_server_is_named() {
+    let mut case = Case::new();
+    case.configure("frontend-addresses", "203.0.113.9");
+    case.machine.addresses.push([203, 0, 113, 9].into());
+    case.machine.listeners.push("0.0.0.0:443".parse().unwrap());
+    case.ask(1, &json!({}), &["192.0.2.11"]);
+    assert_eq!(case.decide().problems, ["port 443 of 203.0.113.9 is also used by a local server"]);
+}

@@ -71,10 +71,7 @@ fn the_earlier_request_keeps_a_port_even_from_an_older_relation() {
     assert_eq!(case.frontends(), ["192.0.2.5:443"], "a request is served whole or not at all");
     case.ask(2, &json!({}), UNITS);
     for loser in [2, 6] {
-        assert_eq!(
-            case.response(loser)["error_message"],
-            "port 443 is taken by the request api (relation 5)"
-        );
+        assert_eq!(case.response(loser)["error_message"], "port 443 is taken by api (relation 5)");
     }
 
     // A new unit has no history, and learns the leader's choice from its peers.
@@ -101,4 +98,15 @@ fn another_sources_frontend_is_named() {
             .contains("service `web` of source `team`")
     );
     assert_eq!(unit_status::describe(&case.decide(), None).0, "blocked");
+}
+
+#[test]
+fn nothing_that_a_consumer_writes_can_fail_a_hook_tool() {
+    for fields in [json!({"\0": 1}), json!({"name": "a\u{7f}"}), json!({"name": "a".repeat(2000)})]
+    {
+        let mut case = Case::new();
+        case.ask(1, &fields, UNITS);
+        let decision = case.decide();
+        assert!(decision.answers.is_empty() && !decision.problems[0].contains(char::is_control));
+    }
 }
