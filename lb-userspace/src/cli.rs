@@ -3,9 +3,10 @@
 use std::{
     fmt::Display,
     io::{self, Write as _},
-    net::IpAddr,
+    net::{IpAddr, SocketAddr},
     path::{Path, PathBuf},
     process::ExitCode,
+    time::Duration,
 };
 
 use anyhow::{Result, bail, ensure};
@@ -63,6 +64,21 @@ enum Command {
         /// A config file or the output of `juju show-unit`; - for standard input
         file: PathBuf,
     },
+    /// Stop giving a backend new connections, also after a restart
+    Drain {
+        /// The backend, as `status` shows it
+        #[arg(value_name = "ADDR:PORT")]
+        backend: SocketAddr,
+        /// Show the count of its connections until there is none
+        #[arg(long)]
+        wait: bool,
+    },
+    /// Give a drained backend new connections again
+    Undrain {
+        /// The backend, as `status` shows it
+        #[arg(value_name = "ADDR:PORT")]
+        backend: SocketAddr,
+    },
     /// With the agent stopped, remove everything that apilb put in the kernel
     Detach(PinDir),
     /// Handle the Juju hook that the environment names
@@ -115,6 +131,11 @@ pub fn main() -> ExitCode {
         }
         Command::JujuHook { pins, root } => {
             juju::hook(&juju::Paths { state_dir, pin_dir: pins.pin_dir, root })
+        }
+        Command::Drain { backend, wait } => drain(&state_dir, backend, wait),
+        Command::Undrain { backend } => {
+            control::call(&state_dir, &Request::Drain { backend, draining: false })
+                .and_then(|warnings| done(warnings, format!("{backend} is no longer draining")))
         }
         Command::Detach(PinDir { pin_dir }) => detach(&state_dir, &pin_dir),
     };
@@ -205,6 +226,24 @@ fn apply(state_dir: &Path, source: Name, addresses: &[IpAddr], file: &Path) -> R
         &Request::Apply { source, services, peers: Vec::new() },
     )?);
     done(warnings, message)
+}
+
+fn drain(state_dir: &Path, backend: SocketAddr, wait: bool) -> Result<()> {
+    done(
+        control::call(state_dir, &Request::Drain { backend, draining: true })?,
+        format!("{backend} is draining"),
+    )?;
+    let mut shown = None;
+    loop {
+        let left = control::call::<Status>(state_dir, &Request::Status)?.connections_to(backend);
+        if shown.replace(left) != Some(left) {
+            print(format!("{} left", count(left as usize, "connection")))?;
+        }
+        if left == 0 || !wait {
+            return Ok(());
+        }
+        std::thread::sleep(Duration::from_millis(200));
+    }
 }
 
 fn detach(state_dir: &Path, pin_dir: &Path) -> Result<()> {

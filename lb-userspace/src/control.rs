@@ -3,7 +3,7 @@
 use std::{
     fs::{self, File, Permissions},
     io::{self, ErrorKind, Read as _, Write as _},
-    net::{IpAddr, Shutdown},
+    net::{IpAddr, Shutdown, SocketAddr},
     os::{fd::AsRawFd as _, unix::fs::PermissionsExt as _},
     path::Path,
     time::Duration,
@@ -35,6 +35,8 @@ pub enum Request {
     Reload,
     /// Answered with warnings.
     Apply { source: Name, services: Vec<Service>, peers: Vec<IpAddr> },
+    /// Answered with warnings.
+    Drain { backend: SocketAddr, draining: bool },
     /// Answered with the [`Sources`](crate::sources::Sources).
     Sources,
 }

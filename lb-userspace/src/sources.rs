@@ -1,6 +1,9 @@
 //! Who owns which service.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, SocketAddr},
+};
 
 use anyhow::{Result, bail, ensure};
 use lb_common::{
@@ -109,12 +112,14 @@ impl Sources {
     }
 }
 
-/// What the sources supply.
+/// What the sources supply, and the drains.
 #[derive(Clone, Debug, Default)]
 pub struct Applied {
     pub sources: Sources,
     /// The other apilb nodes that each source knows of.
     pub peers: BTreeMap<Name, Vec<IpAddr>>,
+    /// The backends that the operator has taken out of service, whether or not they are listed now.
+    pub drained: BTreeSet<SocketAddr>,
 }
 
 impl Applied {

@@ -1,7 +1,7 @@
 //! The state directory: the lock, and what must outlast a reboot.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs::{self, DirBuilder, File, TryLockError},
     io::{ErrorKind, Write as _},
     net::{IpAddr, SocketAddr},
@@ -40,6 +40,8 @@ struct Stored {
     sources: BTreeMap<Name, Vec<Service>>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     peers: BTreeMap<Name, Vec<IpAddr>>,
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    drained: BTreeSet<SocketAddr>,
 }
 
 /// What each look-up last found.
@@ -106,13 +108,16 @@ impl StateDir {
             for (source, services) in stored.sources {
                 sources.replace(&source, services)?;
             }
-            Ok(Applied { sources, peers: stored.peers })
+            Ok(Applied { sources, peers: stored.peers, drained: stored.drained })
         })
     }
 
     /// Stores what was applied.
-    pub fn save(&self, Applied { sources, peers }: &Applied) -> Result<()> {
-        self.write(APPLIED, &Stored { sources: sources.applied(), peers: peers.clone() })
+    pub fn save(&self, Applied { sources, peers, drained }: &Applied) -> Result<()> {
+        self.write(
+            APPLIED,
+            &Stored { sources: sources.applied(), peers: peers.clone(), drained: drained.clone() },
+        )
     }
 
     /// Reads what each look-up last found.
@@ -203,6 +208,15 @@ mod tests {
             json(&fs::read_to_string(directory.path().join(APPLIED)).unwrap()),
             json(VERSION_1)
         );
+    }
+
+    #[test]
+    fn version_1_of_the_answers_opens_whole() {
+        let (directory, state) = with_file(VERSION_1);
+        let text = r#"{"version": 1, "answers": {"cp.example": ["192.0.2.11:0"]}}"#;
+        fs::write(directory.path().join(ANSWERS), text).unwrap();
+        let expected = [("cp.example".to_owned(), vec!["192.0.2.11:0".parse().unwrap()])];
+        assert_eq!(state.load_answers().unwrap(), expected.into());
     }
 
     #[test]

@@ -79,6 +79,26 @@ pub struct RemovedBackend {
     pub connections: u32,
 }
 
+impl Status {
+    /// The connections to a backend, over all services.
+    pub fn connections_to(&self, address: SocketAddr) -> u32 {
+        let of_service = |service: &Service| {
+            let listed =
+                service.backends.iter().map(|backend| (backend.address, backend.connections));
+            let removed = service
+                .removed_backends
+                .iter()
+                .map(|backend| (backend.address, backend.connections));
+            listed
+                .chain(removed)
+                .filter(|(backend, _)| *backend == address)
+                .map(|(_, count)| count)
+                .sum::<u32>()
+        };
+        self.services.iter().map(of_service).sum()
+    }
+}
+
 fn list(items: impl Iterator<Item = String>) -> String {
     let items: Vec<_> = items.collect();
     if items.is_empty() { "none".to_owned() } else { items.join(", ") }
@@ -122,7 +142,7 @@ impl fmt::Display for Service {
         for backend in &self.backends {
             table.add_row([
                 format!("{}{}", backend.address, if backend.local { " (local)" } else { "" }),
-                backend.state.to_string(),
+                format!("{}{}", backend.state, if backend.draining { ", draining" } else { "" }),
                 backend.weight.to_string(),
                 backend.connections.to_string(),
                 backend.connections_total.to_string(),

@@ -78,6 +78,11 @@ impl Lab {
         host
     }
 
+    /// Gives the balancer a new `eth0`, after a scenario has deleted it.
+    pub fn replace_interface(&self) {
+        self.switch.plug(&self.balancer, "eth0", Subnet::Near, BALANCER);
+    }
+
     /// Gives the balancer `eth1`, on the far subnet.
     pub fn add_second_interface(&self) {
         self.switch.plug(&self.balancer, "eth1", Subnet::Far, BALANCER);

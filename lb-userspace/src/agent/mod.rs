@@ -35,7 +35,7 @@ use crate::{
 const FIRST_PROBES: Duration = Duration::from_millis(500);
 /// How long changes of the host's network are gathered, since they come in bursts.
 const TOPOLOGY_DELAY: Duration = Duration::from_millis(20);
-/// How often the table is swept, and a failed update is tried again.
+/// How often the table is swept, the hooks are checked, and a failed update is tried again.
 const HOUSEKEEPING: Duration = Duration::from_secs(1);
 
 /// Runs until a signal. `config_path` is the file that a reload reads.
@@ -207,6 +207,7 @@ async fn respond(agent: &mut Agent, request: Request) -> Result<serde_json::Valu
         Request::Apply { source, services, peers } => {
             agent.apply(&source, services, peers).await?.into()
         }
+        Request::Drain { backend, draining } => agent.drain(backend, draining).await?.into(),
         Request::Sources => serde_json::to_value(&agent.desired.supplied.sources)?,
     })
 }

@@ -83,7 +83,7 @@ impl Agent {
                 state: health.state,
                 reason: health.reason,
                 readiness_unknown: health.readiness_unknown,
-                draining: weight == 0,
+                draining: weight == 0 || self.desired.supplied.drained.contains(&address),
                 weight,
                 local: self
                     .plan

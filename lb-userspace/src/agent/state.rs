@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeSet, HashMap},
     mem,
-    net::IpAddr,
+    net::{IpAddr, SocketAddr},
     path::PathBuf,
 };
 
@@ -132,6 +132,24 @@ impl Agent {
         Ok(self.warnings())
     }
 
+    /// Stops, or resumes, giving a backend new connections, in every service. Returns the warnings.
+    pub async fn drain(&mut self, backend: SocketAddr, draining: bool) -> Result<Vec<String>> {
+        let mut desired = self.desired.clone();
+        let was_drained = desired.supplied.drained.remove(&backend);
+        let is_listed = self
+            .resolved
+            .iter()
+            .any(|owned| owned.service.addresses().any(|listed| listed == backend));
+        ensure!(was_drained || is_listed, "no service has the backend {backend}");
+        desired.supplied.drained.extend(draining.then_some(backend));
+        self.change(desired, |agent| agent.state_dir.save(&agent.desired.supplied)).await?;
+        log::info!(
+            "backend {backend} is {}",
+            if draining { "draining" } else { "no longer draining" }
+        );
+        Ok(self.warnings())
+    }
+
     /// Moves to `desired` and commits, or else goes back.
     async fn change(
         &mut self,
@@ -229,6 +247,7 @@ impl Agent {
             health: &health,
             held: &held,
             attached,
+            drained: &self.desired.supplied.drained,
         });
         self.datapath.apply(settings, &plan, effort)?;
         (self.plan, self.failure) = (plan, None);
@@ -262,7 +281,7 @@ impl Agent {
         if let Err(error) = self.datapath.tidy() {
             log::error!("{error:#}");
         }
-        if self.failure.is_some() {
+        if self.datapath.check_for_damage() || self.failure.is_some() {
             self.catch_up(true).await;
         }
     }

@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result, anyhow};
 use aya::programs::{
     Link as _, LinkOrder, ProgramError, SchedClassifier, TcAttachType, XdpMode,
     links::{FdLink, PinnedLink},
-    tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions, TcHandle},
+    tc::{self, NlOptions, SchedClassifierLink, SchedClassifierLinkId, TcAttachOptions, TcHandle},
 };
 
 use super::{
@@ -100,6 +100,20 @@ impl Hook {
         link.pin(&pin).map(drop).with_context(|| format!("cannot pin {}", pin.display()))
     }
 
+    /// Whether our program is still on the interface, after this process has attached it.
+    pub fn is_in_place(self, pins: &Pins, programs: &mut Programs, name: &str) -> bool {
+        if let Ok(link) = PinnedLink::from_pin(pins.path(&self.pin_name("link"))) {
+            // Swapping a program for itself does nothing, but fails on a link that is detached.
+            return self.update_link(link.into(), programs).is_ok();
+        }
+        // Likewise, a filter can be added only if it is gone.
+        let Some((program, direction)) = self.point.tc() else { return false };
+        pins.path(&self.pin_name("filter")).exists()
+            && programs
+                .classifier(program)
+                .is_ok_and(|program| add_filter(program, name, direction).is_err())
+    }
+
     fn update_link(self, link: FdLink, programs: &mut Programs) -> Result<()> {
         // The handle is closed again, since the pin alone should keep the link.
         if let Some((program, _)) = self.point.tc() {
@@ -127,23 +141,18 @@ impl Hook {
             pins.unpin(&record)?;
         }
         program.pin(pins.path(&record))?;
-        // Fails if the qdisc is there. If it fails otherwise, so does the filter.
-        let _ = tc::qdisc_add_clsact(name);
-        let options = NlOptions { priority: FILTER_PRIORITY, handle: FILTER_HANDLE, classid: None };
-        let id =
-            match program.attach_with_options(name, direction, TcAttachOptions::Netlink(options)) {
-                Ok(id) => id,
-                Err(_) if replacing => program.attach_to_link(filter(name, direction)?)?,
-                Err(error) => {
-                    // Without the record, the clean-up leaves alone a filter that is someone else's.
-                    pins.unpin(&record)?;
-                    return Err(error)
-                        .context("another apilb or an `ingress` qdisc may be in the way");
-                }
-            };
-        // Dropping the handle would remove the filter.
-        std::mem::forget(program.take_link(id)?);
-        Ok(())
+        match add_filter(program, name, direction) {
+            Ok(()) => Ok(()),
+            Err(_) if replacing => {
+                let id = program.attach_to_link(filter(name, direction)?)?;
+                Ok(leave_attached(program, id)?)
+            }
+            Err(error) => {
+                // Without the record, the clean-up leaves alone a filter that is someone else's.
+                pins.unpin(&record)?;
+                Err(error).context("another apilb or an `ingress` qdisc may be in the way")
+            }
+        }
     }
 
     pub fn detach(self, pins: &Pins) -> Result<()> {
@@ -161,6 +170,27 @@ impl Hook {
         }
         pins.unpin(&self.pin_name("filter"))
     }
+}
+
+fn add_filter(
+    program: &mut SchedClassifier,
+    interface: &str,
+    direction: TcAttachType,
+) -> Result<(), ProgramError> {
+    // Fails if the qdisc is there. If it fails otherwise, so does the filter.
+    let _ = tc::qdisc_add_clsact(interface);
+    let options = NlOptions { priority: FILTER_PRIORITY, handle: FILTER_HANDLE, classid: None };
+    let id =
+        program.attach_with_options(interface, direction, TcAttachOptions::Netlink(options))?;
+    leave_attached(program, id)
+}
+
+/// Dropping a filter's handle would remove the filter.
+fn leave_attached(
+    program: &mut SchedClassifier,
+    id: SchedClassifierLinkId,
+) -> Result<(), ProgramError> {
+    program.take_link(id).map(std::mem::forget)
 }
 
 fn filter(interface: &str, direction: TcAttachType) -> std::io::Result<SchedClassifierLink> {

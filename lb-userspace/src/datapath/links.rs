@@ -83,6 +83,27 @@ impl Links {
         Ok(left_out)
     }
 
+    /// Forgets each interface that has lost a program, so that it is attached anew. Says whether any had.
+    pub fn forget_broken(&mut self, pins: &Pins, programs: &mut Programs) -> bool {
+        let before = self.attachments.len();
+        self.attachments.retain(|Attachment { interface, xdp, .. }| {
+            let mut points =
+                [Point::Egress, Point::Ingress].into_iter().chain(xdp.then_some(Point::Xdp));
+            let is_whole = points.all(|point| {
+                Hook { interface: interface.index, point }.is_in_place(
+                    pins,
+                    programs,
+                    &interface.name,
+                )
+            });
+            if !is_whole {
+                log::warn!("a program was removed from {}; attaching it again", interface.name);
+            }
+            is_whole
+        });
+        self.attachments.len() < before
+    }
+
     /// Detaches whatever the last [`attach`](Self::attach) did not ask for.
     pub fn prune(&self, pins: &Pins) -> Result<()> {
         detach_unless(pins, |hook| {

@@ -134,6 +134,11 @@ impl Datapath {
         self.backends.forget_unused()
     }
 
+    /// Whether someone has removed one of our programs. The next [`apply`](Self::apply) puts it back.
+    pub fn check_for_damage(&mut self) -> bool {
+        self.links.forget_broken(&self.pins, &mut self.programs)
+    }
+
     /// The interfaces that have our programs, perhaps from an earlier agent.
     pub fn attached(&self) -> &BTreeSet<u32> {
         self.links.indices()

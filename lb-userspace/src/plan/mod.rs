@@ -35,6 +35,7 @@ pub struct Inputs<'a> {
     pub held: &'a BTreeSet<BackendKey>,
     /// The interfaces that the datapath is on now.
     pub attached: &'a BTreeSet<u32>,
+    pub drained: &'a BTreeSet<SocketAddr>,
 }
 
 /// What the datapath should hold.
@@ -133,7 +134,8 @@ impl Plan {
                 BackendKey { service: id, address },
                 Backend { reach, health, listed: true, eligible: false },
             );
-            if reach != Reach::Unreachable && weight > 0 && health != State::Down {
+            let is_wanted = weight > 0 && !inputs.drained.contains(&address);
+            if is_wanted && reach != Reach::Unreachable && health != State::Down {
                 usable.push((address, weight, health));
             }
         }

@@ -67,7 +67,15 @@ impl Case {
             self.health[BACKENDS.iter().position(|&b| address(b) == backend).unwrap()]
         };
         let Self { settings, host, held, attached, .. } = self;
-        plan(&Inputs { settings, sources: &sources, host, health: &health, held, attached })
+        plan(&Inputs {
+            settings,
+            sources: &sources,
+            host,
+            health: &health,
+            held,
+            attached,
+            drained: &[].into(),
+        })
     }
 
     fn candidates(&self) -> Vec<String> {

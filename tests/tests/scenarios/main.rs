@@ -22,11 +22,13 @@ mod algorithms;
 mod colocation;
 mod demo;
 mod discovery;
+mod drain;
 mod forwarding;
 mod health;
 mod juju;
 mod kubernetes;
 mod lifecycle;
+mod repair;
 mod sources;
 mod tracking;
 

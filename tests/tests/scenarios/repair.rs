@@ -1,0 +1,51 @@
+//! The host changes under the agent.
+
+#[path = "../../../lb-userspace/src/datapath/sys.rs"]
+mod sys;
+
+use std::fs;
+
+use testbed::{MIB, wait_until};
+
+use crate::any_lab;
+
+#[test]
+fn removed_programs_are_put_back() {
+    let lab = any_lab();
+    let agent = lab.balance(&lab.add_backends::<1>(), "");
+    for pin in fs::read_dir(lab.sandbox.path("bpf/lb")).unwrap().flatten() {
+        if pin.file_name().to_string_lossy().starts_with("apilb_link_") {
+            sys::detach_link(&pin.path()).unwrap();
+        }
+    }
+    // Before Linux 6.6 the tc programs are no links. Later there is no such qdisc.
+    lab.balancer.output(
+        std::process::Command::new("tc").args(["qdisc", "delete", "dev", "eth0", "clsact"]),
+    );
+    agent.await_log("a program was removed from eth0");
+    wait_until("XDP is back", || lab.balancer.run("ip link show eth0").contains("xdp"));
+    lab.client.connect(lab.frontend()).assert_echoes(4 * MIB);
+    lab.assert_hook_carried(&agent);
+}
+
+#[test]
+fn a_connection_outlives_a_flap_and_a_new_interface() {
+    let lab = any_lab();
+    let backends = lab.add_backends::<1>();
+    let agent = lab.balance(&backends, "");
+    let watch = lab.client.connect(lab.frontend());
+
+    lab.balancer.run("ip link set eth0 down");
+    agent.await_state(backends[0].address, "down");
+    lab.balancer.run("ip link set eth0 up");
+    agent.await_all_up();
+    watch.assert_echoes(MIB);
+
+    lab.balancer.run("ip link delete eth0");
+    wait_until("the interface is missed", || lab.balancer.apilb(&["status"]).code == Some(1));
+    lab.replace_interface();
+    wait_until("it is attached again", || lab.balancer.apilb(&["status"]).code == Some(0));
+    agent.await_all_up();
+    watch.assert_echoes(MIB);
+    assert_eq!(agent.status()["interfaces"][0]["datapath"], "xdp");
+}
