@@ -75,7 +75,8 @@ impl Stream {
     /// Closes it, and waits until the backend has closed too.
     pub fn close(mut self) {
         self.socket.shutdown(Shutdown::Write).expect("cannot close");
-        assert_eq!(self.socket.read(&mut [0]).expect("the backend did not close"), 0);
+        // Unlike `read`, this goes on after a signal, such as the end of another test's child.
+        assert_eq!(self.socket.read_to_end(&mut Vec::new()).expect("the backend did not close"), 0);
     }
 
     /// Ends it with a RST.

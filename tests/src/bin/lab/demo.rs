@@ -65,11 +65,12 @@ fn with_built_in_backends(lab: &Lab) -> Command {
     spread();
 
     step("Holding a connection to each backend, killing b3, and making 90 more requests");
-    let held = [(); 3].map(|()| lab.client.connect(lab.frontend()));
+    let mut held: Vec<_> = (0..3).map(|_| lab.client.connect(lab.frontend())).collect();
     backends[2].kill();
+    held.retain(|stream| stream.backend != "b3");
     agent.await_state(backends[2].address, "down");
     spread();
-    for stream in held.iter().filter(|stream| stream.backend != "b3") {
+    for stream in &held {
         stream.assert_echoes(MIB);
         println!("The connection to {} still works: it has just echoed 1 MiB.", stream.backend);
     }
