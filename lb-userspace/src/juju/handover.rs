@@ -33,25 +33,25 @@ pub enum Handover {
 }
 
 impl Handover {
-    pub fn open(state_dir: &Path, just_started: bool) -> Result<Self> {
+    /// Also returns the services that all sources have now.
+    pub fn open(state_dir: &Path, just_started: bool) -> Result<(Self, Sources)> {
         let began = Instant::now();
-        while control::call::<Sources>(state_dir, &Request::Sources).is_err() {
+        loop {
+            if let Ok(sources) = control::call(state_dir, &Request::Sources) {
+                return Ok((Self::Running(state_dir.to_owned()), sources));
+            }
             if !just_started || began.elapsed() > LAUNCH {
                 match StateDir::lock(state_dir) {
-                    Ok(locked) => return Ok(Self::Stopped(locked)),
+                    Ok(locked) => {
+                        return locked
+                            .load()
+                            .map(|applied| (Self::Stopped(locked), applied.sources));
+                    }
                     Err(error) if began.elapsed() > START_UP => return Err(error),
                     Err(_) => {}
                 }
             }
             thread::sleep(POLL);
-        }
-        Ok(Self::Running(state_dir.to_owned()))
-    }
-
-    pub fn sources(&self) -> Result<Sources> {
-        match self {
-            Self::Running(state_dir) => control::call(state_dir, &Request::Sources),
-            Self::Stopped(state_dir) => Ok(state_dir.load()?.sources),
         }
     }
 

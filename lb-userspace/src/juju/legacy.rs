@@ -5,10 +5,10 @@ use std::path::Path;
 use serde_json::{Map, Value};
 
 use super::{
-    model::{APISERVER, Databag, Model, Relation, WEBSITE, databag},
+    model::{APISERVER, Databag, Model, Relation, WEBSITE, application_of, databag},
     options::Options,
     provider::{Answer, Decision},
-    translate,
+    translate::{self, front_port},
 };
 use crate::config::{BackendAddress, Service};
 
@@ -27,7 +27,7 @@ pub fn service(model: &Model, options: &Options, certificate: Option<&Path>) -> 
 /// Whether the same control plane also makes a request for the service's port.
 pub fn is_superseded(service: &Service, model: &Model, answers: &[Answer]) -> bool {
     let application =
-        |relation: &Relation| Some(relation.units.keys().next()?.split('/').next()?.to_owned());
+        |relation: &Relation| Some(application_of(relation.units.keys().next()?).to_owned());
     let own: Vec<_> = model.relations(APISERVER).filter_map(application).collect();
     answers.iter().any(|answer| {
         let asker = model
@@ -72,7 +72,7 @@ pub fn announce(endpoint: &str, model: &Model, options: &Options, decision: &Dec
             .iter()
             .filter(|answer| answer.public == public)
             .filter_map(|answer| answer.outcome.as_ref().ok());
-        granted.flatten().next().map(|service| service.frontends[0].port())
+        granted.flatten().next().map(front_port)
     };
     let port =
         |public: bool| port_of(public).or(port_of(!public)).unwrap_or(options.port).to_string();

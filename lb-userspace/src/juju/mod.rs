@@ -28,7 +28,7 @@ use std::{env, path::PathBuf};
 use anyhow::{Context as _, Result};
 use handover::Handover;
 use machine::Machine;
-use model::{CONSUMERS, Databag, Model};
+use model::{CONSUMERS, Model, databag};
 use options::Options;
 use tenancy::Tenancy;
 
@@ -76,23 +76,21 @@ pub fn hook(paths: &Paths) -> Result<()> {
     let model = tools::read_model(unit, name.ends_with("-relation-broken"))?;
     if model.leader {
         // A consumer sends nothing before it has seen this.
-        let version = Databag::from([("version".to_owned(), response::VERSION.to_owned())]);
+        let version = databag([("version", response::VERSION.to_owned())]);
         model.relations(CONSUMERS).try_for_each(|relation| tools::publish(relation, &version))?;
     }
     match Options::read(&model.config) {
-        Ok(options) => {
-            reconcile(&model, &options, &Handover::open(&paths.state_dir, just_started)?, paths)
-        }
+        Ok(options) => reconcile(&model, &options, paths, just_started),
         // What is being served and answered stays as it is.
         Err(error) => tools::set_status(model.leader, "blocked", &format!("{error:#}")),
     }
 }
 
-fn reconcile(model: &Model, options: &Options, agent: &Handover, paths: &Paths) -> Result<()> {
+fn reconcile(model: &Model, options: &Options, paths: &Paths, just_started: bool) -> Result<()> {
+    let (agent, sources) = Handover::open(&paths.state_dir, just_started)?;
     let machine = Machine::inspect()?;
     let certificate = certificates::store(model, &paths.state_dir)?;
-    let decision =
-        provider::decide(model, options, &machine, &agent.sources()?, certificate.as_deref());
+    let decision = provider::decide(model, options, &machine, &sources, certificate.as_deref());
     // Served before it is answered, so that no consumer learns of an address that does not work.
     agent.apply(decision.services.clone(), model.peers())?;
     if certificate.is_none() {

@@ -61,7 +61,7 @@ pub struct Model {
 
 impl Model {
     pub fn application(&self) -> &str {
-        self.unit.split('/').next().unwrap_or_default()
+        application_of(&self.unit)
     }
 
     pub fn relations(&self, endpoint: &str) -> impl Iterator<Item = &Relation> {
@@ -91,6 +91,11 @@ impl Model {
             .flat_map(str::parse)
             .collect()
     }
+}
+
+/// The `apilb` of `apilb/0`.
+pub fn application_of(unit: &str) -> &str {
+    unit.split('/').next().unwrap_or_default()
 }
 
 /// Builds a databag.

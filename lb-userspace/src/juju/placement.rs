@@ -9,7 +9,7 @@ use super::{
     machine::Machine,
     model::Model,
     options::{Host, Options},
-    translate::APISERVER_PORT,
+    translate::{APISERVER_PORT, front_port},
 };
 use crate::config::{Frontend, Name, Service};
 
@@ -69,7 +69,7 @@ impl<'a> Site<'a> {
                 "the unit has no IP address to balance on; set frontend-addresses".to_owned()
             );
         }
-        let port = service.frontends[0].port();
+        let port = front_port(service);
         let is_here = |ip| self.own.contains(&ip) || self.machine.addresses.contains(&ip);
         let on_same_port = service.addresses().filter(|backend| backend.port() == port);
         let colocated: Vec<_> =

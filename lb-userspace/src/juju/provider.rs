@@ -13,7 +13,8 @@ use super::{
     placement::Site,
     request,
     response::{self, Refusal},
-    source, translate,
+    source,
+    translate::{self, front_port},
 };
 use crate::{
     config::{Name, Service},
@@ -71,7 +72,7 @@ pub fn decide(
         )
     };
 
-    // A port stays with the request that has it, even if a rival is in an older relation.
+    // First each port goes to whoever has it, even if a rival is in an older relation.
     for id in &model.unreadable {
         decision.keep_relation(*id, sources);
     }
@@ -86,7 +87,7 @@ pub fn decide(
         {
             decision
                 .owners
-                .entry(service.frontends[0].port())
+                .entry(front_port(service))
                 .or_insert((service.name.clone(), answer.origin()));
         }
     }
@@ -180,15 +181,11 @@ impl Decision {
     /// Goes on serving what a relation had when it could last be read.
     fn keep_relation(&mut self, id: u32, sources: &Sources) {
         self.problems.push(format!("relation {id} cannot be read"));
-        for service in sources
-            .of(&source())
-            .iter()
-            .filter(|service| service.name.to_string().ends_with(&format!("@{id}")))
+        for service in
+            sources.of(&source()).iter().filter(|service| translate::is_from(service, id))
         {
-            self.owners.insert(
-                service.frontends[0].port(),
-                (service.name.clone(), format!("relation {id}")),
-            );
+            self.owners
+                .insert(front_port(service), (service.name.clone(), format!("relation {id}")));
             self.has_endpoints |= !service.backends.is_empty();
             self.services.push(service.clone());
         }
@@ -206,7 +203,7 @@ impl Decision {
     ) -> Result<(), String> {
         let (mut services, mut notes) = (self.services.clone(), Vec::new());
         for service in wanted {
-            let port = service.frontends[0].port();
+            let port = front_port(service);
             if let Some((_, owner)) = self.owners.get(&port).filter(|(_, owner)| owner != origin) {
                 return Err(format!("port {port} is taken by {owner}"));
             }
@@ -226,8 +223,7 @@ impl Decision {
         self.services = services;
         self.problems.extend(notes);
         for service in wanted {
-            self.owners
-                .insert(service.frontends[0].port(), (service.name.clone(), origin.to_owned()));
+            self.owners.insert(front_port(service), (service.name.clone(), origin.to_owned()));
             self.has_endpoints |= !service.backends.is_empty();
         }
         Ok(())
@@ -259,6 +255,6 @@ impl Decision {
 
     /// The front ports that this unit serves.
     pub fn ports(&self) -> BTreeSet<u16> {
-        self.services.iter().map(|service| service.frontends[0].port()).collect()
+        self.services.iter().map(front_port).collect()
     }
 }

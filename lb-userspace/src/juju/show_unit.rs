@@ -132,7 +132,7 @@ fn services(model: &Model, addresses: &[IpAddr]) -> Result<(Vec<Service>, Vec<St
     );
 
     for service in services.iter_mut().filter(|_| !addresses.is_empty()) {
-        let port = service.frontends[0].port();
+        let port = translate::front_port(service);
         let frontend = |&address| {
             SocketAddr::new(address, port)
                 .to_string()

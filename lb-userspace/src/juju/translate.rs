@@ -74,6 +74,16 @@ pub fn service(
     Service::new(name, vec![Frontend::Everywhere(front)], backends)
 }
 
+/// The port that all frontends of such a service have, wherever they are placed.
+pub fn front_port(service: &Service) -> u16 {
+    service.frontends[0].port()
+}
+
+/// Whether such a service came from the relation with this id.
+pub fn is_from(service: &Service, relation: u32) -> bool {
+    service.name.to_string().ends_with(&format!("@{relation}"))
+}
+
 fn backends(
     request: &Request,
     relation: &Relation,
