@@ -117,6 +117,7 @@ async fn start(
     }
     agent.read_host().await?;
     agent.converge(Effort::AllOrNothing).await?;
+    agent.store_answers();
     let calls = control::serve(agent.state_dir.path())?;
     log::info!(
         "ready, with {} datapath",
@@ -177,6 +178,7 @@ async fn serve(
             }
             () = agent.discovery.next() => {
                 agent.resolve();
+                agent.store_answers();
                 agent.catch_up(false).await;
             }
             Some(first) = changes.next() => {

@@ -164,6 +164,7 @@ impl Agent {
             self.follow().await;
             self.catch_up(false).await;
         }
+        self.store_answers();
         result
     }
 
@@ -177,11 +178,6 @@ impl Agent {
     pub fn resolve(&mut self) {
         self.resolved =
             self.desired.supplied.sources.with_backends(|service| self.discovery.backends(service));
-        if let Some(Err(error)) =
-            self.discovery.changed_answers().map(|answers| self.state_dir.save_answers(answers))
-        {
-            log::error!("{error:#}");
-        }
         let mut targets = HashMap::new();
         for owned in self.resolved.iter() {
             for address in owned.service.addresses() {
@@ -195,6 +191,15 @@ impl Agent {
             }
         }
         self.monitor.watch(targets);
+    }
+
+    /// Also forgets the answers that no service needs, so it must wait until a change stands or is undone.
+    pub fn store_answers(&mut self) {
+        if let Some(answers) = self.discovery.changed_answers()
+            && let Err(error) = self.state_dir.save_answers(answers)
+        {
+            log::error!("{error:#}");
+        }
     }
 
     pub async fn read_host(&mut self) -> Result<()> {

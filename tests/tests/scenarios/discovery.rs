@@ -64,6 +64,12 @@ fn a_name_is_followed_and_its_last_answer_outlives_a_failure_and_a_reboot() {
     fs::write(&hosts, "").unwrap();
     agent.await_log("keeping the last answer");
     assert_eq!(lab.client.spread(lab.frontend(), 2), shares([("b2", 2)]));
+
+    // An apply that would drop the name, but fails and is undone.
+    fs::create_dir(lab.sandbox.path("lb-state/applied.new")).unwrap();
+    agent.apply("team", "services: []").expect_error("cannot write");
+    assert_eq!(addresses(&agent), ["192.0.2.12:6443"]);
+
     agent.process.stop(Signal::SIGINT);
     let _agent = start();
     assert_eq!(lab.client.spread(lab.frontend(), 2), shares([("b2", 2)]));
