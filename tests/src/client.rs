@@ -99,16 +99,18 @@ impl Host {
     }
 
     /// Makes `count` connections one after the other, and counts those of each backend.
+    ///
+    /// All stay open until the last is made. A closing connection may or may not still count
+    /// when the next SYN comes, which would leave the shares of least connections to chance.
     #[track_caller]
     pub fn spread(&self, to: SocketAddr, count: usize) -> BTreeMap<String, usize> {
+        let open = |_| Stream::open(None, to, PATIENCE);
+        let streams: io::Result<Vec<_>> = self.inside(|| (0..count).map(open).collect());
         let mut counts = BTreeMap::new();
-        let mut one = |_| {
-            let stream = Stream::open(None, to, PATIENCE)?;
+        for stream in streams.expect("cannot connect") {
             *counts.entry(stream.backend.clone()).or_default() += 1;
             stream.close();
-            io::Result::Ok(())
-        };
-        self.inside(|| (0..count).try_for_each(&mut one)).expect("cannot connect");
+        }
         counts
     }
 

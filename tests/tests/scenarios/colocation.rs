@@ -19,6 +19,7 @@ fn on_the_local_backends_own_address_and_port(lab: &Lab) {
     let agent = lab.balance(&[local, b1, b2], "");
 
     assert_eq!(lab.client.spread(lab.frontend(), 30), shares([("lb", 10), ("b1", 10), ("b2", 10)]));
+    agent.await_connections(0);
     let streams = [(); 3].map(|()| lab.client.connect(lab.frontend()));
     for stream in &streams {
         stream.assert_echoes(MIB);

@@ -66,7 +66,9 @@ fn closed_entries_and_ports_are_reclaimed(lab: &Lab) {
     let agent =
         lab.start(&format!("{limits}\n{}", lab.config(lab.frontend(), &[backend.address], "")));
     let watch = lab.client.connect(lab.frontend());
-    assert_eq!(lab.client.spread(lab.frontend(), 300), shares([("b1", 300)]));
+    for _ in 0..300 {
+        assert_eq!(lab.client.spread(lab.frontend(), 1), shares([("b1", 1)]));
+    }
     for _ in 0..100 {
         lab.client.connect(lab.frontend()).abort();
     }

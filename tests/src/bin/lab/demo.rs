@@ -65,6 +65,7 @@ fn with_built_in_backends(lab: &Lab) -> Command {
     spread();
 
     step("Holding a connection to each backend, killing b3, and making 90 more requests");
+    agent.await_connections(0);
     let mut held: Vec<_> = (0..3).map(|_| lab.client.connect(lab.frontend())).collect();
     backends[2].kill();
     held.retain(|stream| stream.backend != "b3");
