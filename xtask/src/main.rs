@@ -2,6 +2,7 @@
 
 #[path = "../../lb-userspace/build/ebpf.rs"]
 mod ebpf;
+mod guest;
 mod package;
 mod python;
 mod shell;
@@ -43,6 +44,9 @@ enum Task {
     Test {
         /// Skip the lints, and run only the tests with this in their name
         filter: Option<String>,
+        /// Run on this Debian kernel under QEMU instead: the core tests, or all that match
+        #[arg(long, value_parser = ["6.1", "6.12"])]
+        kernel: Option<String>,
     },
     /// Measure requests per second: direct, through apilb and through a proxy
     Bench {
@@ -81,7 +85,11 @@ fn perform(task: Task) -> Result<()> {
             let flags = flags.into_iter().filter_map(|(flag, set)| set.then_some(flag));
             lab(&tools, ["demo"].into_iter().chain(flags))?;
         }
-        Task::Test { filter } => test(filter.as_deref())?,
+        Task::Test { filter, kernel: None } => test(filter.as_deref())?,
+        Task::Test { filter, kernel: Some(series) } => {
+            tools::install(&[tools::LAB, tools::TESTS].concat())?;
+            guest::test(&series, filter.as_deref())?;
+        }
         Task::Bench { rounds, seconds } => {
             let (rounds, seconds) = (rounds.to_string(), seconds.to_string());
             lab(

@@ -37,7 +37,7 @@ fn search_path() -> Vec<PathBuf> {
     env::split_paths(&users).chain(["/usr/sbin", "/sbin"].map(PathBuf::from)).chain(own).collect()
 }
 
-fn joined_path() -> OsString {
+pub fn joined_path() -> OsString {
     env::join_paths(search_path()).expect("the checkout's path holds a colon")
 }
 

@@ -1,0 +1,87 @@
+//! What the guest boots from: busybox, the modules that reach the host's files, and the scripts.
+
+use std::{
+    ffi::OsStr,
+    fmt::Write as _,
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt as _,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Result;
+
+use super::{console::FINISHED, packages::Packages, selection::Batch};
+use crate::shell::{Run as _, command, joined_path, workspace};
+
+/// The kernel asks for all others itself, once it has the host's files.
+const MODULES: [&str; 4] = ["virtio_pci", "virtio_net", "9pnet_virtio", "9p"];
+
+/// Builds the archive in `scratch`, and returns its path.
+pub fn build(packages: &Packages, batches: &[Batch], scratch: &Path) -> Result<PathBuf> {
+    let (root, archive) = (scratch.join("root"), scratch.join("initramfs"));
+    let busybox = packages.program("busybox")?;
+    fs::create_dir_all(root.join("modules"))?;
+    fs::copy(&busybox, root.join("busybox"))?;
+    for (position, module) in modules(packages)?.iter().enumerate() {
+        let name = module.file_name().unwrap_or_default().display();
+        fs::copy(module, root.join(format!("modules/{position:02}-{name}")))?;
+    }
+    for (name, script) in [
+        ("init", include_str!("init").to_owned()),
+        ("modprobe", modprobe(packages)?),
+        ("tests", tests(batches)?),
+    ] {
+        fs::write(root.join(name), script)?;
+        fs::set_permissions(root.join(name), Permissions::from_mode(0o755))?;
+    }
+    command("sh")
+        .args(["-c", r#"find . | "$0" cpio -o -H newc -F "$1""#])
+        .args([&busybox, &archive])
+        .current_dir(root)
+        .run()?;
+    Ok(archive)
+}
+
+/// The files of [`MODULES`], each after those that it needs.
+fn modules(packages: &Packages) -> Result<Vec<PathBuf>> {
+    let steps = packages
+        .kmod("modprobe")?
+        .args(["--show-depends", "--all", "--set-version", &packages.release, "--dirname"])
+        .arg(&packages.kernel)
+        .args(MODULES)
+        .read()?;
+    let mut files = Vec::new();
+    for file in steps.lines().filter_map(|step| step.trim().strip_prefix("insmod ")) {
+        if !files.contains(&PathBuf::from(file)) {
+            files.push(file.into());
+        }
+    }
+    Ok(files)
+}
+
+fn modprobe(packages: &Packages) -> Result<String> {
+    Ok(format!(
+        "#!/bin/bash\nLD_LIBRARY_PATH={} exec -a modprobe {} --config /dev/null --dirname {} \"$@\"\n",
+        quote(packages.libraries()),
+        quote(packages.program("kmod")?),
+        quote(&packages.kernel),
+    ))
+}
+
+fn tests(batches: &[Batch]) -> Result<String> {
+    let mut script = format!("export PATH={} TMPDIR=/run/tmp\n", quote(joined_path()));
+    writeln!(script, "finish() {{ echo '{FINISHED}'; /run/busybox poweroff -f; }}")?;
+    writeln!(script, "cd {}", quote(workspace().join("tests")))?;
+    for Batch { binary, tests, is_vital } in batches {
+        let names: Vec<_> = tests.iter().map(quote).collect();
+        let on_failure = if *is_vital { "finish" } else { "true" };
+        // One test works while the other waits.
+        let options = "--test-threads 2 --color never --exact";
+        writeln!(script, "{} {options} {} || {on_failure}", quote(binary), names.join(" "))?;
+    }
+    Ok(script + "finish\n")
+}
+
+fn quote(word: impl AsRef<OsStr>) -> String {
+    format!("'{}'", word.as_ref().to_string_lossy().replace('\'', r"'\''"))
+}
