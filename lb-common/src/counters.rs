@@ -36,11 +36,13 @@ counters! {
         Local = 2 "local",
         /// Left by XDP for tc to finish, which counts it again.
         Deferred = 3 "deferred",
+        /// A backend's refusal, turned back into the client's SYN for another try.
+        Retried = 4 "retried",
     }
 }
 
 counters! {
-    /// Why a packet of ours was not forwarded. The first four are refusals.
+    /// Why a packet of ours was not forwarded. Those below 32 are refusals.
     DropReason {
         /// The frontend has no usable backend.
         NoBackend = 16 "no_backend",
@@ -50,6 +52,8 @@ counters! {
         NoPort = 18 "no_port",
         /// The segment belongs to no connection, and the frontend's address is not the host's.
         NoConnection = 19 "no_connection",
+        /// The agent ended the connection, since its backend is silent or hung.
+        BackendLost = 20 "backend_lost",
         /// The client is not in `allow`.
         NotAllowed = 32 "not_allowed",
         /// The packet is shorter than its headers say.
@@ -70,6 +74,8 @@ counters! {
         Contended = 40 "contended",
         /// A kernel helper or map look-up failed.
         Internal = 41 "internal",
+        /// The connection table is being copied to one of another size. The sender will retransmit.
+        Resizing = 42 "resizing",
     }
 }
 

@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::{
     net::{Address, Endpoint, Hop, Mac, Tuple},
     tcp::{Marks, State},
-    time::Instant,
+    time::{Instant, Ticks},
 };
 
 /// Changes whenever a pinned map changes its shape or meaning.
@@ -32,6 +32,9 @@ pub const SCHEDULE_LENGTH: usize = 8191;
 /// Slots that one run of the `apilb_sweep` program looks at.
 pub const SWEEP_BATCH: u32 = 16;
 
+/// Where the agent's argument lies in the frame that it runs a program on.
+pub const COMMAND_OFFSET: usize = 64;
+
 /// The values that apply to all services.
 #[derive(Clone, Copy, Debug, Eq, PartialEq, Pod, Zeroable)]
 #[repr(C)]
@@ -46,6 +49,13 @@ pub struct Settings {
     pub port_count: u32,
     /// Goes up when a route or a neighbour changes, which outdates each [`Connection::client_hop`].
     pub hop_epoch: u32,
+    /// Unless 0: the table is being copied, and takes no packet for [`Settings::FREEZE`] from then.
+    pub frozen_at: Instant,
+}
+
+impl Settings {
+    /// A freeze ends by itself, in case the agent dies while it copies.
+    pub const FREEZE: Ticks = Ticks::seconds(3);
 }
 
 /// What the programs keep between packets, besides connections.
@@ -173,6 +183,10 @@ pub struct Load {
     pub established: u32,
     /// Ever established.
     pub total: u64,
+    /// When it last refused a SYN.
+    pub refused: Instant,
+    /// Zero.
+    pub padding: u32,
 }
 
 /// One slot of the connection table. The arrays are indexed by [`Side`](crate::tcp::Side).
@@ -182,7 +196,9 @@ pub struct Connection {
     /// Changed only by compare-and-swap, or by the CPU that made it busy.
     pub state: State,
     /// The index of its [`Backend`] and [`Load`].
-    pub backend: u32,
+    pub backend: u16,
+    /// Its place in the ring of handshakes.
+    pub handshake: u16,
     /// What each side's segments carry when they reach us. Both are keys of the `INDEX` map.
     pub tuples: [Tuple; 2],
     /// What each side sent last.
@@ -203,14 +219,33 @@ pub struct Handshake {
     pub slot: u32,
     /// Its state when the connection was opened.
     pub state: State,
+    /// The fourth word of its SYN's TCP header: the header's length, the flags and the window.
+    pub word: u32,
+    /// That SYN's options, with which it can be sent again.
+    pub options: [u32; 10],
+    /// That SYN's TTL or hop limit.
+    pub hops: u16,
+    /// How often backends have turned that SYN away before.
+    pub retries: u16,
+}
+
+/// What the agent passes to the `apilb_abort` program, at [`COMMAND_OFFSET`].
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Abort {
+    /// The connection's slot.
+    pub slot: u32,
+    /// Its state, which shows whether the slot still holds that connection.
+    pub state: State,
 }
 
 // A change here needs a new `VERSION`.
 const _: () = {
-    assert!(size_of::<Settings>() == 20);
+    assert!(size_of::<Settings>() == 24);
     assert!(size_of::<Totals>() == 16);
     assert!(size_of::<Pool>() == 9228);
     assert!(size_of::<Backend>() == 72);
-    assert!(size_of::<Load>() == 16);
+    assert!(size_of::<Load>() == 24);
+    assert!(size_of::<Handshake>() == 56);
     assert!(size_of::<Connection>() == 128);
 };

@@ -17,11 +17,13 @@ macro_rules! pod {
 pod!(
     layout::Backend,
     layout::Connection,
+    layout::Handshake,
     layout::Interface,
     layout::Load,
     layout::Pool,
     layout::ScopedAddress,
     layout::Settings,
+    layout::Totals,
     net::Endpoint,
     net::Tuple
 );

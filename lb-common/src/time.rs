@@ -23,8 +23,14 @@ impl Ticks {
     }
 }
 
+impl From<Ticks> for core::time::Duration {
+    fn from(ticks: Ticks) -> Self {
+        Self::from_nanos(u64::from(ticks.0) << TICK_SHIFT)
+    }
+}
+
 /// A reading of the monotonic clock. It wraps after 52 days.
-#[derive(Clone, Copy, Debug, Eq, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(transparent)]
 pub struct Instant(pub u32);
 
@@ -39,6 +45,11 @@ impl Instant {
     pub const fn since(self, earlier: Self) -> Ticks {
         let ticks = self.0.wrapping_sub(earlier.0);
         Ticks(if ticks > u32::MAX - SKEW.0 { 0 } else { ticks })
+    }
+
+    /// Whether this is set, and less than `span` before `now`.
+    pub const fn is_within(self, span: Ticks, now: Self) -> bool {
+        self.0 != 0 && now.since(self).0 < span.0
     }
 
     /// The instant `ticks` before this one.

@@ -25,9 +25,13 @@ pub fn concerns_us(segment: &Segment) -> bool {
 
 /// Opens a connection for a segment that has none. `None` leaves the segment to the host.
 #[inline(always)]
-pub fn admit(packet: &mut impl Packet, segment: &Segment) -> Result<Option<Entry>, DropReason> {
+pub fn admit(
+    packet: &mut impl Packet,
+    segment: &Segment,
+    avoided: u32,
+) -> Result<Option<Entry>, DropReason> {
     let backend = if let Some(frontend) = maps::frontend(&segment.tuple.receiver()) {
-        choose(frontend.get(), segment)?
+        choose(frontend.get(), segment, avoided)?
     } else {
         shadowed(segment)
             .filter(|other| !(other.state.is_over() && other.release()))
@@ -68,7 +72,7 @@ fn check_allowed(frontend: u32, pool: Shared<Pool>, segment: &Segment) -> Result
 
 /// The backend for a segment to `frontend`.
 #[inline(always)]
-fn choose(frontend: u32, segment: &Segment) -> Result<Option<u32>, DropReason> {
+fn choose(frontend: u32, segment: &Segment, avoided: u32) -> Result<Option<u32>, DropReason> {
     let pool = maps::pool(frontend).ok_or(DropReason::Internal)?;
     let opens = segment.control.flags.opens();
     if !opens && field!(pool, Pool.local).get() != 0 {
@@ -79,7 +83,7 @@ fn choose(frontend: u32, segment: &Segment) -> Result<Option<u32>, DropReason> {
     if !opens {
         return Err(DropReason::NoConnection);
     }
-    Ok(Some(select::backend(frontend, &segment.tuple).ok_or(DropReason::NoBackend)?))
+    Ok(Some(select::backend(frontend, &segment.tuple, avoided).ok_or(DropReason::NoBackend)?))
 }
 
 /// Enters a connection from the SYN's sender to the backend with this index.
@@ -102,15 +106,16 @@ fn open(packet: &mut impl Packet, segment: &Segment, index: u32) -> Result<Entry
     }
 
     let now = kernel::now();
-    field!(entry.connection, Connection.backend).set(index);
+    field!(entry.connection, Connection.backend).set(kernel::low_half(index));
     field!(entry.connection, Connection.opened).set(now);
-    field!(entry.connection, Connection.marks)
-        .set([Marks { end: 0, acknowledged: 0, seen: now }; 2]);
+    let first_byte = segment.control.sequence.wrapping_add(1);
+    entry.marks(Side::Client).set(Marks { end: first_byte, acknowledged: 0, seen: now });
+    entry.marks(Side::Backend).set(Marks { end: 0, acknowledged: 0, seen: now });
+    packet.keep_syn(entry.slot, segment);
     let local = if field!(backend, Backend.local).get() == 0 { 0 } else { State::LOCAL };
     let opening = entry.state.with_phase(Phase::SynSent).with(local);
     // Cannot fail: nobody else changes a busy slot.
     entry.transition(opening);
     entry.state = opening;
-    table::note_handshake(entry.slot, opening);
     Ok(entry)
 }

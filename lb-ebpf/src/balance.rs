@@ -2,15 +2,22 @@
 
 use lb_common::{
     counters::DropReason,
-    tcp::{Flags, Side, State},
+    tcp::{Flags, Marks, Phase, Side, State},
+    time::Ticks,
 };
 
 use crate::{
     admit, forward, kernel,
     packet::{self, Packet, Segment, Steps as _, Tc},
     report::{self, Outcome},
+    retry,
+    select::NO_BACKEND,
+    shared::field,
     table::{self, Entry},
 };
+
+/// A second SYN within this time is a copy that the network made, not a retransmission.
+const DUPLICATE_SYN: Ticks = Ticks::milliseconds(150);
 
 /// Handles a frame that came in.
 #[inline(always)]
@@ -26,6 +33,9 @@ pub fn incoming<P: Packet>(packet: &mut P) -> Result<Outcome, DropReason> {
     }
     if let Some(defect) = segment.defect {
         return Err(defect);
+    }
+    if table::is_frozen() {
+        return Err(DropReason::Resizing);
     }
     if P::CAN_DEFER && segment.checksum_is_unfinished(packet) {
         return Ok(Outcome::Deferred);
@@ -48,6 +58,12 @@ pub fn outgoing(packet: &mut Tc) -> Result<Outcome, DropReason> {
         if let Some(defect) = segment.defect {
             return Err(defect);
         }
+        if table::is_frozen() {
+            return Err(DropReason::Resizing);
+        }
+        if let Some(outcome) = retry::if_turned_away(packet, &segment, &entry) {
+            return outcome;
+        }
         forward::translate(packet, &segment, entry, side)?;
         return Ok(Outcome::Local);
     }
@@ -65,14 +81,17 @@ fn balance(
     segment: &Segment,
     known: Option<(Entry, Side)>,
 ) -> Result<Outcome, DropReason> {
+    let unanswered =
+        known.filter(|(entry, side)| *side == Side::Client && is_unanswered(entry, segment));
+    let avoided = unanswered.map_or(NO_BACKEND, |(entry, _)| entry.backend());
     let (entry, side, is_new) = match known {
-        Some((entry, side)) if !make_way(&entry, segment) => {
+        Some((entry, side)) if !make_way(&entry, segment, avoided != NO_BACKEND) => {
             if segment.control.flags.opens() {
                 admit::readmit(segment)?;
             }
             (entry, side, false)
         }
-        _ => match admit::admit(packet, segment)? {
+        _ => match admit::admit(packet, segment, avoided)? {
             Some(entry) => (entry, Side::Client, true),
             None => return Ok(Outcome::Foreign),
         },
@@ -84,15 +103,25 @@ fn balance(
     outcome
 }
 
-/// Frees the entry of a connection that is over, if the segment cannot be one of its stragglers.
+/// Whether the segment is a client's SYN again, after its backend said nothing to the last.
 #[inline(always)]
-fn make_way(entry: &Entry, segment: &Segment) -> bool {
+fn is_unanswered(entry: &Entry, segment: &Segment) -> bool {
+    if entry.state.phase() != Phase::SynSent || !segment.control.flags.opens() {
+        return false;
+    }
+    let first_byte = field!(entry.marks(Side::Client), Marks.end).get();
+    first_byte != segment.control.sequence.wrapping_add(1)
+        || (!entry.state.has(State::CHALLENGED) && entry.idle(kernel::now()) > DUPLICATE_SYN)
+}
+
+/// Frees an entry that the segment should not follow, and says whether the way is clear.
+#[inline(always)]
+fn make_way(entry: &Entry, segment: &Segment, is_unanswered: bool) -> bool {
     let stale = entry.state.is_over()
         && (segment.control.flags.opens() || entry.has_expired(kernel::now()));
-    if stale {
-        entry.release();
-    }
-    stale
+    let released = (stale || is_unanswered) && entry.release();
+    // A SYN-ACK may win the race for an unanswered one, which then stays.
+    released || stale
 }
 
 /// Sends a RST back the way that the segment came.

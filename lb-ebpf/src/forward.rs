@@ -11,6 +11,7 @@ use crate::{
     kernel, maps,
     packet::{self, Packet, Segment},
     report::Outcome,
+    retry,
     shared::field,
     table::{self, Entry},
 };
@@ -39,6 +40,14 @@ pub fn incoming<P: Packet>(
         entry.release();
         return Err(DropReason::TableFull);
     }
+    if entry.state.phase() == Phase::Aborted && !segment.control.flags.any(Flags::RST) {
+        return Err(DropReason::BackendLost);
+    }
+    if side == Side::Client {
+        remember_way_back(packet, &entry)?;
+    } else if let Some(outcome) = retry::if_turned_away(packet, segment, &entry) {
+        return outcome;
+    }
     if entry.state.has(State::LOCAL) {
         // The stack builds a socket buffer anyway, and tc sees segments after they were merged.
         if P::CAN_DEFER {
@@ -49,10 +58,7 @@ pub fn incoming<P: Packet>(
     }
 
     let hop = match side {
-        Side::Client => {
-            remember_way_back(packet, &entry)?;
-            way_to_backend(&entry)?
-        }
+        Side::Client => way_to_backend(&entry)?,
         Side::Backend => way_to_client(&entry),
     };
     if !packet.reaches(&hop) {

@@ -55,3 +55,9 @@ pub fn zeros<const N: usize>() -> [u32; N] {
     unsafe { asm!("{0} = 0", out(reg) zero, options(nomem, nostack, pure)) };
     [bytemuck::cast::<u64, [u32; 2]>(zero)[0]; N]
 }
+
+/// For a number that is known to fit, where a checked conversion would only add a branch.
+#[expect(clippy::cast_possible_truncation, reason = "that is the point")]
+pub const fn low_half(number: u32) -> u16 {
+    number as u16
+}

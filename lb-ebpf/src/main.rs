@@ -16,12 +16,14 @@
 
 mod admit;
 mod balance;
+mod command;
 mod forward;
 mod kernel;
 mod maps;
 mod nat_ports;
 mod packet;
 mod report;
+mod retry;
 mod select;
 mod shared;
 mod table;
@@ -62,6 +64,12 @@ fn apilb_egress(context: TcContext) -> i32 {
 fn apilb_sweep(_: TcContext) -> i32 {
     table::sweep(lb_common::layout::SWEEP_BATCH);
     0
+}
+
+/// Attached to nothing: the agent runs it to end a connection. Returns 1 if it did.
+#[classifier]
+fn apilb_abort(context: TcContext) -> i32 {
+    (command::abort(&context) == Some(true)).into()
 }
 
 #[expect(unsafe_code, reason = "the loader finds the licence by its section")]

@@ -3,7 +3,7 @@
 #![expect(unsafe_code, reason = "map look-ups return raw pointers")]
 
 use aya_ebpf::{
-    bindings::{BPF_ANY, BPF_F_INNER_MAP, bpf_map_type::BPF_MAP_TYPE_ARRAY},
+    bindings::{BPF_ANY, BPF_F_INNER_MAP, BPF_F_MMAPABLE, bpf_map_type::BPF_MAP_TYPE_ARRAY},
     btf_maps::{
         Array, ArrayOfMaps, HashMap, LpmTrie, LruHashMap, PerCpuArray, Queue, lpm_trie::Key,
     },
@@ -53,8 +53,9 @@ static ALLOWED: LpmTrie<ScopedAddress, u8, { 2 * layout::MAX_ALLOWED as usize }>
 static BACKENDS: Array<Backend, { layout::MAX_BACKENDS as usize }> = Array::new();
 
 // Written by the programs.
+/// The agent maps it to scan it. That flag also aligns the slots with cache lines.
 #[btf_map]
-static CONNECTIONS: Array<Connection, SIZED_AT_LOAD> = Array::new();
+static CONNECTIONS: Array<Connection, SIZED_AT_LOAD, { BPF_F_MMAPABLE as usize }> = Array::new();
 /// From either tuple of a connection to twice its slot, plus its `Side`.
 #[btf_map]
 pub static INDEX: HashMap<Tuple, u32, SIZED_AT_LOAD> = HashMap::new();

@@ -28,6 +28,8 @@ pub enum Outcome {
     Forwarded,
     /// It became a RST, and is sent back.
     Refused,
+    /// It became the client's SYN again, and arrives once more.
+    Retried,
 }
 
 /// Counts the outcome, and returns what the hook must do about it.
@@ -36,6 +38,7 @@ pub fn conclude<P: Packet>(packet: &P, outcome: Result<Outcome, DropReason>) -> 
     match outcome {
         Ok(Outcome::Foreign | Outcome::Refused) => {}
         Ok(Outcome::Deferred) => increment(Path::Deferred.into()),
+        Ok(Outcome::Retried) => increment(Path::Retried.into()),
         Ok(Outcome::Local) => increment(Path::Local.into()),
         Ok(Outcome::Forwarded) => increment(P::PATH.into()),
         Err(reason) => {
@@ -63,7 +66,7 @@ extern "C" fn log_shortage(table_is_full: bool) -> bool {
     let Some(totals) = maps::totals() else { return false };
     let (last_logged, now) = (field!(totals, Totals.last_logged), kernel::now());
     let last = last_logged.get();
-    if (last.0 != 0 && now.since(last) < LOG_INTERVAL) || !last_logged.swap_if(last, now) {
+    if last.is_within(LOG_INTERVAL, now) || !last_logged.swap_if(last, now) {
         return false;
     }
     if table_is_full {

@@ -4,6 +4,7 @@ use lb_common::{
     hash,
     layout::{Backend, Candidate, Load, Policy, Pool, ScopedAddress},
     net::{Port, Tuple},
+    time::{Instant, Ticks},
 };
 
 use crate::{
@@ -14,12 +15,55 @@ use crate::{
 /// Least connections compares this many backends, so that a large pool costs no more than a small one.
 const COMPARED: u32 = 8;
 
-const NO_BACKEND: u32 = u32::MAX;
+/// How long a backend that refused a SYN is passed over. By then a probe has usually noticed.
+const SHUNNED: Ticks = Ticks::milliseconds(500);
+
+pub const NO_BACKEND: u32 = u32::MAX;
 
 /// The index of the backend for a client of `frontend`, if it has any.
+///
+/// `avoided`, and one that has just refused a SYN, are taken only for want of another.
 #[inline(always)]
-pub fn backend(frontend: u32, client: &Tuple) -> Option<u32> {
-    Some(select(frontend, client)).filter(|&backend| backend != NO_BACKEND)
+pub fn backend(frontend: u32, client: &Tuple, avoided: u32) -> Option<u32> {
+    let chosen = select(frontend, client);
+    if chosen == NO_BACKEND {
+        return None;
+    }
+    if chosen != avoided && !is_shunned(chosen, kernel::now()) {
+        return Some(chosen);
+    }
+    let other = willing(frontend, kernel::random(), avoided);
+    Some(if other == NO_BACKEND { chosen } else { other })
+}
+
+/// Whether `frontend` has a backend that has not just refused a SYN.
+#[inline(always)]
+pub fn has_willing(frontend: u32) -> bool {
+    willing(frontend, 0, NO_BACKEND) != NO_BACKEND
+}
+
+/// The first such backend, going round the candidates from `start`.
+#[expect(unsafe_code, reason = "a global function")]
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn willing(frontend: u32, start: u32, avoided: u32) -> u32 {
+    let Some(pool) = maps::pool(frontend) else { return NO_BACKEND };
+    let (count, now) = (u32::from(field!(pool, Pool.candidate_count).get()), kernel::now());
+    for step in 0..=u32::from(u8::MAX) {
+        if step >= count {
+            break;
+        }
+        let backend = candidate(pool, (start % count + step) % count).backend.into();
+        if backend != avoided && !is_shunned(backend, now) {
+            return backend;
+        }
+    }
+    NO_BACKEND
+}
+
+#[inline(always)]
+fn is_shunned(backend: u32, now: Instant) -> bool {
+    maps::load(backend).is_some_and(|load| field!(load, Load.refused).get().is_within(SHUNNED, now))
 }
 
 #[expect(unsafe_code, reason = "a global function")]
@@ -82,14 +126,14 @@ fn sticky(pool: Shared<Pool>, client: &Tuple) -> u32 {
 #[inline(always)]
 fn least_loaded(pool: Shared<Pool>, first: u32) -> u32 {
     let count = u32::from(field!(pool, Pool.candidate_count).get());
-    let mut best = candidate(pool, first);
-    let mut best_load = load(best);
+    let (mut best, now) = (candidate(pool, first), kernel::now());
+    let mut best_load = load(best, now);
     for step in 1..COMPARED {
         if step >= count {
             break;
         }
         let other = candidate(pool, (first + step) % count);
-        let other_load = load(other);
+        let other_load = load(other, now);
         if other_load * u64::from(best.weight) < best_load * u64::from(other.weight) {
             (best, best_load) = (other, other_load);
         }
@@ -99,8 +143,11 @@ fn least_loaded(pool: Shared<Pool>, first: u32) -> u32 {
 
 /// Handshakes count, or a burst of SYNs would all see the same least-loaded backend.
 #[inline(always)]
-fn load(candidate: Candidate) -> u64 {
+fn load(candidate: Candidate, now: Instant) -> u64 {
     let Some(load) = maps::load(candidate.backend.into()) else { return 0 };
+    if field!(load, Load.refused).get().is_within(SHUNNED, now) {
+        return u32::MAX.into();
+    }
     // Two CPUs' steps can be counted out of order, which shows for a moment as -1.
     let sum = field!(load, Load.opening).get().wrapping_add(field!(load, Load.established).get());
     sum.cast_signed().max(0).cast_unsigned().into()

@@ -98,22 +98,33 @@ extern "C" fn dequeue() -> u32 {
     NO_SLOT
 }
 
+/// Whether the agent is copying the table, so that nothing may change it.
+#[inline(always)]
+pub fn is_frozen() -> bool {
+    maps::settings().is_some_and(|settings| {
+        let since = field!(settings, Settings.frozen_at).get();
+        since.0 != 0 && since.is_within(Settings::FREEZE, kernel::now())
+    })
+}
+
 /// Gives a new connection a place among the handshakes, and ends the one that had it unless that
 /// completed. So a flood of SYNs can displace nothing but other handshakes.
 #[inline(always)]
-pub fn note_handshake(slot: u32, state: State) {
-    let Some(totals) = maps::totals() else { return };
-    let position = field!(totals, Totals.next_handshake).add(1) % MAX_HANDSHAKES;
-    let Some(place) = maps::handshake(position) else { return };
-    let previous = place.get();
-    place.set(Handshake { slot, state });
-    if let Some(entry) = Entry::at(previous.slot)
+pub fn take_handshake(entry: &Entry) -> Option<Shared<Handshake>> {
+    let position = field!(maps::totals()?, Totals.next_handshake).add(1) % MAX_HANDSHAKES;
+    let place = maps::handshake(position)?;
+    let (slot, state) = (field!(place, Handshake.slot), field!(place, Handshake.state));
+    if let Some(previous) = Entry::at(slot.get())
+        && state.get().is_opening()
         && previous.state.is_opening()
-        && entry.state.is_opening()
-        && entry.state.same_connection(previous.state)
+        && previous.state.same_connection(state.get())
     {
-        entry.release();
+        previous.release();
     }
+    slot.set(entry.slot);
+    state.set(entry.state.with_phase(Phase::SynSent));
+    field!(entry.connection, Connection.handshake).set(kernel::low_half(position));
+    Some(place)
 }
 
 /// Moves a hand over the next `count` slots, and frees those that have timed out.
@@ -137,11 +148,11 @@ pub fn sweep(count: u32) {
 #[inline(never)]
 extern "C" fn inspect(slot: u32, now: u32) -> bool {
     let Some(entry) = Entry::at(slot) else { return false };
-    if entry.state.is_occupied() {
-        return entry.has_expired(Instant(now)) && entry.release();
+    if entry.state.is_occupied() && entry.has_expired(Instant(now)) {
+        return entry.release();
     }
-    // This is how the slots of a new, zeroed table enter the queue.
-    let unused = entry.state.phase() == Phase::Free
+    // This is how the slots of a new table enter the queue.
+    let unused = (entry.state.phase() == Phase::Free || entry.state.is_over())
         && !entry.state.has(State::QUEUED)
         && entry.word().swap_if(entry.state, entry.state.with(State::QUEUED));
     if unused {
@@ -175,7 +186,14 @@ impl Entry {
 
     #[inline(always)]
     pub fn backend(&self) -> u32 {
-        field!(self.connection, Connection.backend).get()
+        field!(self.connection, Connection.backend).get().into()
+    }
+
+    /// Its place in the ring of handshakes, unless it has lost that.
+    #[inline(always)]
+    pub fn handshake(&self) -> Option<Shared<Handshake>> {
+        let place = maps::handshake(field!(self.connection, Connection.handshake).get().into())?;
+        (field!(place, Handshake.slot).get() == self.slot).then_some(place)
     }
 
     /// The time since the last segment from either side.

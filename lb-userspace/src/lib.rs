@@ -13,6 +13,7 @@ mod https;
 mod input;
 mod juju;
 mod plan;
+mod reset;
 mod sources;
 mod state_dir;
 mod status;

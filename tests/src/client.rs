@@ -79,6 +79,16 @@ impl Stream {
         assert_eq!(self.socket.read_to_end(&mut Vec::new()).expect("the backend did not close"), 0);
     }
 
+    /// Waits, without sending anything, until it is reset.
+    #[track_caller]
+    pub fn await_reset(&self) {
+        let outcome = (&self.socket).read_to_end(&mut Vec::new());
+        assert!(
+            outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::ConnectionReset),
+            "{outcome:?}"
+        );
+    }
+
     /// Ends it with a RST.
     pub fn abort(self) {
         SockRef::from(&self.socket).set_linger(Some(Duration::ZERO)).expect("cannot set SO_LINGER");
@@ -112,6 +122,27 @@ impl Host {
             stream.close();
         }
         counts
+    }
+
+    /// Connects until a connection reaches the backend with this name.
+    #[track_caller]
+    pub fn connect_to(&self, frontend: SocketAddr, backend: &str) -> Stream {
+        let mut others = Vec::new();
+        for _ in 0..100 {
+            match self.connect(frontend) {
+                stream if stream.backend == backend => return stream,
+                stream => others.push(stream),
+            }
+        }
+        panic!("no connection reached {backend}")
+    }
+
+    /// One of the kernel's counters, by its name in `nstat`, such as `TcpExtTCPSynRetrans`.
+    #[track_caller]
+    pub fn statistic(&self, name: &str) -> u64 {
+        let report = self.run(&format!("nstat --ignore --noupdate --zeros {name}"));
+        let mut words = report.split_whitespace().skip_while(|word| *word != name);
+        words.nth(1).and_then(|count| count.parse().ok()).expect("the kernel has no such counter")
     }
 
     /// Asserts that a connection is answered with a RST.

@@ -83,6 +83,21 @@ impl Lab {
         self.switch.plug(&self.balancer, "eth0", Subnet::Near, BALANCER);
     }
 
+    /// Has the switch lose all frames to and from the host's `eth0`, which keeps its carrier.
+    pub fn silence(&self, host: &Host) {
+        self.at_switch(host, "nomaster");
+    }
+
+    /// Undoes [`silence`](Self::silence) for a host on the balancer's link.
+    pub fn end_silence(&self, host: &Host) {
+        self.at_switch(host, "master Near");
+    }
+
+    /// Changes the switch port of the host's `eth0`, as `ip link set` does.
+    pub fn at_switch(&self, host: &Host, change: &str) {
+        self.switch.host.run(&format!("ip link set {}-eth0 {change}", host.name));
+    }
+
     /// Gives the balancer `eth1`, on the far subnet.
     pub fn add_second_interface(&self) {
         self.switch.plug(&self.balancer, "eth1", Subnet::Far, BALANCER);

@@ -82,7 +82,34 @@ pub struct Control {
     pub flags: Flags,
 }
 
+/// What a backend's segment says about a SYN.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Answer {
+    /// Its SYN-ACK.
+    Acceptance,
+    /// Its RST: nothing listens.
+    Refusal,
+    /// The backend has another connection with this tuple, perhaps in `TIME_WAIT`.
+    Challenge,
+    /// A RST for something else.
+    Stray,
+}
+
 impl Control {
+    /// What this says about the SYN whose sequence number is one before `first_byte`.
+    #[inline]
+    pub const fn answer_to(&self, first_byte: u32) -> Answer {
+        // It may acknowledge data on the SYN too.
+        let fits =
+            self.flags.any(Flags::ACK) && self.acknowledged.wrapping_sub(first_byte) < 1 << 16;
+        match (self.flags.any(Flags::RST), fits) {
+            (true, true) => Answer::Refusal,
+            (true, false) => Answer::Stray,
+            (false, true) if self.flags.any(Flags::SYN) => Answer::Acceptance,
+            (false, _) => Answer::Challenge,
+        }
+    }
+
     /// The sequence number after this segment.
     pub fn end(&self) -> u32 {
         let flag = u32::from(self.flags.any(Flags::SYN | Flags::FIN));
@@ -149,11 +176,11 @@ impl Track {
                 self.converse(side, segment);
             }
             // Stragglers pass, but do not keep the entry.
-            Phase::Reset | Phase::Closed => return true,
+            Phase::Reset | Phase::Closed | Phase::Aborted => return true,
             Phase::SynSent | Phase::SynReceived => match side {
-                Side::Backend => self.answer(segment),
+                Side::Backend if self.answer(segment) => {}
                 Side::Client if self.greet(segment) => {}
-                Side::Client => return false,
+                _ => return false,
             },
             Phase::Free | Phase::Busy => return false,
         }
@@ -189,18 +216,24 @@ impl Track {
 
     /// The backend's part of the handshake.
     #[inline]
-    fn answer(&mut self, segment: &Control) {
-        if segment.flags.any(Flags::RST) {
+    fn answer(&mut self, segment: &Control) -> bool {
+        let answer = segment.answer_to(self.peer.end);
+        let answered = self.state.phase() == Phase::SynReceived;
+        if answer == Answer::Refusal || (answer == Answer::Stray && answered) {
             self.state = self.state.with_phase(Phase::Free);
-        } else if segment.flags.any(Flags::SYN) {
+        } else if answer == Answer::Stray {
+            return false;
+        } else if answer == Answer::Challenge {
+            self.state = self.state.with(State::CHALLENGED);
+        } else {
             // With SYN cookies a repeated SYN can draw a new ISN, and the client may take either.
             let end = segment.sequence.wrapping_add(1);
-            self.peer.acknowledged =
-                if self.state.phase() == Phase::SynSent { end } else { self.own.end };
+            self.peer.acknowledged = if answered { self.own.end } else { end };
             self.own.end = end;
             self.own.acknowledged = segment.acknowledged;
             self.state = self.state.with_phase(Phase::SynReceived);
         }
+        true
     }
 
     /// Everything after the handshake.

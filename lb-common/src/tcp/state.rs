@@ -22,6 +22,8 @@ pub enum Phase {
     Reset = 5,
     /// Both FINs were acknowledged.
     Closed = 6,
+    /// The agent ended it. Whoever still sends is answered with a RST.
+    Aborted = 7,
 }
 
 /// A [`Phase`] in bits 0 to 2, flags up to bit 15, and above them a count of the slot's uses.
@@ -43,6 +45,8 @@ impl State {
     pub const QUEUED: u32 = 1 << 7;
     /// The last segment was a new SYN from the client, which may have forgotten this connection.
     pub const REOPENING: u32 = 1 << 8;
+    /// The backend answered the SYN with neither a SYN-ACK nor a RST, as from `TIME_WAIT`.
+    pub const CHALLENGED: u32 = 1 << 9;
     const GENERATION_SHIFT: u32 = 16;
 
     /// The flag for a FIN from `side`.
@@ -60,6 +64,7 @@ impl State {
             4 => Phase::Established,
             5 => Phase::Reset,
             6 => Phase::Closed,
+            7 => Phase::Aborted,
             _ => Phase::Busy,
         }
     }

@@ -151,3 +151,19 @@ fn freeing_keeps_only_the_place_in_the_queue() {
     assert_eq!(used.freed(), State(State::QUEUED));
     assert!(!used.same_connection(used.freed()));
 }
+
+#[test]
+fn answers_to_another_syn_are_not_taken_for_ours() {
+    let mut tcp = Observer::opening();
+    assert!(!tcp.see(Backend, RST | ACK, 0, 0x7000_0000, 0));
+    tcp.see(Backend, SYN | ACK, 500, 0x7000_0000, 0);
+    assert_eq!(tcp.state.phase(), Phase::SynSent);
+}
+
+#[test]
+fn traffic_does_not_revive_an_aborted_connection() {
+    let mut tcp = Observer::established();
+    tcp.state = tcp.state.with_phase(Phase::Aborted);
+    tcp.see(Backend, ACK, 501, 101, 1);
+    assert!(tcp.state.is_over());
+}

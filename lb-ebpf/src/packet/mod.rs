@@ -1,5 +1,6 @@
 //! One view of a frame for both hooks, and the header work that is written against it.
 
+mod compose;
 mod offsets;
 mod parse;
 mod rewrite;
@@ -9,10 +10,12 @@ mod tc;
 mod window;
 mod xdp;
 
+pub use compose::turn_into_syn;
 use lb_common::{
     checksum::Sum,
     counters::{DropReason, Path},
     net::{Hop, Tuple},
+    tcp::State,
 };
 pub use parse::{Segment, arrival};
 pub use rewrite::spend_hop;
@@ -20,6 +23,8 @@ pub use steps::Steps;
 pub use tc::Tc;
 use window::Window;
 pub use xdp::Xdp;
+
+use crate::retry::Rebuilt;
 
 /// A frame at a hook.
 pub trait Packet: Steps {
@@ -67,8 +72,18 @@ pub trait Packet: Steps {
     /// Accounts for a change of the frame that no checksum field within it balances.
     fn update_frame_sum(&mut self, _change: Sum) {}
 
-    /// Cuts the frame to `length` bytes, which are about to be written anew.
-    fn truncate(&mut self, length: usize) -> Result<(), DropReason>;
+    /// How often backends have turned this SYN away.
+    fn retries(&self) -> u16 {
+        0
+    }
+
+    /// Runs [`retry::rebuild`](crate::retry::rebuild), at a hook that can.
+    fn retry(&mut self, _slot: u32, _state: State, _refused: bool) -> Rebuilt {
+        Rebuilt::Declined
+    }
+
+    /// Makes the frame `length` bytes long, which are about to be written anew.
+    fn resize(&mut self, length: usize) -> Result<(), DropReason>;
 
     /// Has the frame leave for a `hop` that this hook [`reaches`](Self::reaches).
     fn send(&mut self, hop: &Hop) -> Result<(), DropReason>;

@@ -78,4 +78,5 @@ pub mod tcp {
     pub const DATA_OFFSET: usize = offset_of!(TcpHdr, _bitfield_1);
     pub const FLAGS: usize = DATA_OFFSET + 1;
     pub const CHECKSUM: usize = offset_of!(TcpHdr, check);
+    pub const MAX_OPTION_WORDS: usize = 10;
 }

@@ -168,6 +168,12 @@ impl Segment {
         Ok(())
     }
 
+    /// The length of the TCP header with its options.
+    #[inline(always)]
+    pub(super) fn header_length(&self) -> usize {
+        (self.end - self.tcp - self.control.payload) as usize
+    }
+
     /// Whether IPv4 options or IPv6 extension headers come before the TCP header.
     #[inline(always)]
     pub fn has_ip_options(&self) -> bool {

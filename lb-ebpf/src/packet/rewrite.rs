@@ -9,14 +9,10 @@ use lb_common::{
 use super::{
     Packet, Segment, Window,
     offsets::{ethernet, ipv4, ipv6, tcp},
-    parse::length,
 };
 
-/// The TTL of the packets that we make, as in Linux.
-const HOP_LIMIT: u8 = 64;
-
 #[inline(always)]
-fn header<const N: usize>(
+pub(super) fn header<const N: usize>(
     packet: &impl Packet,
     offset: usize,
 ) -> Result<Window<'_, N>, DropReason> {
@@ -82,62 +78,4 @@ pub(super) fn address_frame(packet: &impl Packet, hop: &Hop) -> Result<(), DropR
     frame.set_mac(ethernet::DESTINATION, hop.neighbour);
     frame.set_mac(ethernet::SOURCE, hop.own);
     Ok(())
-}
-
-/// Replaces the IP packet with the RST that a closed port would send.
-///
-/// The segment must have no [IP options](Segment::has_ip_options): the TCP header has to stay where
-/// it is, since the kernel may have noted the place of its checksum.
-#[inline(always)]
-pub fn turn_into_reset(packet: &mut impl Packet, segment: &Segment) -> Result<(), DropReason> {
-    let (tuple, reset) = (segment.tuple.reversed(), segment.control.reset());
-    let offset = segment.tcp as usize;
-    packet.truncate(offset + tcp::LEN)?;
-
-    if tuple.source.is_ipv4() {
-        let total_length = length(ipv4::LEN + tcp::LEN).to_be_bytes();
-        let fragment = ipv4::DONT_FRAGMENT.to_ne_bytes();
-        let words = [
-            u32::from_ne_bytes([0x45, 0, total_length[2], total_length[3]]),
-            u32::from_ne_bytes([0, 0, fragment[0], fragment[1]]),
-            u32::from_ne_bytes([HOP_LIMIT, tcp::PROTOCOL, 0, 0]),
-            tuple.source.0[3],
-            tuple.destination.0[3],
-        ];
-        let ip = header::<{ ipv4::LEN }>(packet, ethernet::LEN)?;
-        ip.set(ipv4::CHECKSUM, fill(ip, words).checksum());
-    } else {
-        let ip = header::<{ ipv6::LEN }>(packet, ethernet::LEN)?;
-        ip.set(ipv6::VERSION, u32::from_ne_bytes([0x60, 0, 0, 0]));
-        ip.set(
-            ipv6::PAYLOAD_LENGTH,
-            u32::from_ne_bytes([0, length(tcp::LEN).to_be_bytes()[3], tcp::PROTOCOL, HOP_LIMIT]),
-        );
-        ip.set_ipv6(ipv6::SOURCE, &tuple.source);
-        ip.set_ipv6(ipv6::DESTINATION, &tuple.destination);
-    }
-
-    let words = [
-        tuple.ports(),
-        reset.sequence.to_be(),
-        reset.acknowledged.to_be(),
-        u32::from_ne_bytes([0x50, reset.flags.0, 0, 0]),
-        0,
-    ];
-    let sum = fill(header::<{ tcp::LEN }>(packet, offset)?, words);
-    // Built as an update of the empty checksum, which tc does right with and without offload.
-    packet.update_checksum(
-        offset + tcp::CHECKSUM,
-        Sum::pseudo_header(&tuple, length(tcp::LEN)),
-        sum,
-    )
-}
-
-/// Writes a header of five words and returns its sum.
-#[inline(always)]
-fn fill(header: Window<'_, 20>, words: [u32; 5]) -> Sum {
-    words.into_iter().enumerate().fold(Sum::ZERO, |sum, (index, word)| {
-        header.set(4 * index, word);
-        sum.word(word)
-    })
 }

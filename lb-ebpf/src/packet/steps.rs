@@ -6,12 +6,14 @@ use aya_ebpf::{
     bindings::{__sk_buff, xdp_md},
     programs::{TcContext, XdpContext},
 };
-use lb_common::net::Tuple;
+use lb_common::{net::Tuple, tcp::State};
 
-use super::{Segment, Tc, Xdp, rewrite};
+use super::{Segment, Tc, Xdp, compose, rewrite};
 use crate::{
     kernel::{checked, checked_mut},
     nat_ports,
+    retry::{self, Rebuilt},
+    table::{self, Entry},
 };
 
 /// Steps that the verifier should walk only once, and whose stack is free again afterwards.
@@ -23,10 +25,13 @@ pub trait Steps {
     /// Runs [`nat_ports::claim`].
     fn claim_port(&mut self, slot: u32, backend: u32) -> bool;
 
+    /// Gives a busy slot its place among the handshakes, and runs [`compose::keep_syn`].
+    fn keep_syn(&mut self, slot: u32, segment: &Segment) -> bool;
+
     /// Runs [`rewrite::translate`].
     fn translate(&mut self, segment: &Segment, to: &Tuple) -> bool;
 
-    /// Runs [`rewrite::turn_into_reset`].
+    /// Runs [`compose::turn_into_reset`].
     fn turn_into_reset(&mut self, segment: &Segment) -> bool;
 }
 
@@ -39,11 +44,14 @@ macro_rules! steps {
             steps!(@step $hook, $context, $raw, $packet, claim_port(packet, slot: u32, backend: u32) {
                 nat_ports::claim(packet, slot, backend).then_some(())
             });
+            steps!(@step $hook, $context, $raw, $packet, keep_syn(packet, slot: u32, segment: &Segment) {
+                compose::keep_syn(packet, checked(segment)?, table::take_handshake(&Entry::at(slot)?)?)
+            });
             steps!(@step $hook, $context, $raw, $packet, translate(packet, segment: &Segment, to: &Tuple) {
                 rewrite::translate(packet, checked(segment)?, checked(to)?).ok()
             });
             steps!(@step $hook, $context, $raw, $packet, turn_into_reset(packet, segment: &Segment) {
-                rewrite::turn_into_reset(packet, checked(segment)?).ok()
+                compose::turn_into_reset(packet, checked(segment)?).ok()
             });
         }
     };
@@ -66,3 +74,14 @@ macro_rules! steps {
 
 steps!("xdp", Xdp, XdpContext, xdp_md);
 steps!("tc", Tc, TcContext, __sk_buff);
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn tc_retry(
+    context: *mut __sk_buff,
+    slot: u32,
+    state: u32,
+    refused: bool,
+) -> Rebuilt {
+    retry::rebuild(&mut Tc::new(&TcContext::new(context)), slot, State(state), refused)
+}

@@ -3,7 +3,9 @@
 #![expect(unsafe_code, reason = "the context is a raw pointer, and helpers are unsafe")]
 
 use aya_ebpf::{
-    bindings::{__sk_buff, BPF_F_PSEUDO_HDR, TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC},
+    bindings::{
+        __sk_buff, BPF_F_INGRESS, BPF_F_PSEUDO_HDR, TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC,
+    },
     helpers::{
         bpf_csum_update, bpf_l4_csum_replace, bpf_redirect, bpf_redirect_neigh,
         bpf_skb_change_tail, bpf_skb_pull_data,
@@ -14,14 +16,21 @@ use lb_common::{
     checksum::Sum,
     counters::{DropReason, Path},
     net::{Hop, Mac, Tuple},
+    tcp::State,
 };
 
-use super::{Packet, Window, parse::length, rewrite::address_frame, sockets, window::context};
+use super::{
+    Packet, Window, parse::length, rewrite::address_frame, sockets, steps, window::context,
+};
+use crate::{kernel, retry::Rebuilt};
 
 /// `skb->pkt_type` of a frame that is addressed to this host.
 const PACKET_HOST: usize = 0;
 /// The part of a VLAN tag that names the VLAN.
 const VLAN_ID: usize = 0x0fff;
+
+/// Added to the count of retries in `skb->tc_index`, which outlasts a redirect and steers nothing.
+const RETRIED: usize = 0xa1b0;
 
 /// The frame of a running tc program.
 pub struct Tc {
@@ -40,6 +49,16 @@ impl Tc {
     #[inline(always)]
     pub fn is_from_host(&self) -> bool {
         context!(self.context, __sk_buff.ingress_ifindex) == 0
+    }
+
+    /// Has the frame come in from `hop`, as a SYN that was turned away so many times.
+    #[inline(always)]
+    pub fn receive_again(&mut self, hop: &Hop, retries: u16) -> Result<(), DropReason> {
+        address_frame(self, hop)?;
+        context!(self.context, __sk_buff.tc_index = RETRIED + usize::from(retries));
+        // SAFETY: the helper takes only numbers. With this flag it cannot fail.
+        unsafe { bpf_redirect(hop.interface, BPF_F_INGRESS.into()) };
+        Ok(())
     }
 }
 
@@ -126,7 +145,22 @@ impl Packet for Tc {
     }
 
     #[inline(always)]
-    fn truncate(&mut self, new_length: usize) -> Result<(), DropReason> {
+    fn retries(&self) -> u16 {
+        let count = context!(self.context, __sk_buff.tc_index) ^ RETRIED;
+        if count < 16 { kernel::low_half(length(count)) } else { 0 }
+    }
+
+    #[inline(always)]
+    fn retry(&mut self, slot: u32, state: State, refused: bool) -> Rebuilt {
+        let rebuilt = steps::tc_retry(self.context, slot, state.0, refused);
+        if rebuilt == Rebuilt::Sent {
+            self.action = TC_ACT_REDIRECT;
+        }
+        rebuilt
+    }
+
+    #[inline(always)]
+    fn resize(&mut self, new_length: usize) -> Result<(), DropReason> {
         // SAFETY: the context is the running program's, and `&mut self` ends every window.
         let resize = |to: usize| unsafe { bpf_skb_change_tail(self.context, length(to), 0) };
         // Only a real change of length makes the kernel forget the NIC's sum of the old frame.
@@ -134,6 +168,7 @@ impl Packet for Tc {
             resize(new_length + 1);
         }
         let status = resize(new_length);
+        self.expose(new_length);
         if status == 0 { Ok(()) } else { Err(DropReason::Internal) }
     }
 

@@ -97,7 +97,7 @@ impl Packet for Xdp {
     }
 
     #[inline(always)]
-    fn truncate(&mut self, new_length: usize) -> Result<(), DropReason> {
+    fn resize(&mut self, new_length: usize) -> Result<(), DropReason> {
         let change = length(new_length).wrapping_sub(length(self.len())).cast_signed();
         // SAFETY: the context is the running program's, and `&mut self` ends every window.
         let status = unsafe { bpf_xdp_adjust_tail(self.context, change) };

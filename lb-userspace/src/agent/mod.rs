@@ -1,10 +1,11 @@
 //! The running agent. One task owns the state, and everything else sends it events.
 
+mod losses;
 mod report;
 mod state;
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeSet, HashMap},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -35,6 +36,8 @@ use crate::{
 const FIRST_PROBES: Duration = Duration::from_millis(500);
 /// How long changes of the host's network are gathered, since they come in bursts.
 const TOPOLOGY_DELAY: Duration = Duration::from_millis(20);
+/// How often a backend that leaves its probe unanswered is judged again.
+const VIGIL: Duration = Duration::from_millis(50);
 /// How often the table is swept, the hooks are checked, and a failed update is tried again.
 const HOUSEKEEPING: Duration = Duration::from_secs(1);
 
@@ -73,6 +76,8 @@ pub async fn run(
         plan: Plan::default(),
         failure: None,
         logged: BTreeSet::new(),
+        checks: HashMap::new(),
+        lookout: losses::Lookout::default(),
     };
     let calls = match start(&mut agent, &mut reports).await {
         Ok(calls) => calls,
@@ -158,6 +163,8 @@ async fn serve(
 ) -> Stop {
     let mut housekeeping = tokio::time::interval(HOUSEKEEPING);
     housekeeping.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut vigil = tokio::time::interval(VIGIL);
+    vigil.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut reread_at = None;
     loop {
         tokio::select! {
@@ -174,7 +181,9 @@ async fn serve(
                 while let Ok(report) = reports.try_recv() {
                     agent.monitor.record(report);
                 }
+                // First, or clients that are reset would come back to the same backend.
                 agent.catch_up(false).await;
+                agent.reset_lost();
             }
             () = agent.discovery.next() => {
                 agent.resolve();
@@ -197,6 +206,7 @@ async fn serve(
                 reread_at = None;
                 agent.catch_up(true).await;
             }
+            _ = vigil.tick(), if agent.monitor.has_failures() => agent.reset_lost(),
             _ = housekeeping.tick() => agent.keep_house().await,
         }
     }

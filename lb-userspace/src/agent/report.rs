@@ -17,14 +17,22 @@ use crate::{
 impl Agent {
     /// Everything that is not as the operator asked.
     pub fn warnings(&self) -> Vec<String> {
-        let (wanted, capacity) = (self.desired.settings.max_connections, self.datapath.capacity());
-        let too_small = (wanted > capacity).then(|| {
-            format!("max-connections stays at {capacity}, the size of the running table; `apilb detach` and a new start give it {wanted}")
+        let blind = self.resolved.iter().map(|owned| owned.service).filter(|service| {
+            !service.health.accept_denial
+                && service
+                    .addresses()
+                    .any(|backend| self.monitor.health(backend, service).readiness_unknown)
+        });
+        let blind = blind.map(|service| {
+            format!(
+                "service `{}`: probes are denied, which shows that a backend is alive but not whether it is ready; give `health` a client certificate",
+                service.name
+            )
         });
         let of_services = self.resolved.iter().flat_map(|owned| owned.service.warnings());
         let others =
             self.failure.iter().chain(&self.desired.warnings).chain(&self.plan.warnings).cloned();
-        others.chain(self.discovery.warnings()).chain(of_services).chain(too_small).collect()
+        others.chain(self.discovery.warnings()).chain(of_services).chain(blind).collect()
     }
 
     pub fn status(&self) -> Result<Status> {

@@ -1,16 +1,18 @@
 //! The agent's state, and the steps that bring the kernel in line with it.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeSet, HashMap, hash_map::Entry},
     mem,
     net::{IpAddr, SocketAddr},
     path::PathBuf,
+    time::Instant,
 };
 
 use anyhow::{Context as _, Result, ensure};
 
+use super::losses::Lookout;
 use crate::{
-    config::{Config, Name, Service, Settings},
+    config::{Config, HealthCheck, Name, ProbeKind, Service, Settings},
     datapath::{Datapath, Effort},
     discovery::Discovery,
     health::{Monitor, Target},
@@ -76,6 +78,9 @@ pub struct Agent {
     pub failure: Option<String>,
     /// The warnings that have been logged and still hold.
     pub logged: BTreeSet<String>,
+    /// The main check of each service, removed ones that still have connections included.
+    pub checks: HashMap<u64, HealthCheck>,
+    pub lookout: Lookout,
 }
 
 impl Agent {
@@ -178,8 +183,14 @@ impl Agent {
     pub fn resolve(&mut self) {
         self.resolved =
             self.desired.supplied.sources.with_backends(|service| self.discovery.backends(service));
-        let mut targets = HashMap::new();
+        self.aim_probes();
+    }
+
+    fn aim_probes(&mut self) {
+        let (mut targets, held) = (HashMap::new(), self.datapath.held());
+        self.checks.retain(|&service, _| held.iter().any(|key| key.service == service));
         for owned in self.resolved.iter() {
+            self.checks.insert(owned.id(), owned.service.health.clone());
             for address in owned.service.addresses() {
                 let state = self.datapath.last_health(BackendKey { service: owned.id(), address });
                 targets.extend(
@@ -188,6 +199,20 @@ impl Agent {
                         .checks()
                         .map(|check| (Target { backend: address, check: check.clone() }, state)),
                 );
+            }
+        }
+        // A removed backend can still die under its connections.
+        for key in held {
+            // What an earlier agent checked for a service that is gone is not known.
+            let handshake = || HealthCheck { kind: ProbeKind::Tcp, ..HealthCheck::default() };
+            let check = self.checks.entry(key.service).or_insert_with(handshake).clone();
+            if let Entry::Vacant(unlisted) = targets.entry(Target { backend: key.address, check })
+                && self
+                    .datapath
+                    .load_of(key)
+                    .is_ok_and(|load| load.established > 0 || load.opening > 0)
+            {
+                unlisted.insert(self.datapath.last_health(key));
             }
         }
         self.monitor.watch(targets);
@@ -205,6 +230,12 @@ impl Agent {
     pub async fn read_host(&mut self) -> Result<()> {
         let before = mem::replace(&mut self.host, self.netlink.snapshot().await?);
         let attached = self.datapath.attached();
+        self.lookout.carriers.retain(|index, _| self.host.links.contains_key(index));
+        for (&index, link) in &self.host.links {
+            if link.is_running && !before.links.get(&index).is_some_and(|link| link.is_running) {
+                self.lookout.carriers.insert(index, Instant::now());
+            }
+        }
         if before
             .gateway_routes
             .symmetric_difference(&self.host.gateway_routes)
@@ -250,6 +281,7 @@ impl Agent {
             sources,
             host: &self.host,
             health: &health,
+            recovered: &|backend, service| self.monitor.recovered(backend, service),
             held: &held,
             attached,
             drained: &self.desired.supplied.drained,
@@ -286,8 +318,13 @@ impl Agent {
         if let Err(error) = self.datapath.tidy() {
             log::error!("{error:#}");
         }
+        if self.plan.backends.values().any(|backend| !backend.listed) {
+            self.aim_probes();
+        }
         if self.datapath.check_for_damage() || self.failure.is_some() {
             self.catch_up(true).await;
+        } else if self.plan.is_ramping {
+            self.catch_up(false).await;
         }
     }
 

@@ -1,9 +1,7 @@
 //! A service's `health` block.
 
 use std::{
-    fmt,
     path::{Path, PathBuf},
-    str::FromStr,
     time::Duration,
 };
 
@@ -11,7 +9,7 @@ use anyhow::{Result, ensure};
 use hyper::http::uri::PathAndQuery;
 use serde::{Deserialize, Serialize};
 
-use super::values::{Bounded, Period, Port, as_text, keywords};
+use super::values::{Bounded, Limit, Period, Port, keywords};
 
 keywords! {
     /// What a probe does.
@@ -36,7 +34,7 @@ pub struct HealthCheck {
     pub timeout: Period,
     pub rise: Bounded<1, 100>,
     pub fall: Bounded<1, 100>,
-    pub reset_after: Option<ResetAfter>,
+    pub reset_after: Option<Limit>,
     pub ca: Option<PathBuf>,
     pub cert: Option<PathBuf>,
     pub key: Option<PathBuf>,
@@ -54,7 +52,7 @@ impl Default for HealthCheck {
             path: "/readyz".to_owned(),
             port: None,
             interval: Period(Duration::from_millis(250)),
-            timeout: Period(Duration::from_secs(1)),
+            timeout: Period(Duration::from_millis(300)),
             rise: Bounded(2),
             fall: Bounded(2),
             reset_after: None,
@@ -69,6 +67,20 @@ impl Default for HealthCheck {
 }
 
 impl HealthCheck {
+    /// How long a probe may go unanswered before the backend ceases to be up.
+    pub fn patience(&self) -> Duration {
+        self.timeout.0 * self.fall.0
+    }
+
+    /// How long the backend may be silent before its connections are reset, unless never.
+    pub fn silence_limit(&self) -> Option<Duration> {
+        match self.reset_after {
+            None => Some(Duration::from_millis(750)),
+            Some(Limit::Never) => None,
+            Some(Limit::After(period)) => Some(period.0),
+        }
+    }
+
     /// Whether probes say who they are, so that a 401 or 403 means that something is wrong.
     pub fn has_credentials(&self) -> bool {
         self.cert.is_some() || self.token_file.is_some() || self.kubeconfig.is_some()
@@ -106,34 +118,6 @@ impl HealthCheck {
         ];
         for path in paths.into_iter().flatten() {
             *path = directory.join(&path);
-        }
-    }
-}
-
-/// How long a backend may be silent before its connections are reset.
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
-pub enum ResetAfter {
-    Never,
-    Silence(Period),
-}
-as_text!(ResetAfter);
-
-impl FromStr for ResetAfter {
-    type Err = String;
-    fn from_str(text: &str) -> Result<Self, String> {
-        if text.eq_ignore_ascii_case("never") {
-            Ok(Self::Never)
-        } else {
-            text.parse().map(Self::Silence)
-        }
-    }
-}
-
-impl fmt::Display for ResetAfter {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Never => formatter.write_str("never"),
-            Self::Silence(period) => period.fmt(formatter),
         }
     }
 }

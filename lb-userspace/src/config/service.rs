@@ -1,16 +1,14 @@
 //! One service, as a config file, the control socket and the state directory all spell it.
 
-use std::{collections::HashSet, fmt, net::SocketAddr, path::Path};
+use std::{collections::HashSet, fmt, net::SocketAddr, path::Path, time::Duration};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use lb_common::layout::MAX_CANDIDATES;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::{
-    BackendAddress, EndpointSlices, Frontend, HealthCheck, Prefix,
-    health::ResetAfter,
-    no_effect,
-    values::{Bounded, Name, keywords, list},
+    BackendAddress, EndpointSlices, Frontend, HealthCheck, Prefix, no_effect,
+    values::{Bounded, Limit, Name, keywords, list},
 };
 
 const MAX_EXTRA_CHECKS: usize = 7;
@@ -45,6 +43,8 @@ pub struct Service {
     pub algorithm: Algorithm,
     #[serde(default)]
     pub sticky: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slow_start: Option<Limit>,
     /// `None` admits everyone, and an empty list nobody.
     #[serde(default, deserialize_with = "list", skip_serializing_if = "Option::is_none")]
     pub allow: Option<Vec<Prefix>>,
@@ -68,6 +68,7 @@ impl Service {
             backends: backends.into_iter().map(Backend::from).collect(),
             algorithm: Algorithm::default(),
             sticky: false,
+            slow_start: None,
             allow: None,
             nat_source: NatSource::default(),
             health: HealthCheck::default(),
@@ -127,6 +128,16 @@ impl Service {
         }
     }
 
+    /// How long a backend that is up again takes to reach its full weight.
+    pub fn ramp(&self) -> Option<Duration> {
+        match self.slow_start {
+            _ if self.sticky || self.algorithm != Algorithm::LeastConnections => None,
+            None => Some(Duration::from_secs(10)),
+            Some(Limit::Never) => None,
+            Some(Limit::After(period)) => Some(period.0),
+        }
+    }
+
     /// All that a backend must pass.
     pub fn checks(&self) -> impl Iterator<Item = &HealthCheck> {
         std::iter::once(&self.health).chain(&self.extra_health)
@@ -155,11 +166,8 @@ impl Service {
 
     /// What is valid here, but will not do what its author expects.
     pub fn warnings(&self) -> Vec<String> {
-        let mut warnings: Vec<_> = no_effect([
-            ("nat-source: frontend", self.nat_source == NatSource::Frontend),
-            ("reset-after", matches!(self.health.reset_after, Some(ResetAfter::Silence(_)))),
-        ])
-        .collect();
+        let mut warnings: Vec<_> =
+            no_effect([("nat-source: frontend", self.nat_source == NatSource::Frontend)]).collect();
         if self.allow.as_ref().is_some_and(Vec::is_empty) {
             warnings.push("`allow` is empty, so it admits nobody".to_owned());
         }

@@ -51,7 +51,7 @@ fn reads_every_key() {
 #[test]
 fn names_each_key_that_has_no_effect() {
     let warnings = parse(FULL).unwrap().all_warnings().join("\n");
-    for key in ["local-clients", "peers", "peer-key-file", "metrics", "reset-after"] {
+    for key in ["local-clients", "peers", "peer-key-file", "metrics"] {
         assert!(warnings.contains(&format!("`{key}` has no effect")), "{warnings}");
     }
 }

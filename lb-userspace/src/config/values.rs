@@ -196,3 +196,31 @@ impl Display for Period {
         humantime::format_duration(self.0).fmt(formatter)
     }
 }
+
+/// A [`Period`], or `never`.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub enum Limit {
+    Never,
+    After(Period),
+}
+as_text!(Limit);
+
+impl FromStr for Limit {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.eq_ignore_ascii_case("never") {
+            Ok(Self::Never)
+        } else {
+            text.parse().map(Self::After)
+        }
+    }
+}
+
+impl Display for Limit {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Never => formatter.write_str("never"),
+            Self::After(period) => period.fmt(formatter),
+        }
+    }
+}

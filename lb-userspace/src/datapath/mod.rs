@@ -2,12 +2,15 @@
 
 mod backends;
 mod frontends;
+mod grace;
 mod hook;
 mod links;
 mod pins;
 mod privilege;
 mod programs;
+mod resize;
 mod sys;
+mod table;
 
 use std::{collections::BTreeSet, path::Path};
 
@@ -15,12 +18,17 @@ use anyhow::{Context as _, Result};
 use aya::maps::{Array, HashMap, MapData, PerCpuArray};
 use backends::Backends;
 use frontends::Frontends;
-use lb_common::layout::{self, Load, MAX_HANDSHAKES};
+use lb_common::{
+    layout::{self, Abort, Connection, Load, MAX_HANDSHAKES, Totals},
+    time::Instant,
+};
 use links::Links;
 pub use links::{Attachment, Effort};
 use pins::Pins;
 pub use privilege::check as check_privilege;
 use programs::Programs;
+use table::Table;
+pub use table::now;
 
 use crate::{
     config::Settings,
@@ -32,6 +40,8 @@ use crate::{
 /// The most slots that one call of [`Datapath::tidy`] sweeps, which takes a few milliseconds.
 const SLOTS_PER_SWEEP: u32 = 1 << 17;
 
+type SettingsMap = Array<MapData, layout::Settings>;
+
 /// A datapath. It goes on forwarding when this is dropped.
 pub struct Datapath {
     pins: Pins,
@@ -39,7 +49,7 @@ pub struct Datapath {
     links: Links,
     frontends: Frontends,
     backends: Backends,
-    settings: Array<MapData, layout::Settings>,
+    settings: SettingsMap,
     interfaces: HashMap<MapData, u32, layout::Interface>,
     counters: PerCpuArray<MapData, u64>,
 }
@@ -52,7 +62,8 @@ impl Datapath {
     }
 
     fn load(pins: Pins) -> Result<Self> {
-        let mut programs = Programs::load(&pins)?;
+        Programs::settle_pins(&pins)?;
+        let mut programs = Programs::load(&pins, None)?;
         let mut this = Self {
             links: Links::adopt(&pins)?,
             frontends: Frontends::adopt(&mut programs)?,
@@ -64,7 +75,9 @@ impl Datapath {
             pins,
         };
         let slots = this.pins.slots();
-        this.change_settings(|settings| settings.slots = slots)?;
+        this.change_settings(|settings| {
+            (settings.slots, settings.frozen_at) = (slots, Instant(0));
+        })?;
         // The sweep is what queues the slots of a new table.
         this.programs.sweep(slots)?;
         Ok(this)
@@ -86,6 +99,13 @@ impl Datapath {
         let left_out =
             self.links.attach(&self.pins, &mut self.programs, &plan.interfaces, effort)?;
         self.write_interfaces(plan).context("cannot update the interface table")?;
+        // A table that is too full to shrink keeps its size, under the lower limit.
+        if effort == Effort::AllOrNothing
+            && settings.max_connections != self.capacity()
+            && settings.max_connections >= self.established()?
+        {
+            self.resize(settings.max_connections).context("cannot resize the connection table")?;
+        }
         let (max_connections, ports) =
             (settings.max_connections.min(self.capacity()), settings.nat_ports);
         self.change_settings(|settings| {
@@ -160,6 +180,32 @@ impl Datapath {
 
     pub fn load_of(&self, key: BackendKey) -> Result<Load> {
         self.backends.load(key)
+    }
+
+    /// The index by which connections refer to a backend.
+    pub fn index_of(&self, key: BackendKey) -> Option<u16> {
+        self.backends.index(key)
+    }
+
+    /// All established connections.
+    pub fn established(&self) -> Result<u32> {
+        let totals: Array<_, Totals> = self.programs.map("TOTALS")?.try_into()?;
+        // Two CPUs' steps can be counted out of order, which shows for a moment as -1.
+        Ok(totals.get(&0, 0)?.established.cast_signed().max(0).cast_unsigned())
+    }
+
+    pub fn table(&self) -> Result<Table> {
+        self.programs.table()
+    }
+
+    /// Ends the connection that was found in `slot`, and says whether it was still established.
+    pub fn abort(&mut self, slot: u32, connection: &Connection) -> Result<bool> {
+        self.programs.abort(Abort { slot, state: connection.state })
+    }
+
+    /// Hops that were learnt under another value are in doubt.
+    pub fn hop_epoch(&self) -> Result<u32> {
+        Ok(self.settings.get(&0, 0)?.hop_epoch)
     }
 
     /// A counter's sum over all CPUs.

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context as _, Result, anyhow};
-use aya::maps::{Array, Map, MapData};
+use aya::maps::{Array, Map, MapData, MapError};
 use bytemuck::{Pod, Zeroable};
 use lb_common::layout;
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
@@ -33,6 +33,10 @@ struct Owner {
 
 type OwnerBytes = [u8; size_of::<Owner>()];
 
+fn open_owner(path: &Path) -> Result<Array<MapData, OwnerBytes>, MapError> {
+    Map::from_map_data(MapData::from_pin(path)?)?.try_into()
+}
+
 /// A pin directory that belongs to our state directory.
 #[derive(Clone)]
 pub struct Pins {
@@ -50,10 +54,7 @@ impl Pins {
         if !path.try_exists().with_context(context)? {
             return Ok(None);
         }
-        let read = || {
-            Array::<_, OwnerBytes>::try_from(Map::from_map_data(MapData::from_pin(&path)?)?)?
-                .get(&0, 0)
-        };
+        let read = || open_owner(&path)?.get(&0, 0);
         let owner: Owner = bytemuck::cast(read().with_context(context)?);
         let theirs = Path::new(OsStr::from_bytes(
             owner.state_dir.split(|&byte| byte == 0).next().unwrap_or_default(),
@@ -134,6 +135,15 @@ impl Pins {
 
     pub fn slots(&self) -> u32 {
         self.slots
+    }
+
+    /// Records another length of the connection table.
+    pub fn set_slots(&mut self, slots: u32) -> Result<()> {
+        let mut map = open_owner(&self.path(OWNER))?;
+        let owner = Owner { slots, ..bytemuck::cast(map.get(&0, 0)?) };
+        map.set(0, bytemuck::cast::<_, OwnerBytes>(owner), 0)?;
+        self.slots = slots;
+        Ok(())
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

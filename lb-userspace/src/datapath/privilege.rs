@@ -8,8 +8,12 @@ use crate::help;
 
 const SYS_ADMIN: u32 = 21;
 /// Each capability's name and bit, and whether `CAP_SYS_ADMIN` includes it.
-const NEEDED: [(&str, u32, bool); 3] =
-    [("CAP_BPF", 39, true), ("CAP_PERFMON", 38, true), ("CAP_NET_ADMIN", 12, false)];
+const NEEDED: [(&str, u32, bool); 4] = [
+    ("CAP_BPF", 39, true),
+    ("CAP_PERFMON", 38, true),
+    ("CAP_NET_ADMIN", 12, false),
+    ("CAP_NET_RAW", 13, false),
+];
 
 /// Fails if this process cannot load and attach programs.
 pub fn check() -> Result<()> {

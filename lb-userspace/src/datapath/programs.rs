@@ -3,32 +3,32 @@
 use anyhow::{Context as _, Result};
 use aya::{
     Ebpf, EbpfLoader,
-    maps::{Map, MapError},
+    maps::{Map, MapData, MapError},
     programs::{ProgramError, SchedClassifier, TestRun as _, TestRunOptions, Xdp},
 };
 use aya_log::EbpfLogger;
-use lb_common::layout::SWEEP_BATCH;
+use lb_common::layout::{Abort, COMMAND_OFFSET, SWEEP_BATCH};
 
-use super::pins::Pins;
+use super::{pins::Pins, table::Table};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/lb-ebpf.o"));
 
-/// Every map that carries something from one agent to the next.
-const PINNED: [&str; 16] = [
+/// The pinned maps that a table of another size has anew. The first tells its size, and is renamed last.
+const OF_TABLE: [&str; 5] = ["CONNECTIONS", "HANDSHAKES", "INDEX", "REUSABLE", "SETTINGS"];
+/// Starts the pins of those maps until they take the place of the old ones.
+const NEXT: &str = "next_";
+
+/// Every other map that carries something from one agent to the next.
+const PINNED: &[&str] = &[
     "AFFINITIES",
     "ALLOWED",
     "BACKENDS",
-    "CONNECTIONS",
     "COUNTERS",
     "FRONTENDS",
-    "HANDSHAKES",
-    "INDEX",
     "INTERFACES",
     "LOADS",
     "POOLS",
     "PORT_CURSORS",
-    "REUSABLE",
-    "SETTINGS",
     "TOTALS",
     "TURNS",
 ];
@@ -37,6 +37,7 @@ const XDP: &str = "apilb_xdp";
 pub const INGRESS: &str = "apilb_ingress";
 pub const EGRESS: &str = "apilb_egress";
 const SWEEP: &str = "apilb_sweep";
+const ABORT: &str = "apilb_abort";
 
 pub struct Programs {
     object: Ebpf,
@@ -45,15 +46,20 @@ pub struct Programs {
 
 impl Programs {
     /// Loads the programs. Each map is taken from its pin, or else created and pinned.
-    pub fn load(pins: &Pins) -> Result<Self> {
+    ///
+    /// With `next_slots`, they get a new and empty table of that length.
+    pub fn load(pins: &Pins, next_slots: Option<u32>) -> Result<Self> {
         let mut loader = EbpfLoader::new();
         // The programs use no kernel type, so they need no relocation.
         loader.btf(None);
-        let slots = pins.slots();
+        let (slots, prefix) = next_slots.map_or((pins.slots(), ""), |slots| (slots, NEXT));
         loader
             .map_max_entries("CONNECTIONS", slots)
             .map_max_entries("REUSABLE", slots)
             .map_max_entries("INDEX", 2 * slots);
+        for name in OF_TABLE {
+            loader.map_pin_path(name, pins.path(&format!("{prefix}{name}")));
+        }
         for name in PINNED {
             loader.map_pin_path(name, pins.path(name));
         }
@@ -62,10 +68,41 @@ impl Programs {
         let mut this = Self { object, logger };
         let refused = |name| format!("the kernel refuses the program {name}");
         this.xdp()?.load().with_context(|| refused(XDP))?;
-        for name in [INGRESS, EGRESS, SWEEP] {
+        for name in [INGRESS, EGRESS, SWEEP, ABORT] {
             this.classifier(name)?.load().with_context(|| refused(name))?;
         }
         Ok(this)
+    }
+
+    /// Ends a change of the table's size: finishes it if the pins' record has the new size, and else undoes it.
+    pub fn settle_pins(pins: &Pins) -> Result<()> {
+        let next = |name: &str| format!("{NEXT}{name}");
+        let size = MapData::from_pin(pins.path(&next(OF_TABLE[0]))).and_then(|map| map.info());
+        let stands = size.is_ok_and(|info| info.max_entries() == pins.slots());
+        for name in OF_TABLE.into_iter().rev().filter(|name| pins.path(&next(name)).exists()) {
+            if stands {
+                std::fs::rename(pins.path(&next(name)), pins.path(name))
+                    .context("cannot rename a pin")?;
+            } else {
+                pins.unpin(&next(name))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn map(&self, name: &str) -> Result<&Map> {
+        self.object.map(name).with_context(|| format!("the eBPF object has no map {name}"))
+    }
+
+    pub fn map_mut(&mut self, name: &str) -> Result<&mut Map> {
+        self.object.map_mut(name).with_context(|| format!("the eBPF object has no map {name}"))
+    }
+
+    pub fn table(&self) -> Result<Table> {
+        let Map::Array(connections) = self.map("CONNECTIONS")? else {
+            anyhow::bail!("the connection table has an unexpected shape")
+        };
+        Table::map(connections)
     }
 
     pub fn take_map<T: TryFrom<Map, Error = MapError>>(&mut self, name: &str) -> Result<T> {
@@ -100,18 +137,24 @@ impl Programs {
 
     /// Has the kernel look for timeouts in the next `slots` slots, by the same code as on a SYN.
     pub fn sweep(&mut self, slots: u32) -> Result<()> {
-        let program = self.classifier(SWEEP)?;
+        let outcome = self.run(SWEEP, &[], slots.div_ceil(SWEEP_BATCH));
+        outcome.map(drop).context("cannot sweep the connection table")
+    }
+
+    /// Ends a connection, and says whether it was still established.
+    pub fn abort(&mut self, connection: Abort) -> Result<bool> {
+        let outcome = self.run(ABORT, bytemuck::bytes_of(&connection), 1);
+        Ok(outcome.context("cannot end a connection")? == 1)
+    }
+
+    fn run(&mut self, name: &str, argument: &[u8], repeat: u32) -> Result<u32> {
+        let (program, frame) = (self.classifier(name)?, [&[0; COMMAND_OFFSET], argument].concat());
         loop {
-            // The kernel wants a frame, which the program ignores.
-            let run = TestRunOptions {
-                data_in: Some(&[0; 64]),
-                repeat: slots.div_ceil(SWEEP_BATCH),
-                ..TestRunOptions::new()
-            };
+            let run = TestRunOptions { data_in: Some(&frame), repeat, ..TestRunOptions::new() };
             match program.test_run(run) {
                 Err(ProgramError::SyscallError(error))
                     if error.io_error.kind() == std::io::ErrorKind::Interrupted => {}
-                result => return result.map(drop).context("cannot sweep the connection table"),
+                result => return Ok(result?.return_value),
             }
         }
     }

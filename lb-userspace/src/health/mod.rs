@@ -1,12 +1,20 @@
 //! Keeps one probe running for each backend and check, and knows what they found.
 
+mod attempt;
+pub mod loss;
 mod probe;
+mod pulse;
 mod verdict;
 
-use std::{collections::HashMap, net::SocketAddr};
+use std::{
+    collections::HashMap,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
 
 use probe::Probe;
-use tokio::{sync::mpsc, time::MissedTickBehavior};
+use pulse::{Pulse, SharedPulse};
+use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 pub use verdict::{Health, State};
 
@@ -24,6 +32,9 @@ pub struct Report(Target, Health);
 
 struct Running {
     health: Health,
+    /// When it last came back up.
+    recovered: Option<Instant>,
+    pulse: SharedPulse,
     _task: Option<AbortOnDropHandle<()>>,
 }
 
@@ -45,13 +56,23 @@ impl Monitor {
         self.running.retain(|target, _| targets.contains_key(target));
         for (target, state) in targets {
             self.running.entry(target).or_insert_with_key(|target| {
+                let pulse = SharedPulse::new();
                 if target.check.kind == ProbeKind::None {
-                    return Running { health: Health::new(State::Up, "not checked"), _task: None };
+                    let health = Health::new(State::Up, "not checked");
+                    return Running { health, recovered: None, pulse, _task: None };
                 }
-                let task = tokio::spawn(follow(target.clone(), state, self.reports.clone()));
+                let probe = Probe {
+                    target: target.clone(),
+                    judge: verdict::Judge::new(state, target.check.rise.0, target.check.fall.0),
+                    pulse: pulse.clone(),
+                    reports: self.reports.clone(),
+                };
+                let task = Some(AbortOnDropHandle::new(tokio::spawn(probe.run())));
                 Running {
                     health: Health::new(state, "not probed yet"),
-                    _task: Some(AbortOnDropHandle::new(task)),
+                    recovered: None,
+                    pulse,
+                    _task: task,
                 }
             });
         }
@@ -62,38 +83,54 @@ impl Monitor {
         if running.health.state != health.state {
             let level = if health.state == State::Up { log::Level::Info } else { log::Level::Warn };
             log::log!(level, "backend {} is {}: {}", target.backend, health.state, health.reason);
+            let is_back = health.state == State::Up && running.health.state != State::Unknown;
+            running.recovered = is_back.then(Instant::now);
         }
         running.health = health;
     }
 
     /// The worst of what the service's checks found.
     pub fn health(&self, backend: SocketAddr, service: &Service) -> Health {
-        let found = service.checks().map(|check| {
-            Some(&self.running.get(&Target { backend, check: check.clone() })?.health)
-        });
+        let found = service.checks().map(|check| Some(&self.find(backend, check)?.health));
         let worst = found
             .collect::<Option<Vec<_>>>()
             .and_then(|all| all.into_iter().rev().max_by_key(|health| health.state.severity()));
         worst.cloned().unwrap_or_else(|| Health::new(State::Unknown, "not probed yet"))
     }
 
+    /// How long ago the backend came back up, unless it has always been.
+    pub fn recovered(&self, backend: SocketAddr, service: &Service) -> Option<Duration> {
+        let of = |check| self.find(backend, check)?.recovered;
+        service.checks().filter_map(of).max().map(|instant| instant.elapsed())
+    }
+
+    /// What one check found, and the signs of life behind that.
+    pub fn pulse(&self, backend: SocketAddr, check: &HealthCheck) -> Option<(State, Pulse)> {
+        let running = self.find(backend, check).filter(|_| check.kind != ProbeKind::None)?;
+        Some((running.health.state, *running.pulse.lock()))
+    }
+
+    /// The backends that leave a probe unanswered.
+    pub fn unresponsive(&self) -> impl Iterator<Item = SocketAddr> {
+        let is_waiting = |running: &Running| {
+            let pulse = running.pulse.lock();
+            pulse.muteness.is_some() || pulse.handshakes > 1
+        };
+        let failed = self.running.iter().filter(|(_, running)| running.health.state.has_failed());
+        failed.filter(move |(_, running)| is_waiting(running)).map(|(target, _)| target.backend)
+    }
+
+    /// Whether any backend is hung or down.
+    pub fn has_failures(&self) -> bool {
+        self.running.values().any(|running| running.health.state.has_failed())
+    }
+
+    fn find(&self, backend: SocketAddr, check: &HealthCheck) -> Option<&Running> {
+        self.running.get(&Target { backend, check: check.clone() })
+    }
+
     /// Whether no backend's state is unknown.
     pub fn is_settled(&self) -> bool {
         self.running.values().all(|running| running.health.state != State::Unknown)
-    }
-}
-
-async fn follow(target: Target, initial: State, reports: mpsc::UnboundedSender<Report>) {
-    let mut judge = verdict::Judge::new(initial, target.check.rise.0, target.check.fall.0);
-    let mut probe = Probe::new(&target);
-    let mut ticks = tokio::time::interval(target.check.interval.0);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    loop {
-        ticks.tick().await;
-        if let Some(health) = judge.observe(probe.run().await)
-            && reports.send(Report(target.clone(), health)).is_err()
-        {
-            return;
-        }
     }
 }

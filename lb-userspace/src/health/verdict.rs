@@ -25,6 +25,11 @@ impl State {
         if self == Self::Up { 0 } else { self as u8 + 1 }
     }
 
+    /// Whether it gives no answer that a client could use.
+    pub fn has_failed(self) -> bool {
+        matches!(self, Self::Hung | Self::Down)
+    }
+
     /// The inverse of `as u8`.
     pub fn from_stored(number: u8) -> Self {
         let known = [Self::Up, Self::Unready, Self::Hung, Self::Down];
@@ -78,6 +83,15 @@ impl Judge {
         if self.contrary < needed {
             return None;
         }
+        self.force(seen)
+    }
+
+    pub fn state(&self) -> State {
+        self.current.state
+    }
+
+    /// Like [`observe`](Self::observe), for a finding that needs no second opinion.
+    pub fn force(&mut self, seen: Health) -> Option<Health> {
         self.contrary = 0;
         (seen != self.current).then(|| {
             self.current = seen.clone();

@@ -20,6 +20,8 @@ pub struct Link {
     /// `None` unless it carries Ethernet frames.
     pub mac: Option<[u8; 6]>,
     pub is_veth: bool,
+    /// Whether it is up and has a carrier.
+    pub is_running: bool,
     /// Its addresses of global scope.
     pub addresses: Vec<IpNet>,
 }

@@ -26,7 +26,7 @@ use tokio_util::task::AbortOnDropHandle;
 pub struct Connection {
     requests: SendRequest<Empty<Bytes>>,
     headers: HeaderMap,
-    _driver: AbortOnDropHandle<hyper::Result<()>>,
+    driver: AbortOnDropHandle<hyper::Result<()>>,
 }
 
 impl Connection {
@@ -58,7 +58,12 @@ impl Connection {
         headers: HeaderMap,
     ) -> Result<Self> {
         let (requests, driver) = http1::handshake(TokioIo::new(stream)).await?;
-        Ok(Self { requests, headers, _driver: AbortOnDropHandle::new(tokio::spawn(driver)) })
+        Ok(Self { requests, headers, driver: AbortOnDropHandle::new(tokio::spawn(driver)) })
+    }
+
+    /// Waits until the server closes the connection, which is of no use afterwards.
+    pub async fn closed(&mut self) {
+        let _ = (&mut self.driver).await;
     }
 
     /// Returns the status, and the body unless it breaks off or exceeds `limit`, which ends the connection.

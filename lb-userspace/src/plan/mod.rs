@@ -8,6 +8,7 @@ mod tests;
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::{IpAddr, SocketAddr},
+    time::Duration,
 };
 
 pub use interfaces::{Interface, check_names};
@@ -24,6 +25,9 @@ use crate::{
     sources::{Owned, Sources},
 };
 
+/// A backend that is up again gains its weight in this many steps.
+const RAMP_STEPS: u16 = 10;
+
 /// Everything that a plan depends on.
 pub struct Inputs<'a> {
     pub settings: &'a Settings,
@@ -31,6 +35,8 @@ pub struct Inputs<'a> {
     pub sources: &'a Sources,
     pub host: &'a Host,
     pub health: &'a dyn Fn(SocketAddr, &Service) -> State,
+    /// How long ago a backend came back up.
+    pub recovered: &'a dyn Fn(SocketAddr, &Service) -> Option<Duration>,
     /// The backends that the datapath holds now. Removed ones may still have connections.
     pub held: &'a BTreeSet<BackendKey>,
     /// The interfaces that the datapath is on now.
@@ -46,6 +52,8 @@ pub struct Plan {
     pub backends: BTreeMap<BackendKey, Backend>,
     /// What keeps the host from doing as it is told.
     pub warnings: BTreeSet<String>,
+    /// Whether a slow start is under way, so that time alone outdates the plan.
+    pub is_ramping: bool,
 }
 
 /// One address and port that clients connect to.
@@ -61,7 +69,7 @@ pub struct Frontend {
 }
 
 /// A backend is counted apart for each service that lists it.
-#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct BackendKey {
     pub service: u64,
     pub address: SocketAddr,
@@ -122,9 +130,13 @@ pub fn plan(inputs: &Inputs) -> Plan {
 impl Plan {
     fn add_service(&mut self, inputs: &Inputs, owned: Owned) {
         let (id, service) = (owned.id(), owned.service);
+        let step = |address| ramp_step(service.ramp()?, (inputs.recovered)(address, service)?);
+        let is_ramping = service.addresses().any(|address| step(address).is_some());
+        self.is_ramping |= is_ramping;
         let mut usable = Vec::new();
         for (address, weight) in service.weighted() {
-            let weight = u16::try_from(weight).unwrap_or(u16::MAX);
+            let scale = if is_ramping { step(address).unwrap_or(RAMP_STEPS) } else { 1 };
+            let weight = u16::try_from(weight).unwrap_or(u16::MAX).saturating_mul(scale);
             let reach = self.reach(inputs.host, address.ip()).unwrap_or_else(|why| {
                 self.warnings.insert(format!("backend {address} gets no connections: {why}"));
                 Reach::Unreachable
@@ -207,6 +219,11 @@ impl Plan {
             source,
         })
     }
+}
+
+/// From 1 up, until the ramp is over.
+fn ramp_step(ramp: Duration, recovered: Duration) -> Option<u16> {
+    (1..RAMP_STEPS).find(|&step| recovered < ramp * u32::from(step) / u32::from(RAMP_STEPS - 1))
 }
 
 fn exact_frontends(service: &Service) -> impl Iterator<Item = SocketAddr> {

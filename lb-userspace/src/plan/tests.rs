@@ -16,6 +16,8 @@ struct Case {
     service: serde_json::Value,
     host: Host,
     health: [State; 3],
+    /// That of the first backend.
+    recovered: Option<Duration>,
     held: BTreeSet<BackendKey>,
     attached: BTreeSet<u32>,
 }
@@ -35,7 +37,13 @@ impl Case {
             let addresses = vec![net.parse().unwrap()];
             host.links.insert(
                 index,
-                Link { name: name.into(), mac: Some([2; 6]), is_veth: index == 3, addresses },
+                Link {
+                    name: name.into(),
+                    mac: Some([2; 6]),
+                    is_veth: index == 3,
+                    addresses,
+                    ..Link::default()
+                },
             );
         }
         host.routes.insert(address(FRONTEND).ip(), Some(Route::Local));
@@ -50,6 +58,7 @@ impl Case {
             service,
             host,
             health: [Up; 3],
+            recovered: None,
             held: [].into(),
             attached: [].into(),
         }
@@ -72,6 +81,7 @@ impl Case {
             sources: &sources,
             host,
             health: &health,
+            recovered: &|backend, _| self.recovered.filter(|_| backend == address(BACKENDS[0])),
             held,
             attached,
             drained: &[].into(),
@@ -98,6 +108,20 @@ fn health_decides_the_candidates() {
     assert_eq!(with([Unknown, Unready, Hung]), BACKENDS);
     assert_eq!(with([Down, Unready, Down]), BACKENDS[1..2]);
     assert!(with([Down; 3]).is_empty());
+}
+
+#[test]
+fn a_returning_backend_gains_its_weight_in_steps() {
+    let weights = |algorithm: &str, seconds| {
+        let mut case = Case { recovered: Some(Duration::from_secs(seconds)), ..Case::new() };
+        case.service["algorithm"] = algorithm.into();
+        let frontend = case.plan().frontends.into_values().next().unwrap();
+        frontend.candidates.into_iter().map(|(_, weight)| weight).collect::<Vec<_>>()
+    };
+    assert_eq!(weights("least-connections", 0), [1, 10, 10]);
+    assert_eq!(weights("least-connections", 5), [5, 10, 10]);
+    assert_eq!(weights("least-connections", 10), [1, 1, 1]);
+    assert_eq!(weights("maglev", 0), [1, 1, 1]);
 }
 
 #[test]

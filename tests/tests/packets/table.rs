@@ -19,6 +19,7 @@ at_both_hooks!(
     blind_segments_end_nothing,
     entries_time_out_by_their_state,
     a_syn_on_a_forgotten_connection_is_judged_anew,
+    a_challenge_becomes_the_clients_syn_again,
 );
 
 fn only_the_right_ack_establishes(wire: Wire, family: Family) {
@@ -133,6 +134,22 @@ fn a_syn_on_a_forgotten_connection_is_judged_anew(wire: Wire, family: Family) {
         .expect_success();
     rig.assert_drops(&again(40_001).bytes(), "not_allowed");
     rig.assert_alive(&flows[1]);
+}
+
+fn a_challenge_becomes_the_clients_syn_again(wire: Wire, family: Family) {
+    let rig = Rig::new(wire, family, "");
+    for words in 0..=10 {
+        let syn = Frame {
+            options: (1..=4 * words).collect(),
+            hops: 17,
+            ..rig.syn(40_000 + u16::from(words))
+        };
+        let first = rig.forward(&syn);
+        let challenge =
+            Frame { acknowledged: 77, payload: vec![7; words.into()], ..first.answer(ACK) };
+        assert_eq!(rig.forward(&challenge), syn);
+        assert_ne!(rig.connect(&syn).received.from, first.from, "the port is the same");
+    }
 }
 
 #[test]

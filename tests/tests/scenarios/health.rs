@@ -81,6 +81,7 @@ fn a_denial_means_alive_only_without_credentials() {
     let backends = lab.add_backends::<1>();
     backends[0].answer_probes_with(401);
     let agent = lab.balance(&backends, "");
+    agent.await_log("probes are denied");
 
     lab.sandbox.write("token", "secret\n");
     let config = lab.config(
@@ -92,6 +93,7 @@ fn a_denial_means_alive_only_without_credentials() {
     agent.await_state(backends[0].address, "unready");
     agent.reload(&config.replace("file: token", "file: gone")).expect_error("gone: No such file");
     assert!(!agent.process.log().contains("secret"));
+    assert_eq!(agent.process.log().matches("probes are denied").count(), 1);
 }
 
 #[test]
@@ -102,4 +104,32 @@ fn a_ca_is_enforced() {
         lab.start(&lab.config(lab.frontend(), &[backend.address], "health: {ca: pki/admin.crt}"));
     agent.await_state(backend.address, "hung");
     agent.await_log("TLS failed: invalid peer certificate");
+}
+
+#[test]
+fn a_closed_probe_connection_brings_the_next_probe_forward() {
+    let lab = any_lab();
+    let mut backends = lab.add_backends::<1>();
+    let agent = lab.balance(&backends, "health: {interval: 1h, fall: 1, timeout: 5s}");
+    backends[0].kill();
+    agent.await_state(backends[0].address, "down");
+}
+
+#[test]
+fn a_returning_backend_starts_slowly_and_is_then_refilled() {
+    let lab = any_lab();
+    let backends = lab.add_backends::<2>();
+    let agent = lab.balance(&backends, "slow-start: 1h");
+    backends[0].answer_probes_with(500);
+    agent.await_state(backends[0].address, "unready");
+    let _held = [(); 20].map(|()| lab.client.connect(lab.frontend()));
+    backends[0].answer_probes_with(200);
+    agent.await_all_up();
+    assert_eq!(lab.client.spread(lab.frontend(), 13), shares([("b1", 3), ("b2", 10)]));
+
+    let addresses = backends.each_ref().map(|backend| backend.address);
+    agent.reload(&lab.config(lab.frontend(), &addresses, "slow-start: 3s")).expect_success();
+    testbed::wait_until("it has its full weight", || {
+        lab.client.spread(lab.frontend(), 20) == shares([("b1", 20)])
+    });
 }

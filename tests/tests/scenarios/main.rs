@@ -29,6 +29,9 @@ mod juju;
 mod kubernetes;
 mod lifecycle;
 mod repair;
+mod resets;
+mod resizing;
+mod retry;
 mod sources;
 mod tracking;
 

@@ -1,0 +1,129 @@
+//! Makes a new packet in the place of the one that a frame holds.
+//!
+//! The old one must have no [IP options](Segment::has_ip_options): the TCP header has to stay where
+//! it is, since the kernel may have noted the place of its checksum.
+
+use lb_common::{checksum::Sum, counters::DropReason, layout::Handshake, net::Tuple};
+
+use super::{
+    Packet, Segment, Window,
+    offsets::{ethernet, ipv4, ipv6, tcp},
+    parse::length,
+    rewrite::header,
+};
+use crate::{
+    kernel,
+    shared::{Shared, field},
+};
+
+/// The TTL of the packets that we make, as in Linux.
+const HOP_LIMIT: u8 = 64;
+
+/// Replaces the segment with the RST that a closed port would send.
+#[inline(always)]
+pub fn turn_into_reset(packet: &mut impl Packet, segment: &Segment) -> Result<(), DropReason> {
+    let (tuple, reset) = (segment.tuple.reversed(), segment.control.reset());
+    let offset = start_packet(packet, &tuple, tcp::PROTOCOL, tcp::LEN, HOP_LIMIT)?;
+    let words = [
+        tuple.ports(),
+        reset.sequence.to_be(),
+        reset.acknowledged.to_be(),
+        u32::from_ne_bytes([0x50, reset.flags.0, 0, 0]),
+        0,
+    ];
+    let sum = fill(header::<{ tcp::LEN }>(packet, offset)?, words);
+    // Built as an update of the empty checksum, which tc does right with and without offload.
+    let pseudo_header = Sum::pseudo_header(&tuple, length(tcp::LEN));
+    packet.update_checksum(offset + tcp::CHECKSUM, pseudo_header, sum)
+}
+
+/// Notes what [`turn_into_syn`] needs of a SYN. Its data is left for the client to send again.
+#[inline(always)]
+pub fn keep_syn(packet: &mut impl Packet, segment: &Segment, syn: Shared<Handshake>) -> Option<()> {
+    let (offset, header_length) = (segment.tcp as usize, segment.header_length());
+    packet.expose(offset + header_length);
+    let hops_at = if segment.tuple.source.is_ipv4() { ipv4::TTL } else { ipv6::HOP_LIMIT };
+    field!(syn, Handshake.hops)
+        .set(packet.window::<1>(ethernet::LEN + hops_at)?.get::<u8>(0).into());
+    field!(syn, Handshake.retries).set(packet.retries());
+    field!(syn, Handshake.word).set(packet.window::<{ tcp::LEN }>(offset)?.get(tcp::DATA_OFFSET));
+    for index in 0..tcp::MAX_OPTION_WORDS {
+        let at = tcp::LEN + 4 * index;
+        if at >= header_length {
+            break;
+        }
+        field!(syn, Handshake.options).at(index).set(packet.window::<4>(offset + at)?.get(0));
+    }
+    Some(())
+}
+
+/// Replaces the packet with a client's SYN.
+#[inline(always)]
+pub fn turn_into_syn(
+    packet: &mut impl Packet,
+    tuple: Shared<Tuple>,
+    first_byte: u32,
+    syn: Shared<Handshake>,
+) -> Result<(), DropReason> {
+    let (tuple, word) = (tuple.as_key(), field!(syn, Handshake.word).get());
+    let header_length = usize::from(word.to_ne_bytes()[0] >> 4) * 4;
+    let [_, hops] = field!(syn, Handshake.hops).get().to_be_bytes();
+    let offset = start_packet(packet, tuple, tcp::PROTOCOL, header_length, hops)?;
+    let [acknowledged, last] = kernel::zeros();
+    let words = [tuple.ports(), first_byte.wrapping_sub(1).to_be(), acknowledged, word, last];
+    let mut sum = fill(header::<{ tcp::LEN }>(packet, offset)?, words);
+    for index in 0..tcp::MAX_OPTION_WORDS {
+        let at = tcp::LEN + 4 * index;
+        if at >= header_length {
+            break;
+        }
+        let option = field!(syn, Handshake.options).at(index).get();
+        header::<4>(packet, offset + at)?.set(0, option);
+        sum = sum.word(option);
+    }
+    let pseudo_header = Sum::pseudo_header(tuple, length(header_length));
+    packet.update_checksum(offset + tcp::CHECKSUM, pseudo_header, sum)
+}
+
+/// Sizes the frame for `payload` bytes, writes their IP header, and returns where they start.
+#[inline(always)]
+fn start_packet(
+    packet: &mut impl Packet,
+    tuple: &Tuple,
+    protocol: u8,
+    payload: usize,
+    hops: u8,
+) -> Result<usize, DropReason> {
+    let offset = ethernet::LEN + if tuple.source.is_ipv4() { ipv4::LEN } else { ipv6::LEN };
+    packet.resize(offset + payload)?;
+    if tuple.source.is_ipv4() {
+        let [_, _, high, low] = length(ipv4::LEN + payload).to_be_bytes();
+        let fragment = ipv4::DONT_FRAGMENT.to_ne_bytes();
+        let words = [
+            u32::from_ne_bytes([0x45, 0, high, low]),
+            u32::from_ne_bytes([0, 0, fragment[0], fragment[1]]),
+            u32::from_ne_bytes([hops, protocol, 0, 0]),
+            tuple.source.0[3],
+            tuple.destination.0[3],
+        ];
+        let ip = header::<{ ipv4::LEN }>(packet, ethernet::LEN)?;
+        ip.set(ipv4::CHECKSUM, fill(ip, words).checksum());
+    } else {
+        let [_, _, high, low] = length(payload).to_be_bytes();
+        let ip = header::<{ ipv6::LEN }>(packet, ethernet::LEN)?;
+        ip.set(ipv6::VERSION, u32::from_ne_bytes([0x60, 0, 0, 0]));
+        ip.set(ipv6::PAYLOAD_LENGTH, u32::from_ne_bytes([high, low, protocol, hops]));
+        ip.set_ipv6(ipv6::SOURCE, &tuple.source);
+        ip.set_ipv6(ipv6::DESTINATION, &tuple.destination);
+    }
+    Ok(offset)
+}
+
+/// Writes a header of five words and returns its sum.
+#[inline(always)]
+fn fill(header: Window<'_, 20>, words: [u32; 5]) -> Sum {
+    words.into_iter().enumerate().fold(Sum::ZERO, |sum, (index, word)| {
+        header.set(4 * index, word);
+        sum.word(word)
+    })
+}
