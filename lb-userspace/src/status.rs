@@ -42,6 +42,29 @@ pub struct Interface {
     pub datapath: Mode,
     /// Why it is not XDP.
     pub note: Option<String>,
+    /// Absent from an older agent's answer.
+    #[serde(default)]
+    pub other_programs: Vec<OtherProgram>,
+}
+
+/// Somebody else's program or tc filter on one of our interfaces.
+#[derive(Deserialize, Serialize)]
+pub struct OtherProgram {
+    /// `xdp`, `ingress` or `egress`.
+    pub hook: String,
+    pub name: String,
+    /// Its id in the kernel, if it is eBPF.
+    pub id: Option<u32>,
+    /// Whether it sees packets before we do.
+    pub ahead: bool,
+}
+
+impl fmt::Display for OtherProgram {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let id = self.id.map(|id| format!(" (id {id})")).unwrap_or_default();
+        let place = if self.ahead { "before" } else { "after" };
+        write!(out, "{}{id} at {}, {place} apilb", self.name, self.hook)
+    }
 }
 
 #[derive(Deserialize, Serialize)]
@@ -107,11 +130,16 @@ fn list(items: impl Iterator<Item = String>) -> String {
 impl fmt::Display for Status {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let interfaces =
-            self.interfaces.iter().map(|Interface { name, datapath, note }| match note {
+            self.interfaces.iter().map(|Interface { name, datapath, note, .. }| match note {
                 Some(note) => format!("{name} ({datapath}; {note})"),
                 None => format!("{name} ({datapath})"),
             });
         writeln!(out, "interfaces:   {}", list(interfaces))?;
+        for Interface { name, other_programs, .. } in &self.interfaces {
+            for program in other_programs {
+                writeln!(out, "shared:       {name} with {program}")?;
+            }
+        }
         writeln!(out, "connections:  {} of {}", self.connections, self.max_connections)?;
         for (title, counters) in
             [("packets:", &self.packets), ("refused:", &self.refused), ("dropped:", &self.dropped)]

@@ -40,6 +40,7 @@ impl Agent {
             name: interface.name.clone(),
             datapath: if *xdp { Mode::Xdp } else { Mode::Tc },
             note: note.clone(),
+            other_programs: self.datapath.other_programs(interface.index),
         };
         let reasons = |refusals| {
             self.counters(

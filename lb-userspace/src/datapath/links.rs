@@ -90,11 +90,12 @@ impl Links {
             let mut points =
                 [Point::Egress, Point::Ingress].into_iter().chain(xdp.then_some(Point::Xdp));
             let is_whole = points.all(|point| {
-                Hook { interface: interface.index, point }.is_in_place(
-                    pins,
-                    programs,
-                    &interface.name,
-                )
+                let hook = Hook { interface: interface.index, point };
+                let is_in_place = hook.is_in_place(pins, programs, &interface.name);
+                if is_in_place {
+                    hook.stay_first(pins, programs, &interface.name);
+                }
+                is_in_place
             });
             if !is_whole {
                 log::warn!("a program was removed from {}; attaching it again", interface.name);

@@ -168,6 +168,11 @@ impl Datapath {
         self.links.attachments()
     }
 
+    /// What else is attached to an interface. Nothing, if the interface has just gone.
+    pub fn other_programs(&self, interface: u32) -> Vec<crate::status::OtherProgram> {
+        hook::Hook::others_on(interface, &self.pins).unwrap_or_default()
+    }
+
     /// The backends in the table, removed ones that may still have connections included.
     pub fn held(&self) -> BTreeSet<BackendKey> {
         self.backends.keys().collect()

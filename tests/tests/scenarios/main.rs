@@ -19,10 +19,12 @@ macro_rules! on_every_wire {
 }
 
 mod algorithms;
+mod coexistence;
 mod colocation;
 mod demo;
 mod discovery;
 mod drain;
+mod foreign;
 mod forwarding;
 mod health;
 mod juju;

@@ -1,13 +1,21 @@
 //! One program on one interface, and the pin that outlives us.
 //!
 //! A hook is a pinned link, named `link_INDEX_POINT`. Before Linux 6.6, tc has no links but filters,
-//! which last without a pin. The program is then pinned as `filter_INDEX_POINT`, as the record.
+//! which last without a pin. The program is then pinned as `filter_INDEX_POINT`, as the record,
+//! and `qdisc_INDEX` says that we added the filters' qdisc.
+
+mod filter;
+mod netlink;
+mod others;
+mod query;
+mod tcx;
+
+use std::{fmt, path::PathBuf};
 
 use anyhow::{Context as _, Result, anyhow};
 use aya::programs::{
-    Link as _, LinkOrder, ProgramError, SchedClassifier, TcAttachType, XdpMode,
+    ProgramError, TcAttachType, XdpMode,
     links::{FdLink, PinnedLink},
-    tc::{self, NlOptions, SchedClassifierLink, SchedClassifierLinkId, TcAttachOptions, TcHandle},
 };
 
 use super::{
@@ -15,11 +23,6 @@ use super::{
     programs::{EGRESS, INGRESS, Programs},
     sys,
 };
-
-/// The lowest number runs first.
-const FILTER_PRIORITY: u16 = 1;
-/// Tells our filter from others of that priority.
-const FILTER_HANDLE: TcHandle = TcHandle::new(0, 6443);
 
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Point {
@@ -38,6 +41,28 @@ impl Point {
             Self::Ingress => Some((INGRESS, TcAttachType::Ingress)),
             Self::Egress => Some((EGRESS, TcAttachType::Egress)),
         }
+    }
+}
+
+impl fmt::Display for Point {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(Self::ALL[*self as usize].1)
+    }
+}
+
+/// A hook at tc, with all that `tcx` and `filter` need to work on it.
+struct Tc<'a> {
+    hook: Hook,
+    pins: &'a Pins,
+    /// The interface's.
+    name: &'a str,
+    direction: TcAttachType,
+    program: &'static str,
+}
+
+impl Tc<'_> {
+    fn pin(&self, kind: &str) -> PathBuf {
+        self.pins.path(&self.hook.pin_name(kind))
     }
 }
 
@@ -64,11 +89,22 @@ impl Hook {
     }
 
     fn pin_name(self, kind: &str) -> String {
-        format!("{kind}_{}_{}", self.interface, Point::ALL[self.point as usize].1)
+        format!("{kind}_{}_{}", self.interface, self.point)
+    }
+
+    fn tc<'a>(self, pins: &'a Pins, name: &'a str) -> Option<Tc<'a>> {
+        let (program, direction) = self.point.tc()?;
+        Some(Tc { hook: self, pins, name, direction, program })
     }
 
     /// Attaches our program, or swaps it for an earlier agent's with no packet missed.
     pub fn attach(self, pins: &Pins, programs: &mut Programs, name: &str) -> Result<()> {
+        self.put_in_place(pins, programs, name)?;
+        self.stay_first(pins, programs, name);
+        Ok(())
+    }
+
+    fn put_in_place(self, pins: &Pins, programs: &mut Programs, name: &str) -> Result<()> {
         let pin = pins.path(&self.pin_name("link"));
         if pin.exists() {
             match self.update_link(PinnedLink::from_pin(&pin)?.into(), programs) {
@@ -79,18 +115,10 @@ impl Hook {
                 result => return result,
             }
         }
-        let link: FdLink = if let Some((program, direction)) = self.point.tc() {
-            let program = programs.classifier(program)?;
-            match program.attach_with_options(
-                name,
-                direction,
-                TcAttachOptions::TcxOrder(LinkOrder::first()),
-            ) {
-                Err(error) if errno(&error) == Some(libc::EINVAL) => {
-                    return self.attach_filter(pins, program, name, direction);
-                }
-                id => program.take_link(id?)?.try_into()?,
-            }
+        let link: FdLink = if let Some(tc) = self.tc(pins, name) {
+            let program = programs.classifier(tc.program)?;
+            let Some(link) = tc.link_first(program)? else { return tc.attach_filter(program) };
+            link
         } else {
             let program = programs.xdp()?;
             let id =
@@ -106,12 +134,27 @@ impl Hook {
             // Swapping a program for itself does nothing, but fails on a link that is detached.
             return self.update_link(link.into(), programs).is_ok();
         }
-        // Likewise, a filter can be added only if it is gone.
-        let Some((program, direction)) = self.point.tc() else { return false };
-        pins.path(&self.pin_name("filter")).exists()
-            && programs
-                .classifier(program)
-                .is_ok_and(|program| add_filter(program, name, direction).is_err())
+        self.tc(pins, name).is_some_and(|tc| tc.has_filter().unwrap_or(false))
+    }
+
+    /// Gets ahead of tc programs that were put in front of ours, since they may end the chain.
+    pub fn stay_first(self, pins: &Pins, programs: &mut Programs, name: &str) {
+        let Some(tc) = self.tc(pins, name) else { return };
+        let overtaken = programs.classifier(tc.program).and_then(|program| {
+            if tc.pin("link").exists() {
+                tc.overtake_links(program)
+            } else {
+                tc.overtake_filters(program)
+            }
+        });
+        let point = self.point;
+        match overtaken {
+            Ok(others) if others.is_empty() => {}
+            Ok(others) => {
+                log::warn!("moved ahead of {} at tc {point} on {name}", others.join(", "));
+            }
+            Err(error) => log::error!("cannot stay first at tc {point} on {name}: {error:#}"),
+        }
     }
 
     fn update_link(self, link: FdLink, programs: &mut Programs) -> Result<()> {
@@ -128,73 +171,27 @@ impl Hook {
         Ok(())
     }
 
-    fn attach_filter(
-        self,
-        pins: &Pins,
-        program: &mut SchedClassifier,
-        name: &str,
-        direction: TcAttachType,
-    ) -> Result<()> {
-        let record = self.pin_name("filter");
-        let replacing = pins.path(&record).exists();
-        if replacing {
-            pins.unpin(&record)?;
-        }
-        program.pin(pins.path(&record))?;
-        match add_filter(program, name, direction) {
-            Ok(()) => Ok(()),
-            Err(_) if replacing => {
-                let id = program.attach_to_link(filter(name, direction)?)?;
-                Ok(leave_attached(program, id)?)
-            }
-            Err(error) => {
-                // Without the record, the clean-up leaves alone a filter that is someone else's.
-                pins.unpin(&record)?;
-                Err(error).context("another apilb or an `ingress` qdisc may be in the way")
-            }
-        }
-    }
-
     pub fn detach(self, pins: &Pins) -> Result<()> {
+        // Without a name the interface is gone, and our programs with it.
+        let name = nix::net::if_::if_indextoname(self.interface).unwrap_or_default();
+        let name = name.to_string_lossy();
+        let tc = self.tc(pins, &name);
         let link = self.pin_name("link");
         if pins.path(&link).exists() {
+            tc.as_ref().map_or(Ok(()), Tc::remove_retired_link)?;
             sys::detach_link(&pins.path(&link))
                 .with_context(|| format!("cannot detach {}", pins.path(&link).display()))?;
             return pins.unpin(&link);
         }
-        if let (Some((_, direction)), Ok(name)) =
-            (self.point.tc(), nix::net::if_::if_indextoname(self.interface))
-        {
-            // Fails if someone removed the filter or the interface, which is as good.
-            let _ = filter(&name.to_string_lossy(), direction).map(SchedClassifierLink::detach);
+        if let Some(tc) = tc.filter(|_| !name.is_empty()) {
+            tc.detach_filter().with_context(|| format!("cannot remove our filter from {name}"))?;
+        }
+        let opposite = if self.point == Point::Egress { Point::Ingress } else { Point::Egress };
+        if !pins.path(&Self { point: opposite, ..self }.pin_name("filter")).exists() {
+            filter::release_qdisc(self.interface, pins)?;
         }
         pins.unpin(&self.pin_name("filter"))
     }
-}
-
-fn add_filter(
-    program: &mut SchedClassifier,
-    interface: &str,
-    direction: TcAttachType,
-) -> Result<(), ProgramError> {
-    // Fails if the qdisc is there. If it fails otherwise, so does the filter.
-    let _ = tc::qdisc_add_clsact(interface);
-    let options = NlOptions { priority: FILTER_PRIORITY, handle: FILTER_HANDLE, classid: None };
-    let id =
-        program.attach_with_options(interface, direction, TcAttachOptions::Netlink(options))?;
-    leave_attached(program, id)
-}
-
-/// Dropping a filter's handle would remove the filter.
-fn leave_attached(
-    program: &mut SchedClassifier,
-    id: SchedClassifierLinkId,
-) -> Result<(), ProgramError> {
-    program.take_link(id).map(std::mem::forget)
-}
-
-fn filter(interface: &str, direction: TcAttachType) -> std::io::Result<SchedClassifierLink> {
-    SchedClassifierLink::attached(interface, direction, FILTER_PRIORITY, FILTER_HANDLE, None)
 }
 
 fn errno(error: &ProgramError) -> Option<i32> {
