@@ -71,6 +71,11 @@ impl Lab {
         self.address(VIP)
     }
 
+    /// The host with the bridges, `Near` and `Far`. Their ports are named `HOST-INTERFACE`.
+    pub fn switch(&self) -> &Host {
+        &self.switch.host
+    }
+
     /// Adds a host.
     pub fn add_host(&self, name: &str, subnet: Subnet, number: u8) -> Host {
         let host = Host::new(&self.sandbox, name);

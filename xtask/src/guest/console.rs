@@ -13,6 +13,7 @@ use anyhow::{Context as _, Result, ensure};
 /// The guest's last line, whether or not the tests passed.
 pub const FINISHED: &str = "guest: finished";
 
+const SUMMARY: &str = "test result: ";
 /// A guest that prints no line for this long has hung.
 const SILENCE: Duration = Duration::from_mins(5);
 /// Ctrl-A X. QEMU may be root's, and beyond our signals.
@@ -25,17 +26,18 @@ pub fn follow(mut qemu: Child, expected: usize) -> Result<()> {
     thread::spawn(move || {
         console.split(b'\n').map_while(Result::ok).try_for_each(|line| sender.send(line))
     });
-    let mut tally = Tally::default();
+    let (mut tally, mut report) = (Tally::default(), String::new());
     let has_hung = loop {
         match lines.recv_timeout(SILENCE) {
             Ok(line) => {
                 let line = String::from_utf8_lossy(&line);
-                println!("{}", line.trim_end());
                 tally.read(line.trim_end());
+                show(line.trim_end(), &mut report);
             }
             Err(error) => break error == RecvTimeoutError::Timeout,
         }
     };
+    print!("{report}");
     if has_hung {
         qemu.stdin.as_ref().context("QEMU has no console")?.write_all(QUIT)?;
     }
@@ -43,6 +45,18 @@ pub fn follow(mut qemu: Child, expected: usize) -> Result<()> {
     ensure!(!has_hung, "the guest hung: it printed nothing for {} s", SILENCE.as_secs());
     ensure!(status.success(), "QEMU failed ({status})");
     tally.judge(expected)
+}
+
+/// Collects a report of failures and prints it in one piece, since other guests print too.
+fn show(line: &str, report: &mut String) {
+    if line == "failures:" || !report.is_empty() {
+        report.extend([line, "\n"]);
+        if line.starts_with(SUMMARY) {
+            print!("{}", std::mem::take(report));
+        }
+    } else if !line.is_empty() {
+        println!("{line}");
+    }
 }
 
 #[derive(Default)]
@@ -54,13 +68,17 @@ struct Tally {
 impl Tally {
     fn read(&mut self, line: &str) {
         self.finished |= line == FINISHED;
-        let summary = line.strip_prefix("test result: ").and_then(|rest| rest.split(' ').nth(1));
+        let summary = line.strip_prefix(SUMMARY).and_then(|rest| rest.split(' ').nth(1));
         self.passed += summary.and_then(|passed| passed.parse().ok()).unwrap_or(0);
     }
 
     fn judge(&self, expected: usize) -> Result<()> {
         ensure!(self.finished, "the guest stopped before the end of the tests");
-        ensure!(self.passed == expected, "only {} of {expected} tests passed", self.passed);
+        ensure!(
+            self.passed == expected,
+            "only {} of a guest's {expected} tests passed",
+            self.passed
+        );
         Ok(())
     }
 }

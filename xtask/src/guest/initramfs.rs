@@ -10,14 +10,14 @@ use std::{
 
 use anyhow::Result;
 
-use super::{console::FINISHED, packages::Packages, selection::Batch};
+use super::{console::FINISHED, packages::Packages, selection::Test};
 use crate::shell::{Run as _, command, joined_path, workspace};
 
 /// The kernel asks for all others itself, once it has the host's files.
 const MODULES: [&str; 4] = ["virtio_pci", "virtio_net", "9pnet_virtio", "9p"];
 
 /// Builds the archive in `scratch`, and returns its path.
-pub fn build(packages: &Packages, batches: &[Batch], scratch: &Path) -> Result<PathBuf> {
+pub fn build(packages: &Packages, tests: &[&Test], scratch: &Path) -> Result<PathBuf> {
     let (root, archive) = (scratch.join("root"), scratch.join("initramfs"));
     let busybox = packages.program("busybox")?;
     fs::create_dir_all(root.join("modules"))?;
@@ -29,7 +29,7 @@ pub fn build(packages: &Packages, batches: &[Batch], scratch: &Path) -> Result<P
     for (name, script) in [
         ("init", include_str!("init").to_owned()),
         ("modprobe", modprobe(packages)?),
-        ("tests", tests(batches)?),
+        ("tests", run(tests)?),
     ] {
         fs::write(root.join(name), script)?;
         fs::set_permissions(root.join(name), Permissions::from_mode(0o755))?;
@@ -68,18 +68,17 @@ fn modprobe(packages: &Packages) -> Result<String> {
     ))
 }
 
-fn tests(batches: &[Batch]) -> Result<String> {
+fn run(tests: &[&Test]) -> Result<String> {
     let mut script = format!("export PATH={} TMPDIR=/run/tmp\n", quote(joined_path()));
-    writeln!(script, "finish() {{ echo '{FINISHED}'; /run/busybox poweroff -f; }}")?;
     writeln!(script, "cd {}", quote(workspace().join("tests")))?;
-    for Batch { binary, tests, is_vital } in batches {
-        let names: Vec<_> = tests.iter().map(quote).collect();
-        let on_failure = if *is_vital { "finish" } else { "true" };
+    for suite in tests.chunk_by(|one, other| one.binary == other.binary) {
+        let names: Vec<_> = suite.iter().map(|test| quote(&test.name)).collect();
         // One test works while the other waits.
         let options = "--test-threads 2 --color never --exact";
-        writeln!(script, "{} {options} {} || {on_failure}", quote(binary), names.join(" "))?;
+        writeln!(script, "{} {options} {}", quote(&suite[0].binary), names.join(" "))?;
     }
-    Ok(script + "finish\n")
+    writeln!(script, "echo '{FINISHED}'; /run/busybox poweroff -f")?;
+    Ok(script)
 }
 
 fn quote(word: impl AsRef<OsStr>) -> String {

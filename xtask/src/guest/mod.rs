@@ -1,4 +1,4 @@
-//! Runs the tests on one of Debian's kernels, in a virtual machine.
+//! Runs the tests on one of Debian's kernels, in virtual machines.
 
 mod console;
 mod initramfs;
@@ -6,30 +6,57 @@ mod packages;
 mod qemu;
 mod selection;
 
-use std::{process::Stdio, time::Instant};
+use std::{process::Stdio, thread, time::Instant};
 
 use anyhow::{Context as _, Result};
 use packages::Packages;
+use selection::Test;
 
 use crate::shell::{say, target_dir};
+
+/// Runs first. If the kernel refuses a program, every other test would only repeat the log.
+const VERIFIER: &str = "verifier::";
+/// A guest has one CPU, so there is one for each of the host's, up to this many.
+const MAX_GUESTS: usize = 4;
+/// A boot takes as long as two tests, so a guest is not worth it for fewer than this.
+const MIN_TESTS_PER_GUEST: usize = 4;
 
 /// Runs the core tests, or all that match `filter`, on the Linux of this series, such as `6.1`.
 pub fn test(series: &str, filter: Option<&str>) -> Result<()> {
     let packages = Packages::fetch(series)?;
-    let batches = selection::choose(filter)?;
-    let count = batches.iter().map(|batch| batch.tests.len()).sum();
-    let scratch = tempfile::tempdir_in(target_dir())?;
-    let initramfs = initramfs::build(&packages, &batches, scratch.path())?;
+    let binaries = tempfile::tempdir_in(target_dir())?;
+    let tests = selection::choose(filter, binaries.path())?;
+    let (start, release) = (Instant::now(), &packages.release);
+    say(format!("booting Linux {release}; tests to run: {}", tests.len()));
+    let (first, rest): (Vec<_>, _) = tests.iter().partition(|test| test.name.starts_with(VERIFIER));
+    for stage in [first, rest] {
+        share_out(&packages, &stage).with_context(|| format!("on Linux {release}"))?;
+    }
+    let seconds = start.elapsed().as_secs();
+    say(format!("tests passed on Linux {release}: all {}, in {seconds} s", tests.len()));
+    Ok(())
+}
 
-    say(format!("booting Linux {} for {count} tests", packages.release));
-    let start = Instant::now();
-    let machine = qemu::command(&packages, &initramfs)?
+fn share_out(packages: &Packages, tests: &[&Test]) -> Result<()> {
+    let cores = thread::available_parallelism()?.get();
+    let guests = tests.len().div_ceil(MIN_TESTS_PER_GUEST).min(cores).min(MAX_GUESTS);
+    thread::scope(|scope| {
+        let start = |guest| {
+            let share: Vec<_> = tests.iter().copied().skip(guest).step_by(guests).collect();
+            scope.spawn(move || boot(packages, &share))
+        };
+        let running: Vec<_> = (0..guests).map(start).collect();
+        running.into_iter().try_for_each(|guest| guest.join().expect("a guest's thread panicked"))
+    })
+}
+
+fn boot(packages: &Packages, tests: &[&Test]) -> Result<()> {
+    let scratch = tempfile::tempdir_in(target_dir())?;
+    let initramfs = initramfs::build(packages, tests, scratch.path())?;
+    let qemu = qemu::command(packages, &initramfs)?
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .spawn()
         .context("cannot start QEMU")?;
-    console::follow(machine, count).with_context(|| format!("on Linux {}", packages.release))?;
-    let seconds = start.elapsed().as_secs();
-    say(format!("{count} tests passed on Linux {} in {seconds} s", packages.release));
-    Ok(())
+    console::follow(qemu, tests.len())
 }

@@ -39,7 +39,7 @@ pub fn command(packages: &Packages, initramfs: &Path) -> Result<Command> {
     // The guest's clock counts instructions, as on a core of 1 GHz. So neither emulation nor a busy
     // host makes a probe or a test run out of time. That allows only one CPU.
     command.args(["-icount", "shift=0"]);
-    command.args(["-accel", "tcg", "-cpu", "Nehalem", "-m", "3G"]);
+    command.args(["-accel", "tcg", "-cpu", "Nehalem", "-m", "2G"]);
     command.args(["-nodefaults", "-no-reboot", "-display", "none", "-serial", "mon:stdio"]);
     command.args([
         "-virtfs",

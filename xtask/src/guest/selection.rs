@@ -1,70 +1,91 @@
-//! Which tests the guest runs.
+//! Which tests the guests run.
 
-use std::path::PathBuf;
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context as _, Result, ensure};
 use serde_json::Value;
 
 use crate::shell::{Run as _, cargo, command};
 
-/// Runs first. If the kernel refuses a program, every other test would only repeat the log.
-const VERIFIER: &str = "verifier::";
+const SUITES: [&str; 3] = ["guest", "packets", "scenarios"];
 
-/// Each test binary, and what runs of it without a filter: the tests that start with one of these.
-const CORE: [(&str, &[&str]); 3] = [
-    ("guest", &[""]),
-    ("packets", &[""]),
-    ("scenarios", &["forwarding::backends_on_the_same_link"]),
+/// What runs without a filter: the tests that start with one of these. Each takes about ten seconds.
+const CORE: [&str; 10] = [
+    "guest::",
+    "packets::",
+    "scenarios::coexistence::",
+    "scenarios::colocation::a_mapped_port_under_a_strict_firewall",
+    "scenarios::colocation::on_the_local_backends_own_address_and_port",
+    "scenarios::forwarding::a_backend_on_another_interface",
+    "scenarios::forwarding::backends_on_the_same_link",
+    "scenarios::forwarding::neighbours_may_be_unknown_or_change",
+    "scenarios::lifecycle::the_next_agent_adopts",
+    "scenarios::repair::removed_programs_are_put_back",
 ];
 
-/// One run of a test binary.
-pub struct Batch {
+/// A core test that is repeated for each hook and address family runs as one of these, in turn.
+const VARIANTS: [&str; 4] = ["xdp_v4", "tc_v6", "xdp_v6", "tc_v4"];
+
+pub struct Test {
     pub binary: PathBuf,
-    /// Never empty.
-    pub tests: Vec<String>,
-    /// Whether its failure ends the run.
-    pub is_vital: bool,
+    pub name: String,
 }
 
-/// Builds the tests, and picks at least one.
-pub fn choose(filter: Option<&str>) -> Result<Vec<Batch>> {
+/// Builds the tests, and picks at least one. The binaries go to `directory`, safe from the next build.
+pub fn choose(filter: Option<&str>, directory: &Path) -> Result<Vec<Test>> {
+    build(directory)?;
+    let mut all = Vec::new();
+    for suite in SUITES {
+        let list = command(directory.join(suite)).args(["--list", "--format", "terse"]).read()?;
+        let names = list.lines().filter_map(|line| line.strip_suffix(": test"));
+        all.extend(names.map(|name| format!("{suite}::{name}")));
+    }
+    let chosen = match filter {
+        Some(filter) => all.iter().filter(|path| path.contains(filter)).collect(),
+        None => core(&all)?,
+    };
+    ensure!(!chosen.is_empty(), "no test has {:?} in its name", filter.unwrap_or_default());
+    let test = |(suite, name): (_, &str)| Test { binary: directory.join(suite), name: name.into() };
+    Ok(chosen.into_iter().filter_map(|path| path.split_once("::")).map(test).collect())
+}
+
+fn build(directory: &Path) -> Result<()> {
     let messages =
         cargo("build --locked --workspace --all-targets --message-format json-render-diagnostics")
             .read()?;
     let artifacts: Vec<Value> = messages.lines().flat_map(serde_json::from_str).collect();
-    let mut batches = Vec::new();
-    for (name, core) in CORE {
-        let binary = artifacts
+    for name in ["apilb", "lab"].into_iter().chain(SUITES) {
+        let built = artifacts
             .iter()
             .filter(|artifact| artifact["target"]["name"] == name)
+            .filter(|artifact| artifact["profile"]["test"] == SUITES.contains(&name))
             .find_map(|artifact| artifact["executable"].as_str())
-            .with_context(|| format!("cargo built no test binary `{name}`"))?;
-        let list = command(binary).args(["--list", "--format", "terse"]).read()?;
-        let all: Vec<_> = list.lines().filter_map(|line| line.strip_suffix(": test")).collect();
-        let chosen = match filter {
-            Some(filter) => all.into_iter().filter(|test| test.contains(filter)).collect(),
-            None => core_of(&all, core)?,
-        };
-        let (first, rest): (Vec<_>, _) =
-            chosen.into_iter().map(str::to_owned).partition(|test| test.starts_with(VERIFIER));
-        for (tests, is_vital) in [(first, true), (rest, false)] {
-            if !tests.is_empty() {
-                batches.push(Batch { binary: binary.into(), tests, is_vital });
-            }
-        }
+            .with_context(|| format!("cargo built no binary `{name}`"))?;
+        fs::hard_link(built, directory.join(name))?;
     }
-    ensure!(!batches.is_empty(), "no test has {:?} in its name", filter.unwrap_or_default());
-    Ok(batches)
+    Ok(())
 }
 
-fn core_of<'a>(all: &[&'a str], core: &[&str]) -> Result<Vec<&'a str>> {
-    for start in core {
-        let exists = all.iter().any(|test| test.starts_with(start));
+fn core(all: &[String]) -> Result<Vec<&String>> {
+    for start in CORE {
+        let exists = all.iter().any(|path| path.starts_with(start));
         ensure!(exists, "{} names the test `{start}`, which is gone", file!());
     }
-    Ok(all
-        .iter()
-        .copied()
-        .filter(|test| core.iter().any(|start| test.starts_with(start)))
-        .collect())
+    let listed: Vec<_> =
+        all.iter().filter(|path| CORE.iter().any(|start| path.starts_with(start))).collect();
+    let parent = |path: &str| path.rsplit_once("::").map(|(parent, _)| parent.to_owned());
+    let mut turns = VARIANTS.iter().cycle();
+    let mut chosen = Vec::new();
+    for siblings in listed.chunk_by(|one, other| parent(one) == parent(other)) {
+        let variant = |name| siblings.iter().find(|path| path.ends_with(&format!("::{name}")));
+        if VARIANTS.iter().all(|name| variant(name).is_some()) {
+            chosen.extend(turns.next().and_then(variant));
+        } else {
+            chosen.extend(siblings);
+        }
+    }
+    Ok(chosen)
 }
