@@ -6,7 +6,9 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use crate::{Agent, Backend, Family, Host, Output, Sandbox, Subnet, Wire, network::Switch};
+use crate::{
+    Agent, Backend, Family, Host, Output, Sandbox, Subnet, Wire, network::Switch, turn::Turn,
+};
 
 /// The script that makes certificates and runs etcd and apiservers.
 pub(crate) const CONTROL_PLANE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/control-plane");
@@ -30,17 +32,27 @@ pub struct Lab {
     pub sandbox: Arc<Sandbox>,
     switch: Switch,
     pki: OnceLock<()>,
+    _turn: Turn,
 }
 
 impl Lab {
     /// Builds the client and the balancer.
     pub fn new(wire: Wire, family: Family) -> Self {
+        Self::build(wire, family, Turn::shared())
+    }
+
+    /// The same for a heavy test: it waits until this process has no other lab, and keeps it so.
+    pub fn alone(wire: Wire, family: Family) -> Self {
+        Self::build(wire, family, Turn::alone())
+    }
+
+    fn build(wire: Wire, family: Family, turn: Turn) -> Self {
         let sandbox = Arc::new(Sandbox::new());
         let switch = Switch::new(&sandbox, wire);
         let (client, balancer) = (Host::new(&sandbox, "client"), Host::new(&sandbox, "lb"));
         switch.plug(&client, "eth0", Subnet::Near, CLIENT);
         switch.plug(&balancer, "eth0", Subnet::Near, BALANCER);
-        Self { family, wire, client, balancer, sandbox, switch, pki: OnceLock::new() }
+        Self { family, wire, client, balancer, sandbox, switch, pki: OnceLock::new(), _turn: turn }
     }
 
     /// The address on the balancer's link that ends in `number`.

@@ -6,26 +6,35 @@
 #![expect(clippy::missing_panics_doc, reason = "a panic is how every step here fails")]
 
 mod agent;
+mod api;
 mod backend;
 mod client;
+mod flood;
 mod juju;
 mod kubernetes;
 mod lab;
+mod load;
 mod network;
 mod process;
 mod sandbox;
+mod turn;
+mod watch;
 
 use std::time::{Duration, Instant};
 
 pub use agent::Agent;
+pub use api::Api;
 pub use backend::Backend;
 pub use client::Stream;
+pub use flood::{Flood, Stray};
 pub use juju::Juju;
 pub use kubernetes::Cluster;
 pub use lab::Lab;
+pub use load::{Attempt, Load, Outcome};
 pub use network::{Family, Host, Subnet, Wire};
 pub use process::{Output, Process, sibling};
 pub use sandbox::{Sandbox, remove_leftovers};
+pub use watch::Watch;
 
 /// A mebibyte.
 pub const MIB: usize = 1 << 20;
@@ -39,8 +48,9 @@ pub fn wait_until(what: &str, condition: impl FnMut() -> bool) {
     wait_up_to(PATIENCE, what, condition);
 }
 
+/// The same for what takes longer than [`PATIENCE`].
 #[track_caller]
-fn wait_up_to(patience: Duration, what: &str, mut condition: impl FnMut() -> bool) {
+pub fn wait_up_to(patience: Duration, what: &str, mut condition: impl FnMut() -> bool) {
     let deadline = Instant::now() + patience;
     while !condition() {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");

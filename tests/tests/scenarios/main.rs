@@ -21,6 +21,7 @@ macro_rules! on_every_wire {
 mod algorithms;
 mod coexistence;
 mod colocation;
+mod control_plane;
 mod demo;
 mod discovery;
 mod drain;
@@ -30,10 +31,13 @@ mod health;
 mod juju;
 mod kubernetes;
 mod lifecycle;
+mod overload;
+mod pins;
 mod repair;
 mod resets;
 mod resizing;
 mod retry;
+mod soak;
 mod sources;
 mod tracking;
 

@@ -1,27 +1,14 @@
 //! The host changes under the agent.
 
-#[path = "../../../lb-userspace/src/datapath/sys.rs"]
-mod sys;
-
-use std::fs;
-
 use testbed::{MIB, wait_until};
 
-use crate::any_lab;
+use crate::{any_lab, pins};
 
 #[test]
 fn removed_programs_are_put_back() {
     let lab = any_lab();
     let agent = lab.balance(&lab.add_backends::<1>(), "");
-    for pin in fs::read_dir(lab.sandbox.path("bpf/lb")).unwrap().flatten() {
-        if pin.file_name().to_string_lossy().starts_with("apilb_link_") {
-            sys::detach_link(&pin.path()).unwrap();
-        }
-    }
-    // Before Linux 6.6 the tc programs are no links. Later there is no such qdisc.
-    lab.balancer.output(
-        std::process::Command::new("tc").args(["qdisc", "delete", "dev", "eth0", "clsact"]),
-    );
+    pins::remove_programs(&lab);
     agent.await_log("a program was removed from eth0");
     wait_until("XDP is back", || lab.balancer.run("ip link show eth0").contains("xdp"));
     lab.client.connect(lab.frontend()).assert_echoes(4 * MIB);

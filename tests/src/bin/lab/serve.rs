@@ -13,6 +13,7 @@ use rustls::{
     ServerConfig, ServerConnection, StreamOwned,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject as _},
 };
+use socket2::SockRef;
 
 const TLS_HANDSHAKE: u8 = 0x16;
 
@@ -31,6 +32,8 @@ pub fn run(name: &str, port: u16, sandbox: &Path) {
 
     let serve = |stream: TcpStream| {
         stream.set_nodelay(true)?;
+        // As in an apiserver. The host's settings say how soon.
+        SockRef::from(&stream).set_keepalive(true)?;
         let mut first = [0];
         stream.peek(&mut first)?;
         match first {
