@@ -6,6 +6,7 @@ mod guest;
 mod package;
 mod python;
 mod shell;
+mod soak;
 mod toolchain;
 mod tools;
 
@@ -47,15 +48,34 @@ enum Task {
         /// Run on this Debian kernel under QEMU instead: the core tests, or all that match
         #[arg(long, value_parser = ["6.1", "6.12"])]
         kernel: Option<String>,
+        /// Run only the soak test, for this long, such as 10m
+        #[arg(long, value_name = "DURATION", conflicts_with_all = ["filter", "kernel"])]
+        soak: Option<String>,
+        /// The soak test's seed; by default a new one
+        #[arg(long, requires = "soak")]
+        seed: Option<u64>,
     },
     /// Measure requests per second: direct, through apilb and through a proxy
+    #[command(args_conflicts_with_subcommands = true)]
     Bench {
+        #[command(subcommand)]
+        other: Option<OtherBench>,
         /// How often each path is measured
         #[arg(long, default_value_t = 5)]
         rounds: u8,
         /// How long each measurement lasts
         #[arg(long, default_value_t = 5)]
         seconds: u8,
+    },
+}
+
+#[derive(clap::Subcommand)]
+enum OtherBench {
+    /// Measure what clients notice of failures, beside other balancers, on real apiservers
+    Failover {
+        /// Measure only this event: kill, silence, freeze, graceful, etcd, outage or balancer
+        #[arg(long, value_name = "EVENT")]
+        only: Option<String>,
     },
 }
 
@@ -85,12 +105,18 @@ fn perform(task: Task) -> Result<()> {
             let flags = flags.into_iter().filter_map(|(flag, set)| set.then_some(flag));
             lab(&tools, ["demo"].into_iter().chain(flags))?;
         }
-        Task::Test { filter, kernel: None } => test(filter.as_deref())?,
-        Task::Test { filter, kernel: Some(series) } => {
+        Task::Test { soak: Some(length), seed, .. } => soak::run(&length, seed)?,
+        Task::Test { filter, kernel: None, .. } => test(filter.as_deref())?,
+        Task::Test { filter, kernel: Some(series), .. } => {
             tools::install(&[tools::LAB, tools::TESTS].concat())?;
             guest::test(&series, filter.as_deref())?;
         }
-        Task::Bench { rounds, seconds } => {
+        Task::Bench { other: Some(OtherBench::Failover { only }), .. } => {
+            let only = only.iter().flat_map(|event| ["--only", event]);
+            let tools = [tools::LAB, tools::KUBERNETES, tools::FAILOVER].concat();
+            lab(&tools, ["failover"].into_iter().chain(only))?;
+        }
+        Task::Bench { other: None, rounds, seconds } => {
             let (rounds, seconds) = (rounds.to_string(), seconds.to_string());
             lab(
                 &[tools::LAB, tools::BENCH].concat(),

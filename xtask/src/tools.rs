@@ -40,6 +40,12 @@ pub const BENCH: &[Tool] = &[
     Tool("haproxy", Source::AptServer, "haproxy"),
     Tool("nginx", Source::AptServer, "nginx"),
 ];
+pub const FAILOVER: &[Tool] = &[
+    Tool("haproxy", Source::AptServer, "haproxy"),
+    Tool("nginx", Source::AptServer, "nginx"),
+    // No program, but found from nginx's directory.
+    Tool("../lib/nginx/modules/ngx_stream_module.so", Source::AptServer, "libnginx-mod-stream"),
+];
 
 pub fn install(tools: &[Tool]) -> Result<()> {
     let missing = |wanted| {

@@ -1,11 +1,10 @@
 //! `cargo xtask bench`: wrk against one nginx, directly and through each balancer in turn.
 
-use std::{
-    net::{SocketAddr, TcpStream},
-    process::Command,
-};
+use std::net::SocketAddr;
 
-use testbed::{Family, Host, Lab, Subnet, Wire, wait_until};
+use testbed::{Family, Host, Lab, Wire};
+
+use crate::peers::Peer;
 
 /// apilb's requests per second, as a multiple of the proxy's.
 const TARGET: f64 = 1.4;
@@ -77,19 +76,16 @@ fn start_nginx(lab: &Lab) -> SocketAddr {
     let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
         .map(|kind| format!("{kind}_temp_path {directory}{kind};"));
     let config = format!(
-        "daemon off; master_process off; pid {directory}nginx.pid; error_log stderr;
-         events {{}}
+        "events {{}}
          http {{
            access_log off; keepalive_requests 1000000000; {}
            server {{ listen 6443; return 200 'ok'; }}
          }}",
         temporary.join(" ")
     );
-    let config = lab.sandbox.write("nginx.conf", &config);
-    start(lab, "nginx", 11, Command::new("nginx").args(["-e", "stderr", "-c", &config]))
+    Peer::nginx(lab, "nginx", 11, &config).address
 }
 
-/// On a host of its own, so that its packets do not pay for passing our programs.
 fn start_haproxy(lab: &Lab, backend: SocketAddr) -> SocketAddr {
     let config = format!(
         "listen api
@@ -101,18 +97,7 @@ fn start_haproxy(lab: &Lab, backend: SocketAddr) -> SocketAddr {
            timeout server 1m
            server backend {backend} check\n"
     );
-    let config = lab.sandbox.write("haproxy.cfg", &config);
-    start(lab, "proxy", 2, Command::new("haproxy").args(["-db", "-n", "1000", "-f", &config]))
-}
-
-fn start(lab: &Lab, name: &str, number: u8, command: &mut Command) -> SocketAddr {
-    let address = SocketAddr::new(lab.address(number), 6443);
-    let mut server = lab.add_host(name, Subnet::Near, number).spawn(command);
-    wait_until(&format!("{name} listens"), || {
-        server.assert_running();
-        lab.client.inside(|| TcpStream::connect(address).is_ok())
-    });
-    address
+    Peer::haproxy(lab, "proxy", 2, &config).address
 }
 
 /// Requests per second over 64 kept-alive connections. A single failure voids the run.

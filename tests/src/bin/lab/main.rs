@@ -2,6 +2,8 @@
 
 mod bench;
 mod demo;
+mod failover;
+mod peers;
 mod serve;
 
 use std::{panic, path::PathBuf, process::ExitCode};
@@ -14,6 +16,8 @@ enum Task {
     Demo(demo::Options),
     /// Measure apilb beside a direct connection and a proxy
     Bench(bench::Options),
+    /// Measure what clients notice of failures, beside other balancers
+    Failover(failover::Options),
     /// Be a backend
     Serve { name: String, port: u16, sandbox: PathBuf },
 }
@@ -27,6 +31,7 @@ fn main() -> ExitCode {
     let outcome = panic::catch_unwind(|| match task {
         Task::Demo(options) => demo::run(&options),
         Task::Bench(options) => bench::run(&options),
+        Task::Failover(options) => failover::run(&options),
         Task::Serve { name, port, sandbox } => serve::run(&name, port, &sandbox),
     });
     if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }

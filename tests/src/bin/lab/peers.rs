@@ -1,0 +1,82 @@
+//! The proxies and servers that the benchmarks run beside apilb.
+
+use std::{
+    env,
+    net::{SocketAddr, TcpStream},
+    path::PathBuf,
+    process::Command,
+};
+
+use nix::sys::signal::Signal;
+use testbed::{Host, Lab, Process, Subnet, wait_until};
+
+/// A single process that listens on port 6443. It has a host of its own, so that its packets do
+/// not pay for passing our programs.
+pub struct Peer {
+    pub host: Host,
+    pub address: SocketAddr,
+    command: Command,
+    process: Process,
+}
+
+impl Peer {
+    /// Adds the host with this name and number, and starts `haproxy` there.
+    pub fn haproxy(lab: &Lab, name: &str, number: u8, config: &str) -> Self {
+        let config = lab.sandbox.write(&format!("{name}.cfg"), config);
+        let mut command = Command::new("haproxy");
+        command.args(["-db", "-n", "2000", "-f", &config]);
+        Self::start(lab, name, number, command)
+    }
+
+    /// Likewise `nginx`. `config` needs its `events` block.
+    pub fn nginx(lab: &Lab, name: &str, number: u8, config: &str) -> Self {
+        let pid = lab.sandbox.path(&format!("{name}.pid"));
+        let config = format!(
+            "daemon off; master_process off; pid {}; error_log stderr;\n{config}",
+            pid.display()
+        );
+        let config = lab.sandbox.write(&format!("{name}.conf"), &config);
+        let mut command = Command::new("nginx");
+        command.args(["-e", "stderr", "-c", &config]);
+        Self::start(lab, name, number, command)
+    }
+
+    fn start(lab: &Lab, name: &str, number: u8, mut command: Command) -> Self {
+        let host = lab.add_host(name, Subnet::Near, number);
+        let process = host.spawn(&mut command);
+        let mut this = Self { host, address: (lab.address(number), 6443).into(), command, process };
+        this.await_listener();
+        this
+    }
+
+    pub fn kill(&mut self) {
+        self.process.stop(Signal::SIGKILL);
+    }
+
+    pub fn restart(&mut self) {
+        self.process = self.host.spawn(&mut self.command);
+        self.await_listener();
+    }
+
+    fn await_listener(&mut self) {
+        let address = self.address;
+        wait_until(&format!("{} listens", self.host.name), || {
+            self.process.assert_running();
+            self.host.inside(|| TcpStream::connect(address).is_ok())
+        });
+    }
+}
+
+/// The directive that gives nginx its `stream` block, unless that is built in.
+pub fn nginx_stream_module() -> String {
+    let build = Command::new("nginx").arg("-V").output().expect("cannot run nginx").stderr;
+    if String::from_utf8_lossy(&build).split_whitespace().any(|flag| flag == "--with-stream") {
+        return String::new();
+    }
+    // Beside an installed nginx, or where `cargo xtask` has unpacked it.
+    let path = env::var_os("PATH").unwrap_or_default();
+    let beside = |directory: PathBuf| directory.join("../lib/nginx/modules/ngx_stream_module.so");
+    let module = env::split_paths(&path).map(beside).find(|module| module.is_file());
+    let module = module.expect("nginx lacks its stream module; install libnginx-mod-stream");
+    format!("load_module {};", module.display())
+}
