@@ -21,6 +21,8 @@ pub const MAX_BACKENDS: u32 = 16_384;
 pub const MAX_CANDIDATES: usize = 256;
 /// `allow` prefixes, counted once for each frontend that they apply to.
 pub const MAX_ALLOWED: u32 = 65_536;
+/// Addresses in `nat-addresses`.
+pub const MAX_NAT_ADDRESSES: usize = 64;
 /// Interfaces that the programs are attached to.
 pub const MAX_INTERFACES: u32 = 1024;
 /// Clients whose backend `sticky` remembers. Others fall back on the hash of their address.

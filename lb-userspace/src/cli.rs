@@ -111,7 +111,7 @@ struct Run {
     backend: Vec<BackendAddress>,
     #[command(flatten)]
     pins: PinDir,
-    /// The processes that count as this host's own clients (no effect in this version)
+    /// The processes that count as this host's own clients [default: all]
     #[arg(long, value_name = "DIR")]
     cgroup: Option<PathBuf>,
 }
@@ -159,15 +159,20 @@ fn start_logging() {
 }
 
 fn run(Run { config: path, frontend, backend, pins, cgroup }: Run, state_dir: &Path) -> Result<()> {
-    let mut config = match &path {
+    let config = match &path {
         Some(path) => Config::load(path)?,
         None if frontend.is_empty() => Config::default(),
         None => Config::single(frontend, backend)?,
     };
-    config.warnings.extend(cgroup.map(|_| "--cgroup has no effect in this version".to_owned()));
     let reloadable = path.filter(|path| path != Path::new("-"));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(agent::run(config, reloadable, state_dir, &pins.pin_dir));
+    let result = runtime.block_on(agent::run(
+        config,
+        reloadable,
+        state_dir,
+        &pins.pin_dir,
+        cgroup.as_deref(),
+    ));
     // A DNS look-up cannot be cancelled, and must not hold up the exit.
     runtime.shutdown_background();
     result

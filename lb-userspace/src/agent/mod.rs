@@ -47,6 +47,7 @@ pub async fn run(
     config_path: Option<PathBuf>,
     state_dir: &Path,
     pin_dir: &Path,
+    _cgroup: Option<&Path>,
 ) -> Result<()> {
     datapath::check_privilege()?;
     // First, so that no signal can end the process halfway through attaching.

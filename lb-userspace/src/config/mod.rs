@@ -3,6 +3,7 @@
 mod addresses;
 mod health;
 mod service;
+mod settings;
 mod slices;
 #[cfg(test)]
 mod tests;
@@ -18,7 +19,8 @@ use anyhow::{Context as _, Result, bail};
 pub use health::{HealthCheck, ProbeKind};
 use serde::Deserialize;
 use serde_saphyr::Spanned;
-pub use service::{Algorithm, Backend, Service};
+pub use service::{Algorithm, Backend, NatSource, Service};
+pub use settings::{Mode, Settings};
 pub use slices::EndpointSlices;
 pub use values::{Bounded, Name, Period, Port, PortRange};
 
@@ -26,37 +28,6 @@ use crate::{
     help,
     input::{self, Input},
 };
-
-values::keywords! {
-    /// Which hook balances.
-    pub enum Mode {
-        #[default]
-        Auto = "auto",
-        Xdp = "xdp",
-        Tc = "tc",
-    }
-}
-
-/// Everything but the services.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Settings {
-    /// `None` lets the agent choose.
-    pub interfaces: Option<Vec<String>>,
-    pub datapath: Mode,
-    pub max_connections: u32,
-    pub nat_ports: PortRange,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            interfaces: None,
-            datapath: Mode::default(),
-            max_connections: 65_536,
-            nat_ports: PortRange { first: 1024, last: 29_999 },
-        }
-    }
-}
 
 /// A valid config.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -75,10 +46,13 @@ struct Document {
     datapath: Option<Mode>,
     max_connections: Option<Bounded<1, { 1 << 24 }>>,
     nat_ports: Option<PortRange>,
+    nat_addresses: Option<Vec<IpAddr>>,
     local_clients: Option<bool>,
     peers: Option<Vec<IpAddr>>,
+    peer_port: Option<Port>,
     peer_key_file: Option<PathBuf>,
     metrics: Option<SocketAddr>,
+    connection_log: Option<PathBuf>,
     #[serde(default, deserialize_with = "values::list")]
     services: Option<Vec<Spanned<Service>>>,
 }
@@ -100,12 +74,6 @@ impl Config {
             return Err(help::error("it is empty", "to have no services, write `services: []`"));
         };
 
-        let unsupported = [
-            ("local-clients", document.local_clients == Some(true)),
-            ("peers", document.peers.is_some_and(|peers| !peers.is_empty())),
-            ("peer-key-file", document.peer_key_file.is_some()),
-            ("metrics", document.metrics.is_some()),
-        ];
         if let Some(interfaces) =
             document.interfaces.as_ref().filter(|interfaces| interfaces.value.is_empty())
         {
@@ -115,17 +83,26 @@ impl Config {
             );
         }
         let defaults = Settings::default();
+        let settings = Settings {
+            interfaces: document.interfaces.map(|interfaces| interfaces.value),
+            datapath: document.datapath.unwrap_or_default(),
+            max_connections: document
+                .max_connections
+                .map_or(defaults.max_connections, |limit| limit.0),
+            nat_ports: document.nat_ports.unwrap_or(defaults.nat_ports),
+            nat_addresses: document.nat_addresses.unwrap_or_default(),
+            local_clients: document.local_clients.unwrap_or(defaults.local_clients),
+            peers: document.peers.unwrap_or_default(),
+            peer_port: document.peer_port.map_or(defaults.peer_port, |port| port.0),
+            peer_key_file: document.peer_key_file.map(|path| directory.join(path)),
+            metrics: document.metrics,
+            connection_log: document.connection_log.map(|path| directory.join(path)),
+        };
+        settings.validate()?;
         Ok(Self {
-            settings: Settings {
-                interfaces: document.interfaces.map(|interfaces| interfaces.value),
-                datapath: document.datapath.unwrap_or_default(),
-                max_connections: document
-                    .max_connections
-                    .map_or(defaults.max_connections, |limit| limit.0),
-                nat_ports: document.nat_ports.unwrap_or(defaults.nat_ports),
-            },
+            settings,
             services: document.services.map(|services| accept(services, directory)).transpose()?,
-            warnings: no_effect(unsupported).collect(),
+            warnings: Vec::new(),
         })
     }
 
@@ -154,11 +131,4 @@ fn accept(written: Vec<Spanned<Service>>, directory: &Path) -> Result<Vec<Servic
         services.push(service);
     }
     Ok(services)
-}
-
-/// Warns of each of these keys that is in use.
-fn no_effect<const N: usize>(keys: [(&'static str, bool); N]) -> impl Iterator<Item = String> {
-    keys.into_iter()
-        .filter(|(_, used)| *used)
-        .map(|(key, _)| format!("`{key}` has no effect in this version"))
 }

@@ -7,7 +7,7 @@ use lb_common::layout::MAX_CANDIDATES;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::{
-    BackendAddress, EndpointSlices, Frontend, HealthCheck, Prefix, no_effect,
+    BackendAddress, EndpointSlices, Frontend, HealthCheck, Prefix,
     values::{Bounded, Limit, Name, keywords, list},
 };
 
@@ -166,8 +166,7 @@ impl Service {
 
     /// What is valid here, but will not do what its author expects.
     pub fn warnings(&self) -> Vec<String> {
-        let mut warnings: Vec<_> =
-            no_effect([("nat-source: frontend", self.nat_source == NatSource::Frontend)]).collect();
+        let mut warnings = Vec::new();
         if self.allow.as_ref().is_some_and(Vec::is_empty) {
             warnings.push("`allow` is empty, so it admits nobody".to_owned());
         }

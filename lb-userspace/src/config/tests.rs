@@ -36,7 +36,13 @@ fn reads_every_key() {
     let config = parse(FULL).unwrap();
     assert_eq!(
         config.settings,
-        Settings { interfaces: Some(vec!["eth0".into()]), ..Settings::default() }
+        Settings {
+            interfaces: Some(vec!["eth0".into()]),
+            peers: vec![[192, 0, 2, 2].into()],
+            peer_key_file: Some("/etc/apilb/peer.key".into()),
+            metrics: Some(([127, 0, 0, 1], 9643).into()),
+            ..Settings::default()
+        }
     );
     let service = &config.services.as_ref().unwrap()[0];
     assert_eq!(service.frontends[2], Frontend::Everywhere(443));
@@ -46,14 +52,6 @@ fn reads_every_key() {
     );
     assert_eq!(service.health.interval.0, Duration::from_millis(250));
     assert_eq!(service.health.ca.as_deref(), Some(Path::new("/etc/apilb/ca.crt")));
-}
-
-#[test]
-fn names_each_key_that_has_no_effect() {
-    let warnings = parse(FULL).unwrap().all_warnings().join("\n");
-    for key in ["local-clients", "peers", "peer-key-file", "metrics"] {
-        assert!(warnings.contains(&format!("`{key}` has no effect")), "{warnings}");
-    }
 }
 
 #[test]

@@ -1,0 +1,82 @@
+//! Everything in a config but the services.
+
+use std::{
+    collections::HashSet,
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+};
+
+use anyhow::{Result, ensure};
+use lb_common::layout::MAX_NAT_ADDRESSES;
+
+use super::{PortRange, values::keywords};
+
+/// Each peer costs a connection, and a slice of the NAT ports.
+const MAX_PEERS: usize = 64;
+
+keywords! {
+    /// Which hook balances.
+    pub enum Mode {
+        #[default]
+        Auto = "auto",
+        Xdp = "xdp",
+        Tc = "tc",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    /// `None` lets the agent choose.
+    pub interfaces: Option<Vec<String>>,
+    pub datapath: Mode,
+    pub max_connections: u32,
+    pub nat_ports: PortRange,
+    /// A family that has none here uses the source address of the route to each backend.
+    pub nat_addresses: Vec<IpAddr>,
+    pub local_clients: bool,
+    pub peers: Vec<IpAddr>,
+    pub peer_port: u16,
+    pub peer_key_file: Option<PathBuf>,
+    pub metrics: Option<SocketAddr>,
+    pub connection_log: Option<PathBuf>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            interfaces: None,
+            datapath: Mode::default(),
+            max_connections: 65_536,
+            nat_ports: PortRange { first: 1024, last: 29_999 },
+            nat_addresses: Vec::new(),
+            local_clients: true,
+            peers: Vec::new(),
+            peer_port: 9644,
+            peer_key_file: None,
+            metrics: None,
+            connection_log: None,
+        }
+    }
+}
+
+impl Settings {
+    pub(super) fn validate(&self) -> Result<()> {
+        let lists = [
+            ("nat-addresses", &self.nat_addresses, MAX_NAT_ADDRESSES),
+            ("peers", &self.peers, MAX_PEERS),
+        ];
+        for (key, addresses, limit) in lists {
+            let count = addresses.len();
+            ensure!(count <= limit, "`{key}` has {count} addresses, and the limit is {limit}");
+            let mut seen = HashSet::new();
+            for address in addresses {
+                ensure!(seen.insert(address), "`{key}` lists {address} twice");
+                ensure!(
+                    !(address.is_unspecified() || address.is_loopback() || address.is_multicast()),
+                    "`{key}` lists {address}, which other hosts cannot send to"
+                );
+            }
+        }
+        Ok(())
+    }
+}
