@@ -1,0 +1,76 @@
+//! Commands that change what the running agent does.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::Path,
+    time::Duration,
+};
+
+use anyhow::{Result, bail, ensure};
+
+use super::output::{count, done, print};
+use crate::{
+    config::{Config, Name, Settings},
+    control::{self, Request},
+    help,
+    input::Input,
+    juju,
+    status::Status,
+};
+
+pub fn reload(state_dir: &Path) -> Result<()> {
+    done(control::call(state_dir, &Request::Reload)?, "reloaded")
+}
+
+pub fn apply(state_dir: &Path, source: Name, addresses: &[IpAddr], file: &Path) -> Result<()> {
+    let input = Input::read(file)?;
+    let (services, mut warnings) = if let Some(shown) = juju::show_unit::read(&input, addresses)? {
+        shown
+    } else {
+        ensure!(
+            addresses.is_empty(),
+            "--frontend-address is only for the output of `juju show-unit`"
+        );
+        let config = Config::read(&input)?;
+        let Some(services) = config.services else {
+            bail!(help::error(
+                "the file has no `services`",
+                "to remove all services of the source, write `services: []`"
+            ));
+        };
+        let ignored = (config.settings != Settings::default())
+            .then_some("`apply` takes only `services` from the file");
+        (services, ignored.into_iter().map(str::to_owned).collect())
+    };
+    let message = format!("source `{source}` now has {}", count(services.len(), "service"));
+    warnings.extend(control::call::<Vec<String>>(
+        state_dir,
+        &Request::Apply { source, services, peers: Vec::new() },
+    )?);
+    done(warnings, message)
+}
+
+pub fn drain(state_dir: &Path, backend: SocketAddr, wait: bool) -> Result<()> {
+    done(
+        control::call(state_dir, &Request::Drain { backend, draining: true })?,
+        format!("{backend} is draining"),
+    )?;
+    let mut shown = None;
+    loop {
+        let left = control::call::<Status>(state_dir, &Request::Status)?.connections_to(backend);
+        if shown.replace(left) != Some(left) {
+            print(format!("{} left", count(left as usize, "connection")))?;
+        }
+        if left == 0 || !wait {
+            return Ok(());
+        }
+        std::thread::sleep(Duration::from_millis(200));
+    }
+}
+
+pub fn undrain(state_dir: &Path, backend: SocketAddr) -> Result<()> {
+    done(
+        control::call(state_dir, &Request::Drain { backend, draining: false })?,
+        format!("{backend} is no longer draining"),
+    )
+}

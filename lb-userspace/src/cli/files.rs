@@ -1,0 +1,19 @@
+//! Commands that only read a file.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::output::{count, done};
+use crate::config::Config;
+
+pub fn check(file: &Path) -> Result<()> {
+    let config = Config::load(file)?;
+    let services = config.services.as_deref().unwrap_or_default();
+    let frontends = count(services.iter().map(|service| service.frontends.len()).sum(), "frontend");
+    let backends = count(services.iter().map(|service| service.backends.len()).sum(), "backend");
+    done(
+        config.all_warnings(),
+        format!("valid: {}, {frontends}, {backends}", count(services.len(), "service")),
+    )
+}

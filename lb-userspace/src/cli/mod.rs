@@ -1,0 +1,152 @@
+//! The command line's definition. The files beside it hold what each command does.
+
+mod change;
+mod files;
+mod lifecycle;
+mod output;
+mod view;
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    process::ExitCode,
+};
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::{
+    config::{BackendAddress, Frontend, Name},
+    juju,
+};
+
+/// A load balancer for Kubernetes apiservers that runs in XDP.
+#[derive(Parser)]
+#[command(name = "apilb", version)]
+struct Cli {
+    /// Holds the lock, the control socket and the applied services
+    #[arg(long, global = true, value_name = "DIR", default_value = "/var/lib/apilb")]
+    state_dir: PathBuf,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the agent in the foreground
+    ///
+    /// With neither --config nor --frontend, it starts with the services that were last applied.
+    /// SIGTERM leaves the datapath forwarding. Ctrl-C detaches it, unless it was adopted.
+    Run(Run),
+    /// Show services, backends and the datapath
+    Status {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Validate a config file, without privilege
+    Check {
+        /// The file, or - for standard input
+        file: PathBuf,
+    },
+    /// Make the agent read its config file again
+    Reload,
+    /// Replace all services of one source with those in a file
+    Apply {
+        /// The owner of the services; `config` is reserved
+        #[arg(long, value_name = "NAME")]
+        source: Name,
+        /// With `juju show-unit` output: an address to balance on [default: every address]
+        #[arg(long, value_name = "ADDR")]
+        frontend_address: Vec<IpAddr>,
+        /// A config file or the output of `juju show-unit`; - for standard input
+        file: PathBuf,
+    },
+    /// Stop giving a backend new connections, also after a restart
+    Drain {
+        /// The backend, as `status` shows it
+        #[arg(value_name = "ADDR:PORT")]
+        backend: SocketAddr,
+        /// Show the count of its connections until there is none
+        #[arg(long)]
+        wait: bool,
+    },
+    /// Give a drained backend new connections again
+    Undrain {
+        /// The backend, as `status` shows it
+        #[arg(value_name = "ADDR:PORT")]
+        backend: SocketAddr,
+    },
+    /// With the agent stopped, remove everything that apilb put in the kernel
+    Detach(PinDir),
+    /// Handle the Juju hook that the environment names
+    JujuHook {
+        #[command(flatten)]
+        pins: PinDir,
+        /// Where the install hook finds /usr/local and /etc
+        #[arg(long, value_name = "DIR", default_value = "/")]
+        root: PathBuf,
+    },
+}
+
+#[derive(Args)]
+struct PinDir {
+    /// Where maps and links are pinned, on a BPF filesystem
+    #[arg(long, value_name = "DIR", default_value = "/sys/fs/bpf/apilb")]
+    pin_dir: PathBuf,
+}
+
+#[derive(Args)]
+struct Run {
+    /// The config file
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["frontend", "backend"])]
+    config: Option<PathBuf>,
+    /// Where clients connect; :PORT means every address
+    #[arg(long, value_name = "ADDR:PORT", num_args = 1.., requires = "backend")]
+    frontend: Vec<Frontend>,
+    /// An apiserver
+    #[arg(long, value_name = "ADDR:PORT", num_args = 1.., requires = "frontend")]
+    backend: Vec<BackendAddress>,
+    #[command(flatten)]
+    pins: PinDir,
+    /// The processes that count as this host's own clients [default: all]
+    #[arg(long, value_name = "DIR")]
+    cgroup: Option<PathBuf>,
+}
+
+/// Runs the command that the process was started with: 0 if done, 1 if failed, 2 on wrong usage.
+pub fn main() -> ExitCode {
+    let Cli { state_dir, command } = Cli::parse();
+    start_logging();
+    let result = match command {
+        Command::Run(arguments) => lifecycle::run(arguments, &state_dir),
+        Command::Status { json } => view::status(&state_dir, json),
+        Command::Check { file } => files::check(&file),
+        Command::Reload => change::reload(&state_dir),
+        Command::Apply { source, frontend_address, file } => {
+            change::apply(&state_dir, source, &frontend_address, &file)
+        }
+        Command::JujuHook { pins, root } => {
+            juju::hook(&juju::Paths { state_dir, pin_dir: pins.pin_dir, root })
+        }
+        Command::Drain { backend, wait } => change::drain(&state_dir, backend, wait),
+        Command::Undrain { backend } => change::undrain(&state_dir, backend),
+        Command::Detach(PinDir { pin_dir }) => lifecycle::detach(&state_dir, &pin_dir),
+    };
+    result.map_or_else(
+        |error| {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn start_logging() {
+    // The netlink crates warn of every attribute that is newer than they are.
+    env_logger::Builder::from_env(
+        env_logger::Env::new().filter_or("APILB_LOG", "error,lb_userspace=info,lb_ebpf=info"),
+    )
+    .format_target(false)
+    .format_timestamp_millis()
+    .init();
+}

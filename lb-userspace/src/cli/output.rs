@@ -1,0 +1,27 @@
+//! What commands print.
+
+use std::{
+    fmt::Display,
+    io::{self, Write as _},
+};
+
+use anyhow::Result;
+
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+pub fn done(warnings: Vec<String>, message: impl Display) -> Result<()> {
+    for warning in warnings {
+        eprintln!("warning: {warning}");
+    }
+    print(message)
+}
+
+/// Like `println!`, but a reader such as `head` may stop early.
+pub fn print(text: impl Display) -> Result<()> {
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
