@@ -3,7 +3,6 @@
 //! Frames are built, and what comes out is judged, by `etherparse`, which shares no code with apilb.
 
 mod frame;
-mod kernel;
 mod rig;
 
 /// Runs each function at both hooks and in both address families.

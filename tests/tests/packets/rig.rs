@@ -8,12 +8,9 @@ use proptest::{
     strategy::Strategy,
     test_runner::{Config, RngSeed, TestRunner},
 };
-use testbed::{Agent, Family, Lab, Subnet, Wire};
+use testbed::{Agent, CHECKSUM_COMPLETE, Family, Lab, Program, Subnet, Wire};
 
-use crate::{
-    frame::{ACK, FIN, Frame, RST, SYN},
-    kernel::{CHECKSUM_COMPLETE, Program},
-};
+use crate::frame::{ACK, FIN, Frame, RST, SYN};
 
 /// What became of a frame.
 #[derive(Debug, PartialEq)]

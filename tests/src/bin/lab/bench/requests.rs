@@ -1,4 +1,4 @@
-//! `cargo xtask bench`: wrk against one nginx, directly and through each balancer in turn.
+//! wrk against one nginx, directly and through each balancer in turn.
 
 use std::net::SocketAddr;
 
@@ -6,18 +6,9 @@ use testbed::{Family, Host, Lab, Wire};
 
 use crate::peers::Peer;
 
-/// apilb's requests per second, as a multiple of the proxy's.
-const TARGET: f64 = 1.4;
+use super::Options;
 
-#[derive(clap::Args)]
-pub struct Options {
-    /// How often each path is measured
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..=50))]
-    rounds: u8,
-    /// How long each measurement lasts
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..=60))]
-    seconds: u8,
-}
+const TARGET: f64 = 1.4;
 
 pub fn run(options: &Options) {
     let lab = Lab::new(Wire::Xdp, Family::V4);

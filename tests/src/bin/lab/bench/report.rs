@@ -1,0 +1,76 @@
+//! The findings as Markdown and as JSON.
+
+use std::{fs, thread};
+
+use serde_json::{Map, Value, json};
+
+use super::figures::{Findings, Series, Table, Target, number};
+
+/// What the figures were taken on.
+pub fn machine() -> String {
+    let read = |path| fs::read_to_string(path).unwrap_or_default();
+    let processors = read("/proc/cpuinfo");
+    let model =
+        processors.lines().find_map(|line| line.strip_prefix("model name")?.split(": ").nth(1));
+    format!(
+        "{} cores of {}, Linux {}{}",
+        thread::available_parallelism().map_or(1, usize::from),
+        model.unwrap_or(std::env::consts::ARCH),
+        read("/proc/sys/kernel/osrelease").trim(),
+        if cfg!(debug_assertions) { ", debug build" } else { "" }
+    )
+}
+
+pub fn markdown(findings: &Findings, setting: &str) -> String {
+    let mut parts = vec![format!("{setting}\n")];
+    parts.extend(findings.tables.iter().map(table));
+    parts.extend(findings.notes.iter().map(|note| format!("{note}\n")));
+    if !findings.targets.is_empty() {
+        let row = |target: &Target| {
+            let verdict = if target.is_met() { "met" } else { "MISSED" };
+            let Target { what, bound, measured } = target;
+            format!("| {what} | {bound} | {} | {verdict} |\n", number(*measured))
+        };
+        let rows: String = findings.targets.iter().map(row).collect();
+        parts.push(format!("| Measure | Target | Measured | Verdict |\n|---|---|--:|---|\n{rows}"));
+    }
+    parts.join("\n")
+}
+
+fn table(table: &Table) -> String {
+    let line = |cells: Vec<String>| format!("| {} |\n", cells.join(" | "));
+    let mut head = vec![table.title.clone(), format!("Median, {}", table.unit), "Range".to_owned()];
+    head.extend(table.baselines.iter().map(|baseline| format!("Of {}", baseline.name)));
+    let rule = format!("|---|{}\n", "--:|".repeat(head.len() - 1));
+    let row = |row: &Series| {
+        let (low, high) = row.range();
+        let range = format!("{} to {}", number(low), number(high));
+        let mut cells = vec![row.name.clone(), number(row.median()), range];
+        cells.extend(table.baselines.iter().map(|baseline| number(row.over(baseline))));
+        line(cells)
+    };
+    [line(head), rule].into_iter().chain(table.rows.iter().map(row)).collect()
+}
+
+pub fn json(findings: &Findings, setting: &str) -> String {
+    let table = |table: &Table| {
+        let row = |row: &Series| {
+            let ratio = |baseline: &Series| (baseline.name.clone(), row.over(baseline).into());
+            let ratios: Map<_, Value> = table.baselines.iter().map(ratio).collect();
+            let (min, max) = row.range();
+            json!({"name": row.name, "median": row.median(), "min": min, "max": max,
+                   "samples": row.samples, "ratios": ratios})
+        };
+        let rows: Vec<_> = table.rows.iter().map(row).collect();
+        json!({"title": table.title, "unit": table.unit, "rows": rows})
+    };
+    let target = |target: &Target| {
+        json!({"measure": target.what, "target": target.bound.to_string(),
+               "measured": target.measured, "met": target.is_met()})
+    };
+    let tables: Vec<_> = findings.tables.iter().map(table).collect();
+    let targets: Vec<_> = findings.targets.iter().map(target).collect();
+    let all =
+        json!({"setting": setting, "tables": tables, "targets": targets, "notes": findings.notes});
+    format!("{all:#}\n")
+}

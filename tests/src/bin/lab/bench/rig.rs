@@ -1,0 +1,69 @@
+//! Feeds frames to a real agent's XDP program through `BPF_PROG_TEST_RUN`. Nothing is sent.
+
+use std::{cell::Cell, net::SocketAddr, ops::Range};
+
+use nix::net::if_::if_nametoindex;
+use testbed::{Agent, Family, Lab, Program, Subnet};
+
+use super::segment::{Segment, client};
+
+pub const XDP_PASS: i32 = 2;
+pub const XDP_TX: i32 = 3;
+const BALANCER: u8 = 1;
+
+/// A service on the balancer's address with a backend on each of these ports of host 11.
+pub fn service(family: Family, port: u16, backends: Range<u16>) -> String {
+    let backend = |port| SocketAddr::new(Subnet::Near.address(family, 11), port).to_string();
+    let backends: Vec<_> = backends.map(backend).collect();
+    format!(
+        "{{name: s{port}, frontends: [\"{}\"], backends: {backends:?}, health: {{kind: none}}}}",
+        frontend(family, port)
+    )
+}
+
+fn frontend(family: Family, port: u16) -> SocketAddr {
+    SocketAddr::new(Subnet::Near.address(family, BALANCER), port)
+}
+
+/// Makes host 11 known to the balancer, though it does not exist.
+pub fn invent_backends(lab: &Lab) {
+    for family in [Family::V4, Family::V6] {
+        let address = Subnet::Near.address(family, 11);
+        lab.balancer.run(&format!("ip neighbour add {address} lladdr 02:00:00:00:00:0b dev eth0"));
+    }
+}
+
+pub struct Rig {
+    pub program: Program,
+    pub interface: u32,
+    clients: Cell<u32>,
+}
+
+impl Rig {
+    /// Must be made and used inside the balancer's host, where a test run finds the interface.
+    pub fn new(agent: &Agent) -> Self {
+        Self {
+            program: Program::by_id(agent.counter("programs/apilb_xdp")),
+            interface: if_nametoindex("eth0").expect("the balancer has no eth0"),
+            clients: Cell::default(),
+        }
+    }
+
+    /// A SYN to this port of the balancer, from a client that has sent none before.
+    pub fn syn(&self, family: Family, port: u16) -> Segment {
+        let number = self.clients.replace(self.clients.get() + 1);
+        Segment::syn(client(family, number), frontend(family, port), BALANCER)
+    }
+
+    /// What XDP sends for this segment.
+    pub fn forward(&self, segment: &Segment) -> Segment {
+        let (action, bytes, _) = self.program.time(&segment.bytes(), self.interface, 1);
+        assert!(action == XDP_TX, "XDP returned {action} for {segment:?}");
+        Segment::read(&bytes).expect("XDP sent no TCP segment")
+    }
+
+    /// Opens a connection. See [`Segment::connect`].
+    pub fn connect(&self, family: Family, port: u16) -> [Segment; 2] {
+        self.syn(family, port).connect(|segment| self.forward(segment))
+    }
+}

@@ -1,0 +1,135 @@
+//! Gives an XDP program a fresh frame on each repetition of a test run.
+//!
+//! The kernel repeats a run on one buffer, so a program that translates would see its own output
+//! from the second time on. A wrapper, assembled here, first copies the next of a ring of frames
+//! into the buffer, and then tail-calls the program.
+
+use std::{
+    os::fd::{AsRawFd as _, OwnedFd},
+    time::Duration,
+};
+
+use aya::maps::MapType;
+
+use crate::kernel::{Program, cell};
+
+/// `BPF_F_XDP_HAS_FRAGS`, in which a tail call's two programs must agree.
+const HAS_FRAGS: u32 = 1 << 5;
+/// The ring starts with the offset of its next frame.
+const CURSOR: i16 = 8;
+
+// Operations. Those that end in `_K` take the constant, and the others the source register.
+const ADD_K: u8 = 0x07;
+const ADD: u8 = 0x0f;
+const MOVE_K: u8 = 0xb7;
+const MOVE: u8 = 0xbf;
+const LOAD_WIDE_K: u8 = 0x18;
+const LOAD_16: u8 = 0x69;
+const LOAD_32: u8 = 0x61;
+const LOAD_64: u8 = 0x79;
+const STORE_16: u8 = 0x6b;
+const STORE_64: u8 = 0x7b;
+const SKIP_IF_AT_MOST_K: u8 = 0xb5;
+const SKIP_IF_AT_MOST: u8 = 0xbd;
+const CALL_K: u8 = 0x85;
+const EXIT: u8 = 0x95;
+
+// What `LOAD_WIDE_K` makes of a map's descriptor, by its source register.
+const THE_MAP: u8 = 1;
+const ITS_VALUE: u8 = 2;
+const TAIL_CALL: i32 = 12;
+const XDP_ABORTED: i32 = 0;
+
+/// An instruction, for a little-endian machine.
+fn op(code: u8, destination: u8, source: u8, offset: i16, constant: i32) -> u64 {
+    u64::from(code)
+        | u64::from(source << 4 | destination) << 8
+        | u64::from(offset.cast_unsigned()) << 16
+        | u64::from(constant.cast_unsigned()) << 32
+}
+
+fn exit_with(action: i32) -> [u64; 2] {
+    [op(MOVE_K, 0, 0, 0, action), op(EXIT, 0, 0, 0, 0)]
+}
+
+impl Program {
+    /// An XDP program that does nothing but return this action.
+    pub fn bare(action: i32) -> Self {
+        Self::load(&exit_with(action), 0).expect("cannot load an XDP program")
+    }
+}
+
+/// A program behind the wrapper.
+pub struct Replay {
+    wrapper: Program,
+    first: Vec<u8>,
+    /// The kernel empties an array of programs when its last descriptor closes.
+    _target: OwnedFd,
+}
+
+impl Replay {
+    /// `frames` must all have one even length.
+    pub fn new(program: &Program, frames: &[Vec<u8>]) -> Self {
+        let first = frames[0].clone();
+        let alike = frames.iter().all(|frame| frame.len() == first.len());
+        assert!(alike && first.len().is_multiple_of(2), "the frames do not fit a ring");
+        let ring = cell(MapType::Array, &[vec![0; CURSOR as usize], frames.concat()].concat())
+            .expect("cannot store the frames");
+        let target = cell(MapType::ProgramArray, &program.as_raw_fd().to_ne_bytes())
+            .expect("cannot make the program a tail call's target");
+        let length = first.len().try_into().expect("the frame is too long");
+        let last = ((frames.len() - 1) * first.len()).try_into().expect("too many frames");
+        let code = assemble(&ring, &target, length, last);
+        let wrapper = Program::load(&code, 0).or_else(|_| Program::load(&code, HAS_FRAGS));
+        Self { wrapper: wrapper.expect("cannot load the wrapper"), first, _target: target }
+    }
+
+    /// Runs it on the next `count` frames. Returns the last action, and the mean time of a run.
+    pub fn time(&self, interface: u32, count: u32) -> (i32, Duration) {
+        let (action, _, time) = self.wrapper.time(&self.first, interface, count);
+        (action, time)
+    }
+
+    /// The same with [`Program::transmit`].
+    pub fn transmit(&self, interface: u32, count: u32) {
+        self.wrapper.transmit(&self.first, interface, count);
+    }
+}
+
+/// `last` is the offset of the ring's last frame. Register 1 holds the context throughout.
+fn assemble(ring: &OwnedFd, target: &OwnedFd, length: i16, last: i32) -> Vec<u64> {
+    let [context, data, end, scratch, source, cursor] = [1, 2, 3, 4, 5, 6];
+    let mut code = vec![
+        op(LOAD_32, data, context, 0, 0),
+        op(LOAD_32, end, context, 4, 0),
+        op(MOVE, scratch, data, 0, 0),
+        op(ADD_K, scratch, 0, 0, length.into()),
+        op(SKIP_IF_AT_MOST, scratch, end, 2, 0),
+    ];
+    code.extend(exit_with(XDP_ABORTED));
+    code.extend([
+        op(LOAD_WIDE_K, source, ITS_VALUE, 0, ring.as_raw_fd()),
+        0,
+        op(LOAD_64, cursor, source, 0, 0),
+        op(SKIP_IF_AT_MOST_K, cursor, 0, 1, last),
+        op(MOVE_K, cursor, 0, 0, 0),
+        op(MOVE, scratch, cursor, 0, 0),
+        op(ADD_K, scratch, 0, 0, length.into()),
+        op(STORE_64, source, scratch, 0, 0),
+        op(ADD, source, cursor, 0, 0),
+    ]);
+    // The odd bytes go first. No address then straddles two stores, which would stall its load.
+    let head = (0..length % 8).step_by(2).map(|at| (LOAD_16, STORE_16, at));
+    let rest = (length % 8..length).step_by(8).map(|at| (LOAD_64, STORE_64, at));
+    for (load, store, at) in head.chain(rest) {
+        code.extend([op(load, scratch, source, CURSOR + at, 0), op(store, data, scratch, at, 0)]);
+    }
+    code.extend([
+        op(LOAD_WIDE_K, 2, THE_MAP, 0, target.as_raw_fd()),
+        0,
+        op(MOVE_K, 3, 0, 0, 0),
+        op(CALL_K, 0, 0, 0, TAIL_CALL),
+    ]);
+    code.extend(exit_with(XDP_ABORTED));
+    code
+}
