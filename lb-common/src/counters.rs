@@ -26,6 +26,18 @@ macro_rules! counters {
 }
 
 counters! {
+    /// Where a program runs.
+    Hook {
+        /// In the driver.
+        Xdp = 0 "xdp",
+        /// At tc, on the way in.
+        Ingress = 1 "ingress",
+        /// At tc, on the way out.
+        Egress = 2 "egress",
+    }
+}
+
+counters! {
     /// The way a packet of ours went.
     Path {
         /// Translated and sent on by XDP.
@@ -38,6 +50,10 @@ counters! {
         Deferred = 3 "deferred",
         /// A backend's refusal, turned back into the client's SYN for another try.
         Retried = 4 "retried",
+        /// Sent by this host, and handed to tc ingress, which counts it again.
+        Looped = 5 "looped",
+        /// An ICMP error, translated and passed on.
+        Icmp = 6 "icmp",
     }
 }
 
@@ -76,6 +92,10 @@ counters! {
         Internal = 41 "internal",
         /// The connection table is being copied to one of another size. The sender will retransmit.
         Resizing = 42 "resizing",
+        /// The packet is longer than the MTU of its way out. The sender is told so by ICMP.
+        TooBig = 43 "too_big",
+        /// The frontend translates from its own address, which this host does not have now.
+        Standby = 44 "standby",
     }
 }
 

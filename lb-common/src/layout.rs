@@ -3,7 +3,8 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    net::{Address, Endpoint, Hop, Mac, Tuple},
+    net::{Address, Endpoint, Hop, Mac, Port, Tuple},
+    ports::Ports,
     tcp::{Marks, State},
     time::{Instant, Ticks},
 };
@@ -34,6 +35,9 @@ pub const SCHEDULE_LENGTH: usize = 8191;
 /// Slots that one run of the `apilb_sweep` program looks at.
 pub const SWEEP_BATCH: u32 = 16;
 
+/// The size of the ring of [`Connection`]s whose start or end the programs report.
+pub const EVENT_BYTES: usize = 512 << 10;
+
 /// Where the agent's argument lies in the frame that it runs a program on.
 pub const COMMAND_OFFSET: usize = 64;
 
@@ -45,10 +49,22 @@ pub struct Settings {
     pub slots: u32,
     /// The limit on established connections.
     pub max_connections: u32,
-    /// The lowest NAT port.
-    pub first_port: u32,
-    /// How many NAT ports there are.
-    pub port_count: u32,
+    /// All of `nat-ports`, by which another node's connections are told from ordinary clients'.
+    pub kin_ports: Ports,
+    /// The ports that are claimed on an address of this node.
+    pub node_ports: Ports,
+    /// This node's slice of those, which are claimed on a frontend's address.
+    pub shared_ports: Ports,
+    /// How many addresses the `NAT_ADDRESSES` map has for IPv6, and for IPv4.
+    pub nat_addresses: [u32; 2],
+    /// 1 if the host's own connections are balanced.
+    pub local_clients: u32,
+    /// Unless 0: the id of the cgroup to which that is limited.
+    pub cgroup: u64,
+    /// A connection that has one of these [`State`] bits is reported when it starts and ends.
+    pub reported: u32,
+    /// Marks this datapath's own packets. A multiple of 16, below 65,536.
+    pub mark: u32,
     /// Goes up when a route or a neighbour changes, which outdates each [`Connection::client_hop`].
     pub hop_epoch: u32,
     /// Unless 0: the table is being copied, and takes no packet for [`Settings::FREEZE`] from then.
@@ -72,6 +88,8 @@ pub struct Totals {
     pub next_sweep: u32,
     /// When a refusal was last logged.
     pub last_logged: Instant,
+    /// Events for which the ring had no room.
+    pub lost_events: u32,
 }
 
 /// An interface that the programs are attached to.
@@ -81,7 +99,49 @@ pub struct Interface {
     /// Frames for any other address are not ours.
     pub mac: Mac,
     /// 1 if it runs native XDP, and so can send what XDP redirects to it.
-    pub xdp: u16,
+    pub xdp: u8,
+    /// 1 if it leads to the host itself or to its pods.
+    pub inner: u8,
+    /// The longest IP packet.
+    pub mtu: u32,
+}
+
+/// What an endpoint is to us, or, with [`Port::ANY`], an address. A set of bits.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Roles(pub u32);
+
+impl Roles {
+    /// The endpoint is a backend.
+    pub const BACKEND: u32 = 1 << 0;
+    /// The frontend's connections are translated from its own address.
+    pub const SHARING: u32 = 1 << 1;
+    /// They would be, but this host does not have that address now, and so must not send from it.
+    pub const STANDBY: u32 = 1 << 2;
+    /// The address may be another apilb's.
+    pub const KIN: u32 = 1 << 3;
+    /// NAT ports are claimed on the address.
+    pub const NAT_SOURCE: u32 = 1 << 4;
+
+    /// Whether the role is among them.
+    pub const fn has(self, role: u32) -> bool {
+        self.0 & role != 0
+    }
+}
+
+/// A bit for each port that a frontend or a backend has ever had, which tells most foreign packets.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct PortFilter {
+    /// The bits.
+    pub words: [u32; 2048],
+}
+
+impl PortFilter {
+    /// The index of the port's word, and its bit in that.
+    pub const fn place(port: Port) -> (usize, u32) {
+        (port.0 as usize / 32, 1 << (port.0 % 32))
+    }
 }
 
 /// An address within one frontend's `allow` list, or one service's `sticky` clients.
@@ -161,10 +221,8 @@ pub struct Backend {
     pub endpoint: Endpoint,
     /// The address that they come from, unless the backend is local.
     pub nat_address: Address,
-    /// The way there, unless it is local.
+    /// The way there.
     pub hop: Hop,
-    /// Its NAT port cursor, which all services with this endpoint share.
-    pub port_cursor: u32,
     /// 1 if it is on this host.
     pub local: u8,
     /// 1 if it is among its service's candidates.
@@ -172,7 +230,7 @@ pub struct Backend {
     /// Its health, kept for the next agent. The programs do not read it.
     pub health: u8,
     /// Zero.
-    pub padding: [u8; 5],
+    pub padding: [u8; 9],
 }
 
 /// The connections of one [`Backend`]. The programs write it, atomically.
@@ -197,7 +255,7 @@ pub struct Load {
 pub struct Connection {
     /// Changed only by compare-and-swap, or by the CPU that made it busy.
     pub state: State,
-    /// The index of its [`Backend`] and [`Load`].
+    /// The index of its [`Backend`] and [`Load`]. Beyond the last, if it is [`State::OWN`].
     pub backend: u16,
     /// Its place in the ring of handshakes.
     pub handshake: u16,
@@ -231,20 +289,58 @@ pub struct Handshake {
     pub retries: u16,
 }
 
-/// What the agent passes to the `apilb_abort` program, at [`COMMAND_OFFSET`].
+/// What the agent passes to the `apilb_command` program, at [`COMMAND_OFFSET`].
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct Abort {
-    /// The connection's slot.
+pub struct Command {
+    /// What to do.
+    pub verb: u32,
+    /// The slot in which the connection was found.
     pub slot: u32,
-    /// Its state, which shows whether the slot still holds that connection.
-    pub state: State,
+    /// Its state shows whether the slot still holds it.
+    pub connection: Connection,
+}
+
+impl Command {
+    /// Ends an established connection, so that whoever still sends gets a RST.
+    pub const ABORT: u32 = 0;
+    /// Forgets a connection.
+    pub const RELEASE: u32 = 1;
+    /// Enters an established connection, in any free slot.
+    pub const INSERT: u32 = 2;
+    /// Notes that a peer carries the connection now, and takes over its client's hop.
+    pub const REFRESH: u32 = 3;
+}
+
+/// Precedes a frame that is copied to `apilb trace`.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Capture {
+    /// The monotonic clock, in nanoseconds.
+    pub time: u64,
+    /// The index of the interface that the frame is on.
+    pub interface: u32,
+    /// The frame's whole length.
+    pub length: u32,
+    /// The [`Hook`](crate::counters::Hook).
+    pub hook: u32,
+    /// The number of the counter that counts the frame, or one of the constants.
+    pub verdict: u32,
+}
+
+impl Capture {
+    /// The frame is as it came, and its verdict follows.
+    pub const BEFORE: u32 = 256;
+    /// The frame is left to the host after all.
+    pub const PASSED: u32 = 257;
+    /// How much of a frame is copied: enough for an ICMP error with the headers that it quotes.
+    pub const BYTES: usize = 128;
 }
 
 // A change here needs a new `VERSION`.
 const _: () = {
-    assert!(size_of::<Settings>() == 24);
-    assert!(size_of::<Totals>() == 16);
+    assert!(size_of::<Settings>() == 56);
+    assert!(size_of::<Totals>() == 20);
     assert!(size_of::<Pool>() == 9228);
     assert!(size_of::<Backend>() == 72);
     assert!(size_of::<Load>() == 24);

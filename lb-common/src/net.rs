@@ -137,6 +137,11 @@ impl Tuple {
         }
     }
 
+    /// The sending end.
+    pub const fn sender(&self) -> Endpoint {
+        Endpoint::new(self.source, self.source_port)
+    }
+
     /// The receiving end.
     pub const fn receiver(&self) -> Endpoint {
         Endpoint::new(self.destination, self.destination_port)
@@ -195,4 +200,9 @@ pub struct Hop {
     pub neighbour: Mac,
     /// The interface's address.
     pub own: Mac,
+}
+
+impl Hop {
+    /// To this host's own stack. The loopback interface has this index in every namespace.
+    pub const LOOPBACK: Self = Self { interface: 1, neighbour: Mac::UNKNOWN, own: Mac::UNKNOWN };
 }

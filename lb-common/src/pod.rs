@@ -21,9 +21,12 @@ pod!(
     layout::Interface,
     layout::Load,
     layout::Pool,
+    layout::PortFilter,
+    layout::Roles,
     layout::ScopedAddress,
     layout::Settings,
     layout::Totals,
+    net::Address,
     net::Endpoint,
     net::Tuple
 );

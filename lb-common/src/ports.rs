@@ -1,8 +1,29 @@
-//! The order in which NAT ports are tried.
+//! Ranges of NAT ports, and the order in which they are tried.
 //!
 //! A cursor per backend moves up through the range, so a port is reused as late as possible.
 //! Connections that were opened together and stay open leave a long run of taken ports. Growing
 //! strides cross such a run within one SYN, where single steps would refuse hundreds of clients.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::net::Port;
+
+/// A range of ports, in one word so that it changes at once.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq, Pod, Zeroable)]
+#[repr(C, align(4))]
+pub struct Ports {
+    /// The lowest.
+    pub first: u16,
+    /// How many there are.
+    pub count: u16,
+}
+
+impl Ports {
+    /// Whether the port is among them.
+    pub const fn contain(self, port: Port) -> bool {
+        port.number().wrapping_sub(self.first) < self.count
+    }
+}
 
 /// How many ports one SYN may try.
 pub const ATTEMPTS: u32 = 64;
@@ -13,8 +34,9 @@ const SQUARES: u32 = (ATTEMPTS - 1) * ATTEMPTS * (2 * ATTEMPTS - 1) / 6;
 /// How far the cursor moves for this attempt, in a range of `count` ports.
 ///
 /// All attempts together go round the range about once, and try each port of a small one.
+#[expect(clippy::cast_possible_truncation, reason = "it is less than `count`")]
 pub const fn stride(attempt: u32, count: u32) -> u32 {
-    1 + attempt * attempt * count.saturating_sub(ATTEMPTS) / SQUARES
+    1 + ((attempt * attempt) as u64 * count.saturating_sub(ATTEMPTS) as u64 / SQUARES as u64) as u32
 }
 
 #[cfg(test)]
@@ -35,7 +57,7 @@ mod tests {
 
     #[test]
     fn a_large_range_starts_at_the_next_port_and_is_crossed_once() {
-        for count in [1000, 28_976, 65_535] {
+        for count in [1000, 28_976, 65_535, 64 * 65_535] {
             assert_eq!(walk(count).next(), Some(1));
             assert!((count - ATTEMPTS..=count).contains(&walk(count).last().unwrap()));
         }

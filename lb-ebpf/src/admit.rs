@@ -2,14 +2,15 @@
 
 use lb_common::{
     counters::DropReason,
-    layout::{Backend, Connection, Pool, ScopedAddress},
+    layout::{Backend, Connection, Pool, Roles, ScopedAddress},
     tcp::{Marks, Phase, Side, State},
 };
 
 use crate::{
-    kernel, maps,
+    forward, kernel, local,
+    maps::{self, setting},
     packet::{Packet, Segment},
-    select,
+    select::{self, NO_BACKEND},
     shared::{Shared, field},
     table::{self, Entry},
 };
@@ -30,15 +31,31 @@ pub fn admit(
     segment: &Segment,
     avoided: u32,
 ) -> Result<Option<Entry>, DropReason> {
-    let backend = if let Some(frontend) = maps::frontend(&segment.tuple.receiver()) {
-        choose(frontend.get(), segment, avoided)?
-    } else {
-        shadowed(segment)
-            .filter(|other| !(other.state.is_over() && other.release()))
-            .map(|other| other.backend())
-    };
-    let Some(backend) = backend else { return Ok(None) };
-    open(packet, segment, backend).map(Some)
+    let mut kind = if local::is_inner(packet) { State::INNER } else { 0 };
+    let mut backend = NO_BACKEND;
+    if let Some(frontend) = maps::frontend(&segment.tuple.receiver()).map(Shared::get) {
+        let roles = maps::roles(&segment.tuple.destination, segment.tuple.destination_port);
+        if kind == 0 && roles.has(Roles::STANDBY) {
+            return Err(DropReason::Standby);
+        }
+        if is_to_balance(packet, frontend, segment, kind != 0)? {
+            backend =
+                select::backend(frontend, &segment.tuple, avoided).ok_or(DropReason::NoBackend)?;
+            if kind == 0 && roles.has(Roles::SHARING) {
+                kind = State::SHARED;
+            }
+        }
+    }
+    if backend == NO_BACKEND {
+        let other = shadowed(segment).filter(|other| !(other.state.is_over() && other.release()));
+        let Some(other) = other else { return Ok(None) };
+        backend = other.backend();
+    }
+    let is_local = field!(maps::backend(backend).ok_or(DropReason::Internal)?, Backend.local).get();
+    if is_local != 0 && kind != State::SHARED {
+        kind |= State::LOCAL;
+    }
+    open(packet, segment, backend, kind).map(Some)
 }
 
 /// The connection for which a local backend would mistake this SYN, which goes to it directly.
@@ -46,7 +63,7 @@ pub fn admit(
 /// A client may use one source port for a frontend and for the backend's own address at once. The
 /// second connection then needs an entry too, which gives it another port.
 #[inline(always)]
-fn shadowed(segment: &Segment) -> Option<Entry> {
+pub fn shadowed(segment: &Segment) -> Option<Entry> {
     if !segment.control.flags.opens() {
         return None;
     }
@@ -56,50 +73,66 @@ fn shadowed(segment: &Segment) -> Option<Entry> {
 
 /// Checks `allow` for a SYN that met an entry, since the backend may take it for a new connection.
 #[inline(always)]
-pub fn readmit(segment: &Segment) -> Result<(), DropReason> {
+pub fn readmit(packet: &impl Packet, segment: &Segment) -> Result<(), DropReason> {
     let Some(frontend) = maps::frontend(&segment.tuple.receiver()).map(Shared::get) else {
         return Ok(());
     };
-    check_allowed(frontend, maps::pool(frontend).ok_or(DropReason::Internal)?, segment)
+    check_allowed(packet, frontend, segment)
 }
 
+/// The host itself is always allowed.
 #[inline(always)]
-fn check_allowed(frontend: u32, pool: Shared<Pool>, segment: &Segment) -> Result<(), DropReason> {
+fn check_allowed(packet: &impl Packet, frontend: u32, segment: &Segment) -> Result<(), DropReason> {
+    let pool = maps::pool(frontend).ok_or(DropReason::Internal)?;
     let client = ScopedAddress { scope: frontend, address: segment.tuple.source };
-    let allowed = field!(pool, Pool.restricted).get() == 0 || maps::is_allowed(client);
+    let allowed = field!(pool, Pool.restricted).get() == 0
+        || packet.is_on_loopback()
+        || maps::is_allowed(client);
     if allowed { Ok(()) } else { Err(DropReason::NotAllowed) }
 }
 
-/// The backend for a segment to `frontend`.
+/// Whether a segment to `frontend` should get a backend.
 #[inline(always)]
-fn choose(frontend: u32, segment: &Segment, avoided: u32) -> Result<Option<u32>, DropReason> {
+fn is_to_balance(
+    packet: &mut impl Packet,
+    frontend: u32,
+    segment: &Segment,
+    inner: bool,
+) -> Result<bool, DropReason> {
     let pool = maps::pool(frontend).ok_or(DropReason::Internal)?;
     let opens = segment.control.flags.opens();
-    if !opens && field!(pool, Pool.local).get() != 0 {
-        // The host may have accepted this connection before we came. If not, it sends the RST.
-        return Ok(None);
+    if inner && setting!(local_clients) == 0 {
+        return Ok(false);
     }
-    check_allowed(frontend, pool, segment)?;
-    if !opens {
-        return Err(DropReason::NoConnection);
+    if !opens && (inner || field!(pool, Pool.local).get() != 0) {
+        // The connection may be older than we are. If not, whoever has the address sends the RST.
+        return Ok(false);
     }
-    Ok(Some(select::backend(frontend, &segment.tuple, avoided).ok_or(DropReason::NoBackend)?))
+    let is_direct = opens && packet.means_the_backend(frontend, &segment.tuple, inner);
+    if !(is_direct && inner) {
+        check_allowed(packet, frontend, segment)?;
+    }
+    if opens { Ok(!is_direct) } else { Err(DropReason::NoConnection) }
 }
 
-/// Enters a connection from the SYN's sender to the backend with this index.
+/// Enters a connection from the SYN's sender to the backend with this index. `kind` are [`State`] flags.
 #[inline(always)]
-fn open(packet: &mut impl Packet, segment: &Segment, index: u32) -> Result<Entry, DropReason> {
+pub fn open(
+    packet: &mut impl Packet,
+    segment: &Segment,
+    index: u32,
+    kind: u32,
+) -> Result<Entry, DropReason> {
     table::sweep(SWEPT_PER_SYN);
     if table::is_full() {
         return Err(DropReason::TableFull);
     }
-    let backend = maps::backend(index).ok_or(DropReason::Internal)?;
     let mut entry = table::take_slot().ok_or(DropReason::Contended)?;
     if !entry.link(Side::Client, &segment.tuple) {
         entry.free();
         return Err(DropReason::Contended);
     }
-    if !packet.claim_port(entry.slot, index) {
+    if !packet.claim_port(entry.slot, index, kind) {
         entry.unlink(Side::Client);
         entry.free();
         return Err(DropReason::NoPort);
@@ -112,8 +145,8 @@ fn open(packet: &mut impl Packet, segment: &Segment, index: u32) -> Result<Entry
     entry.marks(Side::Client).set(Marks { end: first_byte, acknowledged: 0, seen: now });
     entry.marks(Side::Backend).set(Marks { end: 0, acknowledged: 0, seen: now });
     packet.keep_syn(entry.slot, segment);
-    let local = if field!(backend, Backend.local).get() == 0 { 0 } else { State::LOCAL };
-    let opening = entry.state.with_phase(Phase::SynSent).with(local);
+    forward::remember_way_back(packet, &entry);
+    let opening = entry.state.with_phase(Phase::SynSent).with(kind);
     // Cannot fail: nobody else changes a busy slot.
     entry.transition(opening);
     entry.state = opening;

@@ -1,19 +1,20 @@
-//! The path of a frame, the same at both hooks and for both address families.
+//! The path of a frame that comes in, the same at both hooks and for both address families.
 
 use lb_common::{
-    counters::DropReason,
+    counters::{DropReason, Hook},
+    net::Hop,
     tcp::{Flags, Marks, Phase, Side, State},
     time::Ticks,
 };
 
 use crate::{
     admit, forward, kernel,
-    packet::{self, Packet, Segment, Steps as _, Tc},
+    packet::{self, Glance, Packet, Segment},
     report::{self, Outcome},
-    retry,
     select::NO_BACKEND,
     shared::field,
     table::{self, Entry},
+    trace,
 };
 
 /// A second SYN within this time is a copy that the network made, not a retransmission.
@@ -21,16 +22,26 @@ const DUPLICATE_SYN: Ticks = Ticks::milliseconds(150);
 
 /// Handles a frame that came in.
 #[inline(always)]
-pub fn incoming<P: Packet>(packet: &mut P) -> Result<Outcome, DropReason> {
+pub fn incoming<P: Packet>(packet: &mut P, hook: Hook) -> Result<Outcome, DropReason> {
+    if packet.is_on_loopback() && !packet.came_again() {
+        // Egress has seen it already.
+        return Ok(Outcome::Foreign);
+    }
+    match packet::glance(packet) {
+        Glance::Foreign => return Ok(Outcome::Foreign),
+        Glance::Icmp => return packet.relay_icmp(),
+        Glance::Tcp => {}
+    }
     let mut segment = Segment::blank();
     if !packet.read(&mut segment) {
         return Ok(Outcome::Foreign);
     }
-    // What a local backend sends is translated on its way out. Coming in, it is a forgery.
-    let known = table::find(&segment.tuple).filter(|(entry, side)| !is_local_reply(entry, *side));
+    let known = table::find(&segment.tuple)
+        .filter(|(entry, side)| packet.is_on_loopback() || !entry.is_sent_by_host(*side));
     if (known.is_none() && !admit::concerns_us(&segment)) || !packet.is_for_host() {
         return Ok(Outcome::Foreign);
     }
+    trace::begin(packet, hook);
     if let Some(defect) = segment.defect {
         return Err(defect);
     }
@@ -41,38 +52,13 @@ pub fn incoming<P: Packet>(packet: &mut P) -> Result<Outcome, DropReason> {
         return Ok(Outcome::Deferred);
     }
     match balance(packet, &segment, known) {
-        Err(reason) if reason.is_refusal() => refuse(packet, &segment, reason),
+        Err(reason) if reason.is_refusal() => Err(refuse(packet, &segment, reason)),
+        // A packet from the host has lost its route on the way here.
+        Ok(outcome @ (Outcome::Foreign | Outcome::Local)) if packet.is_on_loopback() => {
+            packet.send(&Hop::LOOPBACK).map(|()| outcome)
+        }
         outcome => outcome,
     }
-}
-
-/// Handles a frame that leaves.
-#[inline(always)]
-pub fn outgoing(packet: &mut Tc) -> Result<Outcome, DropReason> {
-    let mut segment = Segment::blank();
-    if packet.is_from_host()
-        && packet.read(&mut segment)
-        && let Some((entry, side)) = table::find(&segment.tuple)
-        && is_local_reply(&entry, side)
-    {
-        if let Some(defect) = segment.defect {
-            return Err(defect);
-        }
-        if table::is_frozen() {
-            return Err(DropReason::Resizing);
-        }
-        if let Some(outcome) = retry::if_turned_away(packet, &segment, &entry) {
-            return outcome;
-        }
-        forward::translate(packet, &segment, entry, side)?;
-        return Ok(Outcome::Local);
-    }
-    Ok(Outcome::Foreign)
-}
-
-#[inline(always)]
-fn is_local_reply(entry: &Entry, side: Side) -> bool {
-    side == Side::Backend && entry.state.has(State::LOCAL)
 }
 
 #[inline(always)]
@@ -87,7 +73,7 @@ fn balance(
     let (entry, side, is_new) = match known {
         Some((entry, side)) if !make_way(&entry, segment, avoided != NO_BACKEND) => {
             if segment.control.flags.opens() {
-                admit::readmit(segment)?;
+                admit::readmit(packet, segment)?;
             }
             (entry, side, false)
         }
@@ -124,24 +110,19 @@ fn make_way(entry: &Entry, segment: &Segment, is_unanswered: bool) -> bool {
     released || stale
 }
 
-/// Sends a RST back the way that the segment came.
+/// Sends a RST back the way that the segment came. Returns `reason`, or else why it could not.
 #[inline(always)]
-fn refuse(
-    packet: &mut impl Packet,
-    segment: &Segment,
-    reason: DropReason,
-) -> Result<Outcome, DropReason> {
+fn refuse(packet: &mut impl Packet, segment: &Segment, reason: DropReason) -> DropReason {
     if segment.control.flags.any(Flags::RST) {
-        return Err(DropReason::OutOfState);
+        return DropReason::OutOfState;
     }
     if segment.has_ip_options() {
-        return Err(DropReason::IpOptions);
+        return DropReason::IpOptions;
     }
-    let back = packet::arrival(packet)?;
-    if !packet.turn_into_reset(segment) {
-        return Err(DropReason::Internal);
+    let Ok(back) = packet::arrival(packet) else { return DropReason::Internal };
+    if !packet.turn_into_reset(segment) || packet.send(&back).is_err() {
+        return DropReason::Internal;
     }
-    packet.send(&back)?;
-    report::refusal(reason);
-    Ok(Outcome::Refused)
+    report::shortage(reason);
+    reason
 }

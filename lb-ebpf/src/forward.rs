@@ -2,13 +2,15 @@
 
 use lb_common::{
     counters::DropReason,
-    layout::{Backend, Connection, Settings},
+    layout::{Backend, Connection, Roles},
     net::{Hop, Mac, Tuple},
     tcp::{Control, Flags, Marks, Phase, Side, State, Track},
 };
 
 use crate::{
-    kernel, maps,
+    kernel, local,
+    maps::{self, setting},
+    mtu,
     packet::{self, Packet, Segment},
     report::Outcome,
     retry,
@@ -29,6 +31,56 @@ pub fn incoming<P: Packet>(
     entry: Entry,
     side: Side,
 ) -> Result<Outcome, DropReason> {
+    if entry.state.has(State::SHARED) && is_standby(&entry) {
+        // A pod's connection through the peer that has the address must get there.
+        let is_pod = local::is_inner(packet) && !packet.is_on_loopback();
+        return if is_pod { Ok(Outcome::Foreign) } else { Err(DropReason::Standby) };
+    }
+    if !entry.state.is_established() {
+        check_phase(segment, &entry, side)?;
+        if side == Side::Backend
+            && let Some(outcome) = retry::if_turned_away(packet, segment, &entry)
+        {
+            return outcome;
+        }
+    }
+    if side == Side::Client {
+        if !entry.state.has(State::INNER) {
+            remember_way_back(packet, &entry);
+        } else if way_to_client(&entry).interface != packet.interface() {
+            return Err(DropReason::OutOfState);
+        }
+    }
+    if entry.state.has_any(State::LOCAL | State::OWN) {
+        // The stack builds a socket buffer anyway, and tc sees segments after they were merged.
+        if P::CAN_DEFER {
+            return Ok(Outcome::Deferred);
+        }
+        translate(packet, segment, entry, side)?;
+        return Ok(Outcome::Local);
+    }
+
+    let hop = way_to(&entry, side.peer())?;
+    if !packet.reaches(&hop) {
+        return Ok(Outcome::Deferred);
+    }
+    mtu::fit(packet, segment, hop.interface)?;
+    packet::spend_hop(packet, segment.tuple.source.is_ipv4())?;
+    translate(packet, segment, entry, side)?;
+    packet.send(&hop)?;
+    Ok(Outcome::Forwarded)
+}
+
+#[inline(always)]
+pub fn is_standby(entry: &Entry) -> bool {
+    let client = entry.tuple(Side::Client);
+    let client = client.as_key();
+    maps::roles(&client.destination, client.destination_port).has(Roles::STANDBY)
+}
+
+/// What ends a connection before, or after, it is established.
+#[inline(always)]
+fn check_phase(segment: &Segment, entry: &Entry, side: Side) -> Result<(), DropReason> {
     let acknowledges =
         segment.control.flags.0 & (Flags::ACK | Flags::SYN | Flags::RST) == Flags::ACK;
     if entry.state.phase() == Phase::SynReceived
@@ -43,31 +95,7 @@ pub fn incoming<P: Packet>(
     if entry.state.phase() == Phase::Aborted && !segment.control.flags.any(Flags::RST) {
         return Err(DropReason::BackendLost);
     }
-    if side == Side::Client {
-        remember_way_back(packet, &entry)?;
-    } else if let Some(outcome) = retry::if_turned_away(packet, segment, &entry) {
-        return outcome;
-    }
-    if entry.state.has(State::LOCAL) {
-        // The stack builds a socket buffer anyway, and tc sees segments after they were merged.
-        if P::CAN_DEFER {
-            return Ok(Outcome::Deferred);
-        }
-        translate(packet, segment, entry, side)?;
-        return Ok(Outcome::Local);
-    }
-
-    let hop = match side {
-        Side::Client => way_to_backend(&entry)?,
-        Side::Backend => way_to_client(&entry),
-    };
-    if !packet.reaches(&hop) {
-        return Ok(Outcome::Deferred);
-    }
-    packet::spend_hop(packet, segment)?;
-    translate(packet, segment, entry, side)?;
-    packet.send(&hop)?;
-    Ok(Outcome::Forwarded)
+    Ok(())
 }
 
 /// Tracks a segment from `side`, and gives it the tuple that the other side expects.
@@ -140,36 +168,41 @@ extern "C" fn track(
     if settled { Tracked::Forward } else { Tracked::Contended }
 }
 
-#[inline(always)]
-fn hop_epoch() -> u32 {
-    maps::settings().map_or(0, |settings| field!(settings, Settings.hop_epoch).get())
-}
-
 /// Replies go back the way that the client's last segment came, which needs no route look-up.
 #[inline(always)]
-fn remember_way_back(packet: &impl Packet, entry: &Entry) -> Result<(), DropReason> {
+pub fn remember_way_back(packet: &impl Packet, entry: &Entry) {
     let (hop, epoch) = (
         field!(entry.connection, Connection.client_hop),
         field!(entry.connection, Connection.hop_epoch),
     );
-    hop.update(hop.get(), packet::arrival(packet)?);
-    epoch.update(epoch.get(), hop_epoch());
-    Ok(())
+    if let Ok(arrival) = packet::arrival(packet)
+        && !hop.holds(&arrival)
+    {
+        hop.set(arrival);
+    }
+    epoch.update(epoch.get(), setting!(hop_epoch));
+}
+
+/// Where frames for this side of the connection go.
+#[inline(always)]
+pub fn way_to(entry: &Entry, side: Side) -> Result<Hop, DropReason> {
+    let hop = match side {
+        Side::Client => way_to_client(entry),
+        Side::Backend => {
+            field!(maps::backend(entry.backend()).ok_or(DropReason::Internal)?, Backend.hop).get()
+        }
+    };
+    if hop.interface == 0 { Err(DropReason::NoRoute) } else { Ok(hop) }
 }
 
 /// If the network changed since the client last spoke, the kernel's tables know better than we.
 #[inline(always)]
 fn way_to_client(entry: &Entry) -> Hop {
     let mut hop = field!(entry.connection, Connection.client_hop).get();
-    if field!(entry.connection, Connection.hop_epoch).get() != hop_epoch() {
+    if field!(entry.connection, Connection.hop_epoch).get() != setting!(hop_epoch)
+        && !entry.state.has(State::INNER)
+    {
         hop.neighbour = Mac::UNKNOWN;
     }
     hop
-}
-
-#[inline(always)]
-fn way_to_backend(entry: &Entry) -> Result<Hop, DropReason> {
-    let backend = maps::backend(entry.backend()).ok_or(DropReason::Internal)?;
-    let hop = field!(backend, Backend.hop).get();
-    if hop.interface == 0 { Err(DropReason::NoRoute) } else { Ok(hop) }
 }

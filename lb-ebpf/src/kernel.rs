@@ -4,7 +4,7 @@
 
 use core::arch::asm;
 
-use aya_ebpf::helpers::{bpf_get_prandom_u32, bpf_ktime_get_coarse_ns};
+use aya_ebpf::helpers::{bpf_get_prandom_u32, bpf_ktime_get_coarse_ns, bpf_ktime_get_ns};
 use lb_common::time::Instant;
 
 /// The time at the last timer tick, which costs no read of the hardware clock.
@@ -12,6 +12,13 @@ use lb_common::time::Instant;
 pub fn now() -> Instant {
     // SAFETY: the helper takes no argument.
     Instant::from_nanoseconds(unsafe { bpf_ktime_get_coarse_ns() })
+}
+
+/// The time in nanoseconds.
+#[inline(always)]
+pub fn precise_time() -> u64 {
+    // SAFETY: the helper takes no argument.
+    unsafe { bpf_ktime_get_ns() }
 }
 
 /// A pseudo-random number.
@@ -54,6 +61,12 @@ pub fn zeros<const N: usize>() -> [u32; N] {
     // SAFETY: the instruction only sets the register.
     unsafe { asm!("{0} = 0", out(reg) zero, options(nomem, nostack, pure)) };
     [bytemuck::cast::<u64, [u32; 2]>(zero)[0]; N]
+}
+
+/// For a length or an index.
+#[expect(clippy::cast_possible_truncation, reason = "no frame or map is 4 GiB long")]
+pub const fn narrow(number: usize) -> u32 {
+    number as u32
 }
 
 /// For a number that is known to fit, where a checked conversion would only add a branch.

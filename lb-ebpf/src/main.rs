@@ -17,9 +17,13 @@
 mod admit;
 mod balance;
 mod command;
+mod egress;
 mod forward;
+mod icmp;
 mod kernel;
+mod local;
 mod maps;
+mod mtu;
 mod nat_ports;
 mod packet;
 mod report;
@@ -27,36 +31,50 @@ mod retry;
 mod select;
 mod shared;
 mod table;
+mod trace;
 
 use aya_ebpf::{
     macros::{classifier, xdp},
     programs::{TcContext, XdpContext},
 };
 
+use lb_common::counters::Hook;
+
 use crate::packet::{Tc, Xdp};
 
 /// Balances at the NIC.
-#[xdp]
+#[xdp(frags)]
 fn apilb_xdp(context: XdpContext) -> u32 {
-    let mut packet = Xdp::new(&context);
-    let outcome = balance::incoming(&mut packet);
-    report::conclude(&packet, outcome)
+    at_xdp(&context)
 }
 
-/// Balances where there is no XDP, and finishes what XDP left.
+/// The same before Linux 5.18, where a frame cannot span several buffers.
+#[xdp]
+fn apilb_xdp_flat(context: XdpContext) -> u32 {
+    at_xdp(&context)
+}
+
+#[inline(always)]
+fn at_xdp(context: &XdpContext) -> u32 {
+    let mut packet = Xdp::new(context);
+    let outcome = balance::incoming(&mut packet, Hook::Xdp);
+    report::conclude(&mut packet, Hook::Xdp, outcome)
+}
+
+/// Balances where there is no XDP, and finishes what XDP and egress left.
 #[classifier]
 fn apilb_ingress(context: TcContext) -> i32 {
     let mut packet = Tc::new(&context);
-    let outcome = balance::incoming(&mut packet);
-    report::conclude(&packet, outcome)
+    let outcome = balance::incoming(&mut packet, Hook::Ingress);
+    report::conclude(&mut packet, Hook::Ingress, outcome)
 }
 
-/// Translates the replies of backends on this host.
+/// Sees to what this host sends.
 #[classifier]
 fn apilb_egress(context: TcContext) -> i32 {
     let mut packet = Tc::new(&context);
-    let outcome = balance::outgoing(&mut packet);
-    report::conclude(&packet, outcome)
+    let outcome = egress::outgoing(&mut packet);
+    report::conclude(&mut packet, Hook::Egress, outcome)
 }
 
 /// Attached to nothing: the agent runs it, so that entries expire while no packet comes.
@@ -66,10 +84,10 @@ fn apilb_sweep(_: TcContext) -> i32 {
     0
 }
 
-/// Attached to nothing: the agent runs it to end a connection. Returns 1 if it did.
+/// Attached to nothing: the agent runs it to change a connection. Returns 1 if it did.
 #[classifier]
-fn apilb_abort(context: TcContext) -> i32 {
-    (command::abort(&context) == Some(true)).into()
+fn apilb_command(context: TcContext) -> i32 {
+    (command::obey(&context) == Some(true)).into()
 }
 
 #[expect(unsafe_code, reason = "the loader finds the licence by its section")]

@@ -3,9 +3,10 @@
 #![expect(unsafe_code, reason = "map look-ups return raw pointers")]
 
 use aya_ebpf::{
-    bindings::{BPF_ANY, BPF_F_INNER_MAP, BPF_F_MMAPABLE, bpf_map_type::BPF_MAP_TYPE_ARRAY},
+    bindings::{BPF_ANY, BPF_F_INNER_MAP, BPF_F_MMAPABLE, BPF_F_NO_PREALLOC, bpf_map_type::BPF_MAP_TYPE_ARRAY},
     btf_maps::{
-        Array, ArrayOfMaps, HashMap, LpmTrie, LruHashMap, PerCpuArray, Queue, lpm_trie::Key,
+        Array, ArrayOfMaps, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerfEventArray, Queue,
+        RingBuf, lpm_trie::Key,
     },
     helpers::bpf_map_lookup_elem,
     macros::btf_map,
@@ -13,10 +14,11 @@ use aya_ebpf::{
 use lb_common::{
     counters,
     layout::{
-        self, Backend, Connection, Handshake, Interface, Load, Pool, ScopedAddress, Settings,
+        self, Backend, Connection, Handshake, Interface, Load, Pool, PortFilter, Roles, ScopedAddress, Settings,
         Totals,
     },
-    net::{Endpoint, Tuple},
+    net::{Address, Endpoint, Port, Tuple},
+    time::Instant,
 };
 
 use crate::shared::Shared;
@@ -51,8 +53,27 @@ static POOLS: ArrayOfMaps<Generation, 1> = ArrayOfMaps::new();
 static ALLOWED: LpmTrie<ScopedAddress, u8, { 2 * layout::MAX_ALLOWED as usize }> = LpmTrie::new();
 #[btf_map]
 static BACKENDS: Array<Backend, { layout::MAX_BACKENDS as usize }> = Array::new();
+/// For each backend, frontend, peer and NAT address, and for their addresses alone.
+#[btf_map]
+static ROLES: HashMap<Endpoint, Roles, { 4 * layout::MAX_BACKENDS as usize }, { BPF_F_NO_PREALLOC as usize }> =
+    HashMap::new();
+#[btf_map]
+static PORT_FILTER: Array<PortFilter, 1> = Array::new();
+/// First the places for IPv6, then those for IPv4.
+#[btf_map]
+static NAT_ADDRESSES: Array<Address, { 2 * layout::MAX_NAT_ADDRESSES }> = Array::new();
+
+// For `apilb trace`.
+/// When it last asked for frames, or 0.
+#[btf_map]
+static TRACING: Array<Instant, 1> = Array::new();
+#[btf_map]
+pub static CAPTURES: PerfEventArray = PerfEventArray::new();
 
 // Written by the programs.
+/// A copy of each reported connection, from when it was established and from when it ceased to be.
+#[btf_map]
+pub static EVENTS: RingBuf<Connection, { layout::EVENT_BYTES }> = RingBuf::new();
 /// The agent maps it to scan it. That flag also aligns the slots with cache lines.
 #[btf_map]
 static CONNECTIONS: Array<Connection, SIZED_AT_LOAD, { BPF_F_MMAPABLE as usize }> = Array::new();
@@ -96,6 +117,9 @@ lookups! {
     pool(frontend: u32) -> Pool = POOLS.get(0).map(|pools| {
         bpf_map_lookup_elem(core::ptr::from_ref(pools).cast_mut().cast(), (&raw const frontend).cast()).cast()
     });
+    port_filter() -> PortFilter = PORT_FILTER.get_ptr_mut(0);
+    nat_address(index: u32) -> Address = NAT_ADDRESSES.get_ptr_mut(index);
+    tracing() -> Instant = TRACING.get_ptr_mut(0);
     backend(index: u32) -> Backend = BACKENDS.get_ptr_mut(index);
     connection(slot: u32) -> Connection = CONNECTIONS.get_ptr_mut(slot);
     index(tuple: &Tuple) -> u32 = INDEX.get_ptr_mut(tuple);
@@ -106,6 +130,24 @@ lookups! {
     turn(frontend: u32) -> u32 = TURNS.get_ptr_mut(frontend);
     affinity(client: &ScopedAddress) -> u32 = AFFINITIES.get_ptr_mut(client);
     counter(index: u32) -> u64 = COUNTERS.get_ptr_mut(index);
+}
+
+/// Reads one of the settings.
+macro_rules! setting {
+    ($name:ident) => {{
+        use lb_common::layout::Settings;
+        let read = |settings: $crate::shared::Shared<Settings>| $crate::shared::field!(settings, Settings.$name).get();
+        $crate::maps::settings().map_or(bytemuck::Zeroable::zeroed(), read)
+    }};
+}
+pub(crate) use setting;
+
+/// Not inlined, so that the key is on the stack only for as long as it is needed.
+#[inline(never)]
+pub fn roles(address: &Address, port: Port) -> Roles {
+    // SAFETY: the pointer comes straight from a map of that value type.
+    let found = unsafe { Shared::from_lookup(ROLES.get_ptr_mut(Endpoint::new(*address, port))) };
+    found.map_or(Roles(0), Shared::get)
 }
 
 /// Whether the client is in a frontend's `allow` list.

@@ -1,76 +1,110 @@
 //! Finds the port by which a backend will know a new connection.
 
 use lb_common::{
-    layout::{Backend, Settings},
+    hash,
+    layout::{Backend, MAX_NAT_ADDRESSES, PORT_CURSORS, Settings},
     net::{Endpoint, Port, Tuple},
     ports,
-    tcp::Side,
+    tcp::{Side, State},
     time::Ticks,
 };
 
 use crate::{
-    kernel, maps,
-    packet::Packet,
-    shared::field,
+    kernel,
+    maps::{self, setting},
+    packet::{Packet, Receiver},
+    shared::{Shared, field},
     table::{self, Entry},
 };
 
 /// After this long, an unfinished handshake gives its port to a new one that comes round to it.
 const HANDSHAKE_GRACE: Ticks = Ticks::milliseconds(100);
 
-/// Claims the tuple on which `backend` will reply, for a busy `slot` that has its client's tuple.
-#[inline(always)]
-pub fn claim(packet: &impl Packet, slot: u32, backend: u32) -> bool {
-    let (Some(entry), Some(backend)) = (&Entry::at(slot), maps::backend(backend)) else {
-        return false;
-    };
-    let local = field!(backend, Backend.local).get() != 0;
-    let mut reply = entry.tuple(Side::Client).get().reversed();
-    let Endpoint { address, port, .. } = field!(backend, Backend.endpoint).get();
-    let is_unchanged = reply.source == address && reply.source_port == port;
-    (reply.source, reply.source_port) = (address, port);
+/// Which of the host's own sockets could have the tuple that is to be claimed.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u32)]
+pub enum Rival {
+    /// Only the connection's own.
+    None,
+    /// One that a local backend accepted.
+    Server,
+    /// One that connects to the backend.
+    Client,
+}
 
-    if local {
-        // A local backend sees the client's own port, unless that would be ambiguous. Where
-        // nothing is translated, a socket with this tuple is only the client's own last one.
-        if is_vacant(&reply)
-            && (is_unchanged || !host_uses(packet, &reply, local))
-            && entry.link(Side::Backend, &reply)
-        {
-            return true;
+/// Claims the tuple on which `backend` will reply, for a busy `slot` that has its client's tuple.
+///
+/// Each candidate is written to the slot, since the stack has no room for it.
+#[inline(always)]
+pub fn claim(packet: &mut impl Packet, slot: u32, backend: u32, kind: State) -> Option<()> {
+    let entry = Entry::at(slot)?;
+    let reply = entry.tuple(Side::Backend);
+    let client = entry.tuple(Side::Client);
+    let client = client.as_key();
+    let (own_address, own_port) =
+        (field!(reply, Tuple.destination), field!(reply, Tuple.destination_port));
+    reply.set(client.reversed());
+    if let Some(backend) = maps::backend(backend) {
+        let Endpoint { address, port, .. } = field!(backend, Backend.endpoint).get();
+        field!(reply, Tuple.source).set(address);
+        field!(reply, Tuple.source_port).set(port);
+        if kind.has(State::SHARED) {
+            own_address.set(client.destination);
+        } else if !kind.has(State::LOCAL) {
+            own_address.set(field!(backend, Backend.nat_address).get());
         }
-    } else {
-        reply.destination = field!(backend, Backend.nat_address).get();
+    }
+    let server = reply.as_key();
+    let rival = if kind.has(State::LOCAL) { Rival::Server } else { Rival::Client };
+
+    // A local backend sees the client's own port, unless that would be ambiguous.
+    let keeps_address = kind.has_any(State::LOCAL | State::OWN | State::SHARED);
+    if kind.has_any(State::LOCAL | State::OWN) {
+        let is_unchanged =
+            server.source == client.destination && server.source_port == client.destination_port;
+        if packet.try_port(slot, if is_unchanged { Rival::None } else { rival }) {
+            return Some(());
+        }
     }
 
-    let cursor = maps::port_cursor(field!(backend, Backend.port_cursor).get());
-    let (Some(cursor), Some(settings)) = (cursor, maps::settings()) else { return false };
+    let shared = kind.has(State::SHARED);
+    let hash = (hash::endpoint(&server.source, server.source_port) >> 32) as u32;
+    let cursor = maps::port_cursor((hash % PORT_CURSORS) ^ u32::from(shared))?;
     // A new table starts anywhere, since backends may still remember the ports of the last one.
     if cursor.get() == 0 {
         cursor.set(kernel::random() >> 16);
     }
+    let range = if shared { setting!(shared_ports) } else { setting!(node_ports) };
+    let family = usize::from(server.source.is_ipv4());
+    let pooled = field!(maps::settings()?, Settings.nat_addresses).at(family).get();
+    let pooled = if keeps_address { 0 } else { pooled };
+    let (addresses, pool) = (pooled.max(1), kernel::narrow(family * MAX_NAT_ADDRESSES));
+    let count = (u32::from(range.count) * addresses).max(1);
     for attempt in 0..ports::ATTEMPTS {
         // Kept in the map between attempts, so that CPUs move one cursor on together.
-        let count = field!(settings, Settings.port_count).get().max(1);
-        let offset = (cursor.get() + ports::stride(attempt, count) - 1) % count;
-        cursor.set(offset + 1);
-        let [_, _, high, low] =
-            (field!(settings, Settings.first_port).get() + offset).to_be_bytes();
-        reply.destination_port = Port(u16::from_ne_bytes([high, low]));
-        if is_vacant(&reply)
-            && !host_uses(packet, &reply, local)
-            && entry.link(Side::Backend, &reply)
-        {
-            return true;
+        let position = (cursor.get() + ports::stride(attempt, count) - 1) % count;
+        cursor.set(position + 1);
+        own_port.set(Port::new(range.first.wrapping_add(kernel::low_half(position / addresses))));
+        if pooled != 0 {
+            own_address.set(maps::nat_address(pool + position % addresses).map(Shared::get)?);
+        }
+        if packet.try_port(slot, rival) {
+            return Some(());
         }
     }
-    false
+    None
 }
 
-/// Whether a connection of the host's own has `reply`: from a local backend, or to a remote one.
+/// Claims the tuple that a busy slot has for its backend, if nobody else uses it.
 #[inline(always)]
-fn host_uses(packet: &impl Packet, reply: &Tuple, local: bool) -> bool {
-    packet.host_receives(&if local { reply.reversed() } else { *reply })
+pub fn try_port(packet: &impl Packet, slot: u32, rival: Rival) -> Option<()> {
+    let entry = Entry::at(slot)?;
+    let reply = entry.tuple(Side::Backend);
+    let reply = reply.as_key();
+    let is_free = is_vacant(reply)
+        && (rival == Rival::None
+            || packet.receiver(&if rival == Rival::Server { reply.reversed() } else { *reply }) != Receiver::Connection);
+    (is_free && entry.index(Side::Backend)).then_some(())
 }
 
 /// Whether no connection has `reply`, after ending one that no longer needs it.

@@ -2,12 +2,12 @@
 
 use aya_log_ebpf::warn;
 use lb_common::{
-    counters::{DropReason, Path},
-    layout::Totals,
+    counters::{DropReason, Hook, Path},
+    layout::{Capture, Totals},
     time::Ticks,
 };
 
-use crate::{kernel, maps, packet::Packet, shared::field};
+use crate::{kernel, maps, packet::Packet, shared::field, trace};
 
 /// Refusals come in floods, and one line says enough.
 const LOG_INTERVAL: Ticks = Ticks::seconds(10);
@@ -26,33 +26,42 @@ pub enum Outcome {
     Local,
     /// It is translated and sent on.
     Forwarded,
-    /// It became a RST, and is sent back.
-    Refused,
+    /// The host sent it, and it is untouched for ingress to finish.
+    Looped,
+    /// It is an ICMP error, translated and passed on.
+    Relayed,
     /// It became the client's SYN again, and arrives once more.
     Retried,
 }
 
 /// Counts the outcome, and returns what the hook must do about it.
 #[inline(always)]
-pub fn conclude<P: Packet>(packet: &P, outcome: Result<Outcome, DropReason>) -> P::Action {
-    match outcome {
-        Ok(Outcome::Foreign | Outcome::Refused) => {}
-        Ok(Outcome::Deferred) => increment(Path::Deferred.into()),
-        Ok(Outcome::Retried) => increment(Path::Retried.into()),
-        Ok(Outcome::Local) => increment(Path::Local.into()),
-        Ok(Outcome::Forwarded) => increment(P::PATH.into()),
-        Err(reason) => {
-            increment(reason.into());
-            return P::DROP;
-        }
+pub fn conclude<P: Packet>(
+    packet: &mut P,
+    hook: Hook,
+    outcome: Result<Outcome, DropReason>,
+) -> P::Action {
+    let counter = match outcome {
+        Ok(Outcome::Foreign) => Capture::PASSED,
+        Ok(Outcome::Deferred) => Path::Deferred.into(),
+        Ok(Outcome::Looped) => Path::Looped.into(),
+        Ok(Outcome::Relayed) => Path::Icmp.into(),
+        Ok(Outcome::Retried) => Path::Retried.into(),
+        Ok(Outcome::Local) => Path::Local.into(),
+        Ok(Outcome::Forwarded) => P::PATH.into(),
+        Err(reason) => reason.into(),
+    };
+    if counter != Capture::PASSED {
+        increment(counter);
     }
-    packet.action()
+    trace::end(packet, hook, counter);
+    // A frame that was refused has become the answer to its sender.
+    if outcome.is_err() && !packet.is_sent() { P::DROP } else { packet.action() }
 }
 
-/// Counts a refusal, and now and then logs one that the operator can cure.
+/// Now and then logs a refusal that the operator can cure.
 #[inline(always)]
-pub fn refusal(reason: DropReason) {
-    increment(reason.into());
+pub fn shortage(reason: DropReason) {
     if matches!(reason, DropReason::TableFull | DropReason::NoPort) {
         log_shortage(reason == DropReason::TableFull);
     }

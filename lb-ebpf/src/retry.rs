@@ -11,7 +11,8 @@ use lb_common::{
 };
 
 use crate::{
-    kernel, maps,
+    kernel,
+    maps::{self, setting},
     packet::{self, Packet, Segment},
     report::Outcome,
     select,
@@ -19,10 +20,9 @@ use crate::{
     table::Entry,
 };
 
-/// After so many refusals, the client gets the last.
+/// After so many, the client gets the last answer. To a challenge it replies with a RST, which
+/// clears the backend's `TIME_WAIT`.
 const MAX_RETRIES: u16 = 8;
-/// After so many challenges the client gets the last, and its RST clears the backend's `TIME_WAIT`.
-const MAX_PORT_RETRIES: u16 = 3;
 
 /// What [`rebuild`] did with a frame.
 #[derive(Clone, Copy, PartialEq)]
@@ -43,7 +43,7 @@ pub fn if_turned_away<P: Packet>(
     segment: &Segment,
     entry: &Entry,
 ) -> Option<Result<Outcome, DropReason>> {
-    if entry.state.phase() != Phase::SynSent || segment.has_ip_options() {
+    if !may_retry(entry) || segment.has_ip_options() {
         return None;
     }
     let refused =
@@ -54,6 +54,11 @@ pub fn if_turned_away<P: Packet>(
             _ => return None,
         };
     if P::CAN_DEFER { Some(Ok(Outcome::Deferred)) } else { attempt(packet, entry, refused) }
+}
+
+#[inline(always)]
+pub fn may_retry(entry: &Entry) -> bool {
+    entry.state.phase() == Phase::SynSent && !entry.state.has(State::OWN)
 }
 
 /// Replaces the frame with the connection's SYN, unless no retry is left.
@@ -77,7 +82,9 @@ pub fn rebuild(packet: &mut packet::Tc, slot: u32, state: State, refused: bool) 
     let entry = Entry { connection, slot, state };
     let Some(syn) = entry.handshake() else { return Rebuilt::Declined };
     let retries = field!(syn, Handshake.retries).get();
-    let limit = if refused { MAX_RETRIES } else { MAX_PORT_RETRIES };
+    // A port must not be tried twice, since its socket sends only two challenges a second.
+    let ports = if state.has(State::SHARED) { setting!(shared_ports) } else { setting!(node_ports) };
+    let limit = if refused { MAX_RETRIES } else { MAX_RETRIES.min(ports.count.saturating_sub(1)) };
     if (refused && !shun(&entry)) || retries >= limit {
         return Rebuilt::Declined;
     }

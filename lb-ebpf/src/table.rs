@@ -13,7 +13,8 @@ use lb_common::{
 };
 
 use crate::{
-    kernel, maps,
+    kernel,
+    maps::{self, setting},
     shared::{Shared, field},
 };
 
@@ -28,28 +29,38 @@ pub struct Entry {
     pub state: State,
 }
 
+/// What a look-up found, in one register: the value in the index and the slot's state, or 0.
+#[derive(Clone, Copy)]
+pub struct Found(pub u64);
+
+impl Found {
+    /// The connection, and the side that sends the tuple.
+    #[inline(always)]
+    pub fn entry(self) -> Option<(Entry, Side)> {
+        let [link, state] = bytemuck::cast::<u64, [u32; 2]>(self.0);
+        let (slot, state) = (link >> 1, State(state));
+        if !state.is_occupied() {
+            return None;
+        }
+        let side = if link & 1 == 0 { Side::Client } else { Side::Backend };
+        Some((Entry { connection: maps::connection(slot)?, slot, state }, side))
+    }
+}
+
 /// Finds the connection that has `tuple`, and the side that sends it.
 #[inline(always)]
 pub fn find(tuple: &Tuple) -> Option<(Entry, Side)> {
-    let [link, state] = bytemuck::cast::<u64, [u32; 2]>(look_up(tuple));
-    let (slot, state) = (link >> 1, State(state));
-    if !state.is_occupied() {
-        return None;
-    }
-    let side = if link & 1 == 0 { Side::Client } else { Side::Backend };
-    Some((Entry { connection: maps::connection(slot)?, slot, state }, side))
+    look_up(tuple).entry()
 }
 
-/// The value in the index and the slot's state, or 0.
-///
 /// Not global: Linux 6.1 takes no argument of a global function as a map key.
 #[inline(never)]
-fn look_up(tuple: &Tuple) -> u64 {
-    let Some(link) = maps::index(tuple).map(Shared::get) else { return 0 };
-    let Some(entry) = Entry::at(link >> 1) else { return 0 };
+pub fn look_up(tuple: &Tuple) -> Found {
+    let Some(link) = maps::index(tuple).map(Shared::get) else { return Found(0) };
+    let Some(entry) = Entry::at(link >> 1) else { return Found(0) };
     // The kernel reuses a deleted hash element at once, so the index is only a hint.
     let held = field!(entry.connection, Connection.tuples).at(link as usize & 1);
-    if held.holds(tuple) { bytemuck::cast([link, entry.state.0]) } else { 0 }
+    Found(if held.holds(tuple) { bytemuck::cast([link, entry.state.0]) } else { 0 })
 }
 
 /// Whether `max-connections` are established.
@@ -189,6 +200,12 @@ impl Entry {
         field!(self.connection, Connection.backend).get().into()
     }
 
+    /// Whether that side's segments are translated on their way out. Coming in, they are forgeries.
+    #[inline(always)]
+    pub fn is_sent_by_host(&self, side: Side) -> bool {
+        self.state.has(if side == Side::Backend { State::LOCAL } else { State::OWN })
+    }
+
     /// Its place in the ring of handshakes, unless it has lost that.
     #[inline(always)]
     pub fn handshake(&self) -> Option<Shared<Handshake>> {
@@ -212,7 +229,14 @@ impl Entry {
     #[inline(always)]
     pub fn link(&self, side: Side, tuple: &Tuple) -> bool {
         self.tuple(side).set(*tuple);
-        maps::INDEX.insert(tuple, self.slot << 1 | side as u32, BPF_NOEXIST.into()).is_ok()
+        self.index(side)
+    }
+
+    /// The same for the tuple that the slot has already.
+    #[inline(always)]
+    pub fn index(&self, side: Side) -> bool {
+        let link = self.slot << 1 | side as u32;
+        maps::INDEX.insert(self.tuple(side).as_key(), link, BPF_NOEXIST.into()).is_ok()
     }
 
     /// Gives up the tuple that one side of a busy slot has claimed.
@@ -256,20 +280,28 @@ extern "C" fn transition(slot: u32, state: u32, next: u32) -> bool {
     let (state, next) = (State(state), State(next));
     let Some(entry) = Entry::at(slot) else { return false };
     // Read first: after the swap, another CPU may reuse the slot.
-    let (Some(load), Some(totals)) = (maps::load(entry.backend()), maps::totals()) else {
-        return false;
-    };
+    let (load, Some(totals)) = (maps::load(entry.backend()), maps::totals()) else { return false };
     let next = if next.is_over() { next.with(State::QUEUED) } else { next };
     if !entry.word().swap_if(state, next) {
         return false;
     }
+    let established = i32::from(next.is_established()) - i32::from(state.is_established());
+    if established != 0 {
+        field!(totals, Totals.established).add(established);
+        let is_import = established > 0 && next.has(State::REPLICA);
+        if next.has_any(setting!(reported))
+            && !(is_import || next.has(State::OWN))
+            && maps::EVENTS.output(entry.connection.as_key(), 0).is_err()
+        {
+            field!(totals, Totals.lost_events).add(1);
+        }
+    }
     if next.has(State::QUEUED) && !state.has(State::QUEUED) {
         entry.enqueue();
     }
-    let established = i32::from(next.is_established()) - i32::from(state.is_established());
+    let Some(load) = load else { return true };
     if established != 0 {
         field!(load, Load.established).add(established);
-        field!(totals, Totals.established).add(established);
     }
     let opening = i32::from(next.is_opening()) - i32::from(state.is_opening());
     if opening != 0 {

@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
     net::{IpAddr, SocketAddr},
+    path::PathBuf,
 };
 
 use comfy_table::{Table, presets};
@@ -18,6 +19,11 @@ use crate::{
 pub struct Status {
     pub version: String,
     pub interfaces: Vec<Interface>,
+    /// The loopback interface and pods' veths, through which local clients are balanced.
+    #[serde(default)]
+    pub local_interfaces: Vec<String>,
+    #[serde(default)]
+    pub pin_dir: PathBuf,
     pub services: Vec<Service>,
     /// Established, those of removed services included.
     pub connections: u64,
@@ -30,7 +36,7 @@ pub struct Status {
     pub dropped: BTreeMap<String, u64>,
     /// Ids in the kernel, by name.
     pub programs: BTreeMap<String, u32>,
-    /// The other apilb nodes, as sources name them.
+    /// The other apilb nodes.
     pub peers: BTreeSet<IpAddr>,
     pub warnings: Vec<String>,
 }

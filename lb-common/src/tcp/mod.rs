@@ -248,7 +248,7 @@ impl Track {
             };
             return;
         }
-        self.state = self.state.without(State::DOUBTED | State::REOPENING);
+        self.state = self.state.without(State::DOUBTED | State::REOPENING | State::REPLICA);
         if segment.flags.any(Flags::SYN) {
             if side == Side::Client {
                 return;

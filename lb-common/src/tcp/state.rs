@@ -47,6 +47,14 @@ impl State {
     pub const REOPENING: u32 = 1 << 8;
     /// The backend answered the SYN with neither a SYN-ACK nor a RST, as from `TIME_WAIT`.
     pub const CHALLENGED: u32 = 1 << 9;
+    /// The client is this host or one of its pods, and so never moves.
+    pub const INNER: u32 = 1 << 10;
+    /// Not balanced: the host's or a pod's own connection to a backend, which occupies a NAT port.
+    pub const OWN: u32 = 1 << 11;
+    /// It is translated from its frontend's address, so that a peer can carry it on.
+    pub const SHARED: u32 = 1 << 12;
+    /// A peer has told of it, and none of its segments has passed here since.
+    pub const REPLICA: u32 = 1 << 13;
     const GENERATION_SHIFT: u32 = 16;
 
     /// The flag for a FIN from `side`.
@@ -77,6 +85,11 @@ impl State {
     /// Whether all of `flags` are set.
     pub const fn has(self, flags: u32) -> bool {
         self.0 & flags == flags
+    }
+
+    /// Whether any of `flags` is set.
+    pub const fn has_any(self, flags: u32) -> bool {
+        self.0 & flags != 0
     }
 
     /// The same with `flags` set.

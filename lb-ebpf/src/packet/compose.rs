@@ -8,16 +8,15 @@ use lb_common::{checksum::Sum, counters::DropReason, layout::Handshake, net::Tup
 use super::{
     Packet, Segment, Window,
     offsets::{ethernet, ipv4, ipv6, tcp},
-    parse::length,
     rewrite::header,
 };
 use crate::{
-    kernel,
+    kernel::{self, narrow},
     shared::{Shared, field},
 };
 
 /// The TTL of the packets that we make, as in Linux.
-const HOP_LIMIT: u8 = 64;
+pub(super) const HOP_LIMIT: u8 = 64;
 
 /// Replaces the segment with the RST that a closed port would send.
 #[inline(always)]
@@ -33,7 +32,7 @@ pub fn turn_into_reset(packet: &mut impl Packet, segment: &Segment) -> Result<()
     ];
     let sum = fill(header::<{ tcp::LEN }>(packet, offset)?, words);
     // Built as an update of the empty checksum, which tc does right with and without offload.
-    let pseudo_header = Sum::pseudo_header(&tuple, length(tcp::LEN));
+    let pseudo_header = Sum::pseudo_header(&tuple, narrow(tcp::LEN));
     packet.update_checksum(offset + tcp::CHECKSUM, pseudo_header, sum)
 }
 
@@ -81,7 +80,7 @@ pub fn turn_into_syn(
         header::<4>(packet, offset + at)?.set(0, option);
         sum = sum.word(option);
     }
-    let pseudo_header = Sum::pseudo_header(tuple, length(header_length));
+    let pseudo_header = Sum::pseudo_header(tuple, narrow(header_length));
     packet.update_checksum(offset + tcp::CHECKSUM, pseudo_header, sum)
 }
 
@@ -96,8 +95,19 @@ fn start_packet(
 ) -> Result<usize, DropReason> {
     let offset = ethernet::LEN + if tuple.source.is_ipv4() { ipv4::LEN } else { ipv6::LEN };
     packet.resize(offset + payload)?;
+    write_ip_header(packet, tuple, protocol, payload, hops).map(|()| offset)
+}
+
+#[inline(always)]
+pub(super) fn write_ip_header(
+    packet: &impl Packet,
+    tuple: &Tuple,
+    protocol: u8,
+    payload: usize,
+    hops: u8,
+) -> Result<(), DropReason> {
     if tuple.source.is_ipv4() {
-        let [_, _, high, low] = length(ipv4::LEN + payload).to_be_bytes();
+        let [_, _, high, low] = narrow(ipv4::LEN + payload).to_be_bytes();
         let fragment = ipv4::DONT_FRAGMENT.to_ne_bytes();
         let words = [
             u32::from_ne_bytes([0x45, 0, high, low]),
@@ -109,14 +119,14 @@ fn start_packet(
         let ip = header::<{ ipv4::LEN }>(packet, ethernet::LEN)?;
         ip.set(ipv4::CHECKSUM, fill(ip, words).checksum());
     } else {
-        let [_, _, high, low] = length(payload).to_be_bytes();
+        let [_, _, high, low] = narrow(payload).to_be_bytes();
         let ip = header::<{ ipv6::LEN }>(packet, ethernet::LEN)?;
         ip.set(ipv6::VERSION, u32::from_ne_bytes([0x60, 0, 0, 0]));
         ip.set(ipv6::PAYLOAD_LENGTH, u32::from_ne_bytes([high, low, protocol, hops]));
         ip.set_ipv6(ipv6::SOURCE, &tuple.source);
         ip.set_ipv6(ipv6::DESTINATION, &tuple.destination);
     }
-    Ok(offset)
+    Ok(())
 }
 
 /// Writes a header of five words and returns its sum.

@@ -78,5 +78,29 @@ pub mod tcp {
     pub const DATA_OFFSET: usize = offset_of!(TcpHdr, _bitfield_1);
     pub const FLAGS: usize = DATA_OFFSET + 1;
     pub const CHECKSUM: usize = offset_of!(TcpHdr, check);
+    /// The kind and length of the option that gives the maximum segment size.
+    pub const MSS_OPTION: u16 = u16::from_ne_bytes([2, 4]);
     pub const MAX_OPTION_WORDS: usize = 10;
+}
+
+/// The error messages of ICMP and `ICMPv6`, whose headers are alike.
+pub mod icmp {
+    use network_types::ip::IpProto;
+
+    pub const V4: u8 = IpProto::Icmp as u8;
+    pub const V6: u8 = IpProto::Ipv6Icmp as u8;
+
+    pub const LEN: usize = 8;
+    pub const TYPE: usize = 0;
+    pub const CODE: usize = 1;
+    pub const CHECKSUM: usize = 2;
+    pub const MTU: usize = 4;
+
+    /// Destination unreachable, time exceeded and parameter problem.
+    pub const V4_ERRORS: [u8; 3] = [3, 11, 12];
+    /// The types from 1 up to this one are errors.
+    pub const V6_LAST_ERROR: u8 = 4;
+    /// The type and code of "fragmentation needed".
+    pub const V4_TOO_BIG: [u8; 2] = [3, 4];
+    pub const V6_TOO_BIG: [u8; 2] = [2, 0];
 }

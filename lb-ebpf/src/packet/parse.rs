@@ -3,6 +3,7 @@
 use lb_common::{
     checksum::Sum,
     counters::DropReason,
+    layout::Interface,
     net::{Address, Hop, Port, Tuple},
     tcp::{Control, Flags},
 };
@@ -12,7 +13,7 @@ use super::{
     offsets::{ethernet, ipv4, ipv6, ipv6::extension, tcp},
     window::MAX_OFFSET,
 };
-use crate::kernel;
+use crate::{kernel::{self, narrow}, maps, shared::field};
 
 /// RFC 8200 expects at most five before TCP.
 const MAX_EXTENSION_HEADERS: usize = 5;
@@ -26,7 +27,7 @@ pub struct Segment {
     /// Where the TCP header starts.
     pub(super) tcp: u32,
     /// Where the IP packet ends, by its header.
-    end: u32,
+    pub(super) end: u32,
     /// Why we must not forward it, if it is ours.
     pub defect: Option<DropReason>,
 }
@@ -71,7 +72,7 @@ impl Segment {
         let header_length = u32::from(first & 0xf) * 4;
         if ip.get::<u8>(ipv4::PROTOCOL) != tcp::PROTOCOL
             || first >> 4 != 4
-            || header_length < length(ipv4::LEN)
+            || header_length < narrow(ipv4::LEN)
             || fragment & ipv4::FRAGMENT_OFFSET != 0
         {
             return None;
@@ -81,7 +82,7 @@ impl Segment {
         }
         self.tuple.source = Address::from_ipv4(ip.get(ipv4::SOURCE));
         self.tuple.destination = Address::from_ipv4(ip.get(ipv4::DESTINATION));
-        self.tcp = length(ethernet::LEN) + header_length;
+        self.tcp = narrow(ethernet::LEN) + header_length;
         self.set_end(packet, ethernet::LEN, ip.get(ipv4::TOTAL_LENGTH));
         Some(())
     }
@@ -101,7 +102,7 @@ impl Segment {
         self.set_end(packet, ethernet::LEN + ipv6::LEN, ip.get(ipv6::PAYLOAD_LENGTH));
 
         let mut next: u8 = ip.get(ipv6::NEXT_HEADER);
-        self.tcp = length(ethernet::LEN + ipv6::LEN);
+        self.tcp = narrow(ethernet::LEN + ipv6::LEN);
         for _ in 0..=MAX_EXTENSION_HEADERS {
             match next {
                 tcp::PROTOCOL => return Some(()),
@@ -123,11 +124,11 @@ impl Segment {
                 }
                 self.tcp += u32::from(header.get::<u8>(extension::LENGTH)) * 8;
             }
-            self.tcp += length(extension::MIN_LEN);
+            self.tcp += narrow(extension::MIN_LEN);
             next = header.get(extension::NEXT_HEADER);
         }
         // The host would follow the chain further, which must not be a way round `allow`.
-        self.tcp = length(MAX_OFFSET + 1);
+        self.tcp = narrow(MAX_OFFSET + 1);
         self.defect = Some(DropReason::IpOptions);
         Some(())
     }
@@ -136,9 +137,9 @@ impl Segment {
     fn set_end<P: Packet>(&mut self, packet: &P, counted_from: usize, length_field: u16) {
         // The stack writes 0 into segments that it merged beyond 64 KiB.
         self.end = if length_field == 0 && packet.len() > usize::from(u16::MAX) {
-            length(packet.len())
+            narrow(packet.len())
         } else {
-            length(counted_from) + u32::from(u16::from_be(length_field))
+            narrow(counted_from) + u32::from(u16::from_be(length_field))
         };
     }
 
@@ -147,12 +148,12 @@ impl Segment {
     fn read_tcp(&mut self, packet: &impl Packet) -> Result<(), DropReason> {
         let header =
             packet.window::<{ tcp::LEN }>(self.tcp as usize).ok_or(DropReason::Truncated)?;
-        if self.end as usize > packet.len() {
+        if !packet.is_at_least(self.end as usize) {
             return Err(DropReason::Truncated);
         }
         let header_length = u32::from(header.get::<u8>(tcp::DATA_OFFSET) >> 4) * 4;
         let flags = Flags(header.get(tcp::FLAGS));
-        if header_length < length(tcp::LEN)
+        if header_length < narrow(tcp::LEN)
             || self.tcp + header_length > self.end
             || !flags.is_valid()
             || self.tuple.source_port == Port::ANY
@@ -192,6 +193,14 @@ impl Segment {
     }
 }
 
+/// Whether the frame has the MAC address by which its interface's senders know the host.
+#[inline(always)]
+pub(super) fn has_our_mac(packet: &impl Packet) -> bool {
+    let Some(interface) = maps::interface(packet.interface()) else { return false };
+    let frame = packet.window::<{ ethernet::LEN }>(0);
+    frame.is_some_and(|frame| frame.mac(ethernet::DESTINATION) == field!(interface, Interface.mac).get())
+}
+
 /// The way back to whoever passed us this frame.
 #[inline(always)]
 pub fn arrival(packet: &impl Packet) -> Result<Hop, DropReason> {
@@ -201,9 +210,4 @@ pub fn arrival(packet: &impl Packet) -> Result<Hop, DropReason> {
         neighbour: frame.mac(ethernet::SOURCE),
         own: frame.mac(ethernet::DESTINATION),
     })
-}
-
-#[expect(clippy::cast_possible_truncation, reason = "no frame is 4 GiB long")]
-pub(super) const fn length(bytes: usize) -> u32 {
-    bytes as u32
 }

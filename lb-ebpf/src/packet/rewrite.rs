@@ -3,13 +3,14 @@
 use lb_common::{
     checksum::Sum,
     counters::DropReason,
-    net::{Hop, Tuple},
+    net::{Address, Hop, Tuple},
 };
 
 use super::{
     Packet, Segment, Window,
     offsets::{ethernet, ipv4, ipv6, tcp},
 };
+use crate::kernel::{low_half, narrow};
 
 #[inline(always)]
 pub(super) fn header<const N: usize>(
@@ -45,10 +46,64 @@ pub fn translate(
     packet.update_checksum(segment.tcp as usize + tcp::CHECKSUM, addresses, ports)
 }
 
+/// Changes the addresses of the IP header at `offset`, and returns the change in their sum.
+#[inline(always)]
+pub(super) fn set_addresses(
+    packet: &impl Packet,
+    offset: usize,
+    source: Option<&Address>,
+    destination: &Address,
+) -> Result<Sum, DropReason> {
+    #[inline(always)]
+    fn replace<const N: usize>(ip: Window<'_, N>, at: usize, words: &[u32], change: &mut Sum) {
+        for (index, &word) in words.iter().enumerate() {
+            *change = change.replace(ip.get::<u32>(at + 4 * index), word);
+            ip.set(at + 4 * index, word);
+        }
+    }
+    let mut change = Sum::ZERO;
+    if destination.is_ipv4() {
+        let ip = header::<{ ipv4::LEN }>(packet, offset)?;
+        if let Some(source) = source {
+            replace(ip, ipv4::SOURCE, &source.0[3..], &mut change);
+        }
+        replace(ip, ipv4::DESTINATION, &destination.0[3..], &mut change);
+        ip.set(ipv4::CHECKSUM, change.update(ip.get(ipv4::CHECKSUM)));
+    } else {
+        let ip = header::<{ ipv6::LEN }>(packet, offset)?;
+        if let Some(source) = source {
+            replace(ip, ipv6::SOURCE, &source.0, &mut change);
+        }
+        replace(ip, ipv6::DESTINATION, &destination.0, &mut change);
+    }
+    Ok(change)
+}
+
+/// Lowers a SYN's maximum segment size to what fits `mtu`. Every common stack puts that option first.
+#[inline(always)]
+pub fn clamp_mss(packet: &mut impl Packet, segment: &Segment, mtu: u32) -> Option<()> {
+    let (offset, ip) =
+        (segment.tcp as usize, if segment.tuple.source.is_ipv4() { ipv4::LEN } else { ipv6::LEN });
+    packet.expose(offset + tcp::LEN + 4);
+    let option = packet.window::<4>(offset + tcp::LEN)?;
+    let (kind, size): (u16, u16) = (option.get(0), option.get(2));
+    let limit = mtu.checked_sub(narrow(ip + tcp::LEN))?;
+    if segment.header_length() > tcp::LEN
+        && kind == tcp::MSS_OPTION
+        && u32::from(u16::from_be(size)) > limit
+    {
+        let limit = low_half(limit).to_be();
+        option.set(2, limit);
+        let change = Sum::ZERO.replace(size, limit);
+        packet.update_checksum(offset + tcp::CHECKSUM, Sum::ZERO, change).ok()?;
+    }
+    Some(())
+}
+
 /// Lowers the TTL, as a router does, so that balancers which point at each other form no endless loop.
 #[inline(always)]
-pub fn spend_hop(packet: &mut impl Packet, segment: &Segment) -> Result<(), DropReason> {
-    if segment.tuple.source.is_ipv4() {
+pub fn spend_hop(packet: &mut impl Packet, is_ipv4: bool) -> Result<(), DropReason> {
+    if is_ipv4 {
         let ip = header::<{ ipv4::LEN }>(packet, ethernet::LEN)?;
         let change = decrement(ip, ipv4::TTL)?;
         ip.set(ipv4::CHECKSUM, change.update(ip.get(ipv4::CHECKSUM)));

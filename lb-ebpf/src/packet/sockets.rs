@@ -1,4 +1,4 @@
-//! Asks whether one of the host's own sockets uses a tuple.
+//! Asks which of the host's own sockets uses a tuple.
 
 #![expect(unsafe_code, reason = "socket look-up helpers")]
 
@@ -9,16 +9,24 @@ use aya_ebpf::{
 };
 use lb_common::net::Tuple;
 
-use super::parse::length;
+use crate::kernel::narrow;
 
-/// Whether a socket other than a listener receives `tuple`.
+/// What would receive a segment.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Receiver {
+    Nobody,
+    Listener,
+    Connection,
+}
+
+/// Looks for the socket that would receive `tuple`.
 ///
 /// # Safety
 ///
 /// `context` must be the running program's.
 #[inline(always)]
-pub unsafe fn receives(context: *mut c_void, tuple: &Tuple) -> bool {
-    let narrow = [tuple.source.0[3], tuple.destination.0[3], tuple.ports()];
+pub unsafe fn receiver(context: *mut c_void, tuple: &Tuple) -> Receiver {
+    let short = [tuple.source.0[3], tuple.destination.0[3], tuple.ports()];
     let namespace = i64::from(BPF_F_CURRENT_NETNS).cast_unsigned();
     // SAFETY: each key has the layout and size of one arm of `bpf_sock_tuple`, which the helper
     // only reads. The socket is read only if there is one, and released exactly once.
@@ -27,21 +35,21 @@ pub unsafe fn receives(context: *mut c_void, tuple: &Tuple) -> bool {
             bpf_skc_lookup_tcp(
                 context,
                 key.cast::<bpf_sock_tuple>().cast_mut(),
-                length(size),
+                narrow(size),
                 namespace,
                 0,
             )
         };
         let socket = if tuple.source.is_ipv4() {
-            find((&raw const narrow).cast(), size_of_val(&narrow))
+            find((&raw const short).cast(), size_of_val(&short))
         } else {
             find(core::ptr::from_ref(tuple).cast(), size_of::<Tuple>())
         };
         if socket.is_null() {
-            return false;
+            return Receiver::Nobody;
         }
         let connected = (*socket).state != BPF_TCP_LISTEN;
         bpf_sk_release(socket.cast());
-        connected
+        if connected { Receiver::Connection } else { Receiver::Listener }
     }
 }

@@ -8,12 +8,15 @@ use aya_ebpf::{
 };
 use lb_common::{net::Tuple, tcp::State};
 
-use super::{Segment, Tc, Xdp, compose, rewrite};
+use super::{Segment, Tc, Xdp, compose, quote, rewrite};
 use crate::{
+    icmp,
     kernel::{checked, checked_mut},
-    nat_ports,
+    local,
+    nat_ports::{self, Rival},
     retry::{self, Rebuilt},
     table::{self, Entry},
+    trace,
 };
 
 /// Steps that the verifier should walk only once, and whose stack is free again afterwards.
@@ -23,7 +26,19 @@ pub trait Steps {
     fn read(&mut self, segment: &mut Segment) -> bool;
 
     /// Runs [`nat_ports::claim`].
-    fn claim_port(&mut self, slot: u32, backend: u32) -> bool;
+    fn claim_port(&mut self, slot: u32, backend: u32, kind: u32) -> bool;
+
+    /// Runs [`nat_ports::try_port`].
+    fn try_port(&mut self, slot: u32, rival: Rival) -> bool;
+
+    /// Runs [`local::means_the_backend`].
+    fn means_the_backend(&mut self, frontend: u32, tuple: &Tuple, inner: bool) -> bool;
+
+    /// Runs [`rewrite::clamp_mss`].
+    fn clamp_mss(&mut self, segment: &Segment, mtu: u32) -> bool;
+
+    /// Runs [`trace::capture`].
+    fn capture(&mut self, hook: u32, verdict: u32) -> bool;
 
     /// Gives a busy slot its place among the handshakes, and runs [`compose::keep_syn`].
     fn keep_syn(&mut self, slot: u32, segment: &Segment) -> bool;
@@ -41,8 +56,21 @@ macro_rules! steps {
             steps!(@step $hook, $context, $raw, $packet, read(packet, segment: &mut Segment) {
                 checked_mut(segment)?.read(packet)
             });
-            steps!(@step $hook, $context, $raw, $packet, claim_port(packet, slot: u32, backend: u32) {
-                nat_ports::claim(packet, slot, backend).then_some(())
+            steps!(@step $hook, $context, $raw, $packet, claim_port(packet, slot: u32, backend: u32, kind: u32) {
+                nat_ports::claim(packet, slot, backend, State(kind))
+            });
+            steps!(@step $hook, $context, $raw, $packet, try_port(packet, slot: u32, rival: Rival) {
+                nat_ports::try_port(packet, slot, rival)
+            });
+            steps!(@step $hook, $context, $raw, $packet, means_the_backend(packet, frontend: u32, tuple: &Tuple, inner: bool) {
+                local::means_the_backend(packet, frontend, checked(tuple)?, inner).then_some(())
+            });
+            steps!(@step $hook, $context, $raw, $packet, clamp_mss(packet, segment: &Segment, mtu: u32) {
+                rewrite::clamp_mss(packet, checked(segment)?, mtu)
+            });
+            steps!(@step $hook, $context, $raw, $packet, capture(packet, hook: u32, verdict: u32) {
+                trace::capture(packet, &$context::new(packet.context), hook, verdict);
+                Some(())
             });
             steps!(@step $hook, $context, $raw, $packet, keep_syn(packet, slot: u32, segment: &Segment) {
                 compose::keep_syn(packet, checked(segment)?, table::take_handshake(&Entry::at(slot)?)?)
@@ -84,4 +112,23 @@ pub extern "C" fn tc_retry(
     refused: bool,
 ) -> Rebuilt {
     retry::rebuild(&mut Tc::new(&TcContext::new(context)), slot, State(state), refused)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn tc_find_quoted(context: *mut __sk_buff, refusal: bool) -> u64 {
+    icmp::find(&mut Tc::new(&TcContext::new(context)), refusal).map_or(0, |found| found.0)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn tc_translate_quote(context: *mut __sk_buff, slot: u32, for_client: bool, onward: bool) -> bool {
+    icmp::translate(&mut Tc::new(&TcContext::new(context)), slot, for_client, onward).is_some()
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn tc_too_big(context: *mut __sk_buff, segment: &Segment, mtu: u32) -> bool {
+    let mut packet = Tc::new(&TcContext::new(context));
+    checked(segment).is_some_and(|segment| quote::turn_into_too_big(&mut packet, segment, mtu).is_ok())
 }

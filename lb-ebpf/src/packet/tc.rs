@@ -4,11 +4,11 @@
 
 use aya_ebpf::{
     bindings::{
-        __sk_buff, BPF_F_INGRESS, BPF_F_PSEUDO_HDR, TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC,
+        __sk_buff, BPF_F_INGRESS, BPF_F_PSEUDO_HDR, TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC, bpf_adj_room_mode::BPF_ADJ_ROOM_MAC,
     },
     helpers::{
         bpf_csum_update, bpf_l4_csum_replace, bpf_redirect, bpf_redirect_neigh,
-        bpf_skb_change_tail, bpf_skb_pull_data,
+        bpf_skb_adjust_room, bpf_skb_ancestor_cgroup_id, bpf_skb_change_tail, bpf_skb_pull_data,
     },
     programs::TcContext,
 };
@@ -20,29 +20,33 @@ use lb_common::{
 };
 
 use super::{
-    Packet, Window, parse::length, rewrite::address_frame, sockets, steps, window::context,
+    Packet, Receiver, Segment, Window, offsets::ethernet, parse::has_our_mac, rewrite::address_frame, sockets, steps, window::context,
 };
-use crate::{kernel, retry::Rebuilt};
+use crate::{icmp, table::Found, kernel::{self, narrow}, maps::setting, report::Outcome, retry::Rebuilt};
 
 /// `skb->pkt_type` of a frame that is addressed to this host.
 const PACKET_HOST: usize = 0;
 /// The part of a VLAN tag that names the VLAN.
 const VLAN_ID: usize = 0x0fff;
 
-/// Added to the count of retries in `skb->tc_index`, which outlasts a redirect and steers nothing.
-const RETRIED: usize = 0xa1b0;
+/// Our mark is in `skb->tc_index`, which outlasts a redirect and steers nothing. Added to it is
+/// this, for a frame that we send, or else the count of retries, for one that comes in again.
+const SENT: usize = 15;
+/// Deeper than any cgroup tree.
+const CGROUP_LEVELS: i32 = 32;
 
 /// The frame of a running tc program.
 pub struct Tc {
     pub(super) context: *mut __sk_buff,
     action: i32,
+    traced: bool,
 }
 
 impl Tc {
     #[inline(always)]
     pub fn new(context: &TcContext) -> Self {
         // Unlike `TC_ACT_OK`, this action lets the programs after ours run.
-        Self { context: context.skb.skb, action: TC_ACT_UNSPEC }
+        Self { context: context.skb.skb, action: TC_ACT_UNSPEC, traced: false }
     }
 
     /// Whether one of the host's own sockets sent the frame, rather than a redirect or a router.
@@ -51,13 +55,75 @@ impl Tc {
         context!(self.context, __sk_buff.ingress_ifindex) == 0
     }
 
+    /// Whether its socket is in the cgroup with this id, or below. Every socket is in 0.
+    #[inline(always)]
+    pub fn is_from_cgroup(&self, id: u64) -> bool {
+        // SAFETY: the context is the running program's.
+        let is_at = |level| unsafe { bpf_skb_ancestor_cgroup_id(self.context, level) } == id;
+        id == 0 || (0..CGROUP_LEVELS).any(is_at)
+    }
+
+    /// A tagged frame belongs to the VLAN's own device, where we see it too if attached.
+    #[inline(always)]
+    pub fn is_tagged(&self) -> bool {
+        context!(self.context, __sk_buff.vlan_present) != 0
+            && context!(self.context, __sk_buff.vlan_tci) & VLAN_ID != 0
+    }
+
+    /// What was added to our mark, or more than [`SENT`] if the frame does not have it.
+    #[inline(always)]
+    fn mark(&self) -> usize {
+        match context!(self.context, __sk_buff.tc_index) {
+            0 => usize::MAX,
+            index => index ^ setting!(mark) as usize,
+        }
+    }
+
+    #[inline(always)]
+    fn set_mark(&mut self, added: usize) {
+        context!(self.context, __sk_buff.tc_index = setting!(mark) as usize + added);
+    }
+
+    /// Whether it is we who send the frame. It leaves without the mark.
+    #[inline(always)]
+    pub fn take_sent_mark(&mut self) -> bool {
+        let is_ours = self.mark() == SENT;
+        if is_ours {
+            context!(self.context, __sk_buff.tc_index = 0);
+        }
+        is_ours
+    }
+
+    /// Runs [`icmp::find`].
+    #[inline(always)]
+    pub fn find_quoted(&mut self, refusal: bool) -> Found {
+        Found(steps::tc_find_quoted(self.context, refusal))
+    }
+
+    /// Runs [`icmp::translate`], and says whether it succeeded.
+    #[inline(always)]
+    pub fn translate_quote(&mut self, slot: u32, for_client: bool, onward: bool) -> bool {
+        steps::tc_translate_quote(self.context, slot, for_client, onward)
+    }
+
+    /// Makes room for so many bytes between the Ethernet header and the IP header.
+    #[inline(always)]
+    pub fn insert_before_ip(&mut self, bytes: usize) -> Result<(), DropReason> {
+        // SAFETY: the context is the running program's, and `&mut self` ends every window.
+        let status = unsafe {
+            bpf_skb_adjust_room(self.context, narrow(bytes).cast_signed(), BPF_ADJ_ROOM_MAC, 0)
+        };
+        if status == 0 { Ok(()) } else { Err(DropReason::Internal) }
+    }
+
     /// Has the frame come in from `hop`, as a SYN that was turned away so many times.
     #[inline(always)]
     pub fn receive_again(&mut self, hop: &Hop, retries: u16) -> Result<(), DropReason> {
         address_frame(self, hop)?;
-        context!(self.context, __sk_buff.tc_index = RETRIED + usize::from(retries));
+        self.set_mark(retries.into());
         // SAFETY: the helper takes only numbers. With this flag it cannot fail.
         unsafe { bpf_redirect(hop.interface, BPF_F_INGRESS.into()) };
+        self.action = TC_ACT_REDIRECT;
         Ok(())
     }
 }
@@ -71,6 +137,14 @@ impl Packet for Tc {
     #[inline(always)]
     fn len(&self) -> usize {
         context!(self.context, __sk_buff.len)
+    }
+
+    /// The stack may have merged segments, or left one for the NIC to split.
+    #[inline(always)]
+    fn longest(&self, segment: &Segment) -> u32 {
+        let piece = narrow(context!(self.context, __sk_buff.gso_size));
+        let split_off = if piece == 0 { 0 } else { segment.control.payload.saturating_sub(piece) };
+        segment.end - narrow(ethernet::LEN) - split_off
     }
 
     #[inline(always)]
@@ -87,21 +161,30 @@ impl Packet for Tc {
             context!(self.context, __sk_buff.data_end) - context!(self.context, __sk_buff.data);
         if exposed < end {
             // SAFETY: the context is the running program's, and `&mut self` ends every window.
-            unsafe { bpf_skb_pull_data(self.context, length(end.min(self.len()))) };
+            unsafe { bpf_skb_pull_data(self.context, narrow(end.min(self.len()))) };
         }
     }
 
     #[inline(always)]
     fn interface(&self) -> u32 {
-        length(context!(self.context, __sk_buff.ifindex))
+        narrow(context!(self.context, __sk_buff.ifindex))
     }
 
     #[inline(always)]
+    fn is_on_loopback(&self) -> bool {
+        self.interface() == Hop::LOOPBACK.interface
+    }
+
+    #[inline(always)]
+    fn came_again(&self) -> bool {
+        self.mark() < SENT
+    }
+
+    /// On a bridge's port, the kernel has not yet seen that a frame is for the bridge.
+    #[inline(always)]
     fn is_for_host(&self) -> bool {
-        // A tagged frame belongs to the VLAN's own device, where we see it again if attached.
-        let tagged = context!(self.context, __sk_buff.vlan_present) != 0
-            && context!(self.context, __sk_buff.vlan_tci) & VLAN_ID != 0;
-        context!(self.context, __sk_buff.pkt_type) == PACKET_HOST && !tagged
+        !self.is_tagged()
+            && (context!(self.context, __sk_buff.pkt_type) == PACKET_HOST || has_our_mac(self))
     }
 
     #[inline(always)]
@@ -110,9 +193,9 @@ impl Packet for Tc {
     }
 
     #[inline(always)]
-    fn host_receives(&self, tuple: &Tuple) -> bool {
+    fn receiver(&self, tuple: &Tuple) -> Receiver {
         // SAFETY: the context is the running program's.
-        unsafe { sockets::receives(self.context.cast(), tuple) }
+        unsafe { sockets::receiver(self.context.cast(), tuple) }
     }
 
     /// Only the kernel knows whether the field is a finished checksum, or the pseudo-header's sum
@@ -128,11 +211,11 @@ impl Packet for Tc {
         let status = unsafe {
             bpf_l4_csum_replace(
                 self.context,
-                length(offset),
+                narrow(offset),
                 0,
                 pseudo_header.fold().into(),
                 BPF_F_PSEUDO_HDR.into(),
-            ) | bpf_l4_csum_replace(self.context, length(offset), 0, header.fold().into(), 0)
+            ) | bpf_l4_csum_replace(self.context, narrow(offset), 0, header.fold().into(), 0)
         };
         if status == 0 { Ok(()) } else { Err(DropReason::Internal) }
     }
@@ -146,8 +229,8 @@ impl Packet for Tc {
 
     #[inline(always)]
     fn retries(&self) -> u16 {
-        let count = context!(self.context, __sk_buff.tc_index) ^ RETRIED;
-        if count < 16 { kernel::low_half(length(count)) } else { 0 }
+        let count = self.mark();
+        if count < SENT { kernel::low_half(narrow(count)) } else { 0 }
     }
 
     #[inline(always)]
@@ -160,9 +243,24 @@ impl Packet for Tc {
     }
 
     #[inline(always)]
+    fn relay_icmp(&mut self) -> Result<Outcome, DropReason> {
+        icmp::relay(self)
+    }
+
+    #[inline(always)]
+    fn turn_into_too_big(&mut self, segment: &Segment, mtu: u32) -> bool {
+        steps::tc_too_big(self.context, segment, mtu)
+    }
+
+    #[inline(always)]
+    fn traced(&mut self) -> &mut bool {
+        &mut self.traced
+    }
+
+    #[inline(always)]
     fn resize(&mut self, new_length: usize) -> Result<(), DropReason> {
         // SAFETY: the context is the running program's, and `&mut self` ends every window.
-        let resize = |to: usize| unsafe { bpf_skb_change_tail(self.context, length(to), 0) };
+        let resize = |to: usize| unsafe { bpf_skb_change_tail(self.context, narrow(to), 0) };
         // Only a real change of length makes the kernel forget the NIC's sum of the old frame.
         if self.len() == new_length {
             resize(new_length + 1);
@@ -174,6 +272,7 @@ impl Packet for Tc {
 
     #[inline(always)]
     fn send(&mut self, hop: &Hop) -> Result<(), DropReason> {
+        self.set_mark(SENT);
         if hop.neighbour == Mac::UNKNOWN {
             // The kernel routes the packet and holds it during ARP, even with forwarding off.
             // SAFETY: the null pointer means "no next hop given". Without flags it cannot fail.
@@ -185,6 +284,11 @@ impl Packet for Tc {
         }
         self.action = TC_ACT_REDIRECT;
         Ok(())
+    }
+
+    #[inline(always)]
+    fn is_sent(&self) -> bool {
+        self.action == TC_ACT_REDIRECT
     }
 
     #[inline(always)]

@@ -3,11 +3,12 @@
 #![expect(unsafe_code, reason = "the context is a raw pointer, and helpers are unsafe")]
 
 use aya_ebpf::{
+    Global,
     bindings::{
         xdp_action::{XDP_DROP, XDP_PASS, XDP_REDIRECT, XDP_TX},
         xdp_md,
     },
-    helpers::{bpf_redirect, bpf_xdp_adjust_tail},
+    helpers::{bpf_redirect, bpf_xdp_adjust_tail, bpf_xdp_get_buff_len},
     programs::XdpContext,
 };
 use lb_common::{
@@ -18,21 +19,31 @@ use lb_common::{
 };
 
 use super::{
-    Packet, Window, offsets::ethernet, parse::length, rewrite::address_frame, sockets,
+    Packet, Receiver, Window, offsets::ethernet, parse::has_our_mac, rewrite::address_frame, sockets,
     window::context,
 };
-use crate::{maps, shared::field};
+use crate::{kernel::narrow, maps, shared::{Shared, field}};
+
+/// 1 where a frame can span several buffers. With 0, the verifier skips the helper that is missing there.
+#[unsafe(no_mangle)]
+static MULTI_BUFFER: Global<u8> = Global::new(0);
 
 /// The frame of a running XDP program.
 pub struct Xdp {
     pub(super) context: *mut xdp_md,
     action: u32,
+    traced: bool,
 }
 
 impl Xdp {
     #[inline(always)]
     pub fn new(context: &XdpContext) -> Self {
-        Self { context: context.ctx, action: XDP_PASS }
+        Self { context: context.ctx, action: XDP_PASS, traced: false }
+    }
+
+    #[inline(always)]
+    fn first_buffer(&self) -> usize {
+        context!(self.context, xdp_md.data_end) - context!(self.context, xdp_md.data)
     }
 }
 
@@ -43,8 +54,18 @@ impl Packet for Xdp {
     const CAN_DEFER: bool = true;
 
     #[inline(always)]
+    #[expect(clippy::cast_possible_truncation, reason = "BPF has 64 bits")]
     fn len(&self) -> usize {
-        context!(self.context, xdp_md.data_end) - context!(self.context, xdp_md.data)
+        if MULTI_BUFFER.load() == 0 {
+            return self.first_buffer();
+        }
+        // SAFETY: the context is the running program's.
+        unsafe { bpf_xdp_get_buff_len(self.context) as usize }
+    }
+
+    #[inline(always)]
+    fn is_at_least(&self, length: usize) -> bool {
+        self.first_buffer() >= length || self.len() >= length
     }
 
     #[inline(always)]
@@ -57,31 +78,33 @@ impl Packet for Xdp {
 
     #[inline(always)]
     fn interface(&self) -> u32 {
-        length(context!(self.context, xdp_md.ingress_ifindex))
+        narrow(context!(self.context, xdp_md.ingress_ifindex))
     }
 
     #[inline(always)]
     fn is_for_host(&self) -> bool {
-        let Some(interface) = maps::interface(self.interface()) else { return false };
-        let frame = self.window::<{ ethernet::LEN }>(0);
-        frame.is_some_and(|frame| {
-            frame.mac(ethernet::DESTINATION) == field!(interface, Interface.mac).get()
-        })
+        has_our_mac(self)
     }
 
     #[inline(always)]
     fn reaches(&self, hop: &Hop) -> bool {
-        // A driver sends redirected frames only while it runs XDP itself, and loses them silently.
+        // A driver sends redirected frames only while it runs XDP itself, and perhaps only those
+        // in one buffer. It loses the others silently.
+        let takes = |other: Shared<Interface>| {
+            let length = self.len();
+            field!(other, Interface.xdp).get() != 0
+                && length == self.first_buffer()
+                && length <= ethernet::LEN + field!(other, Interface.mtu).get() as usize
+        };
         hop.neighbour != Mac::UNKNOWN
             && (hop.interface == self.interface()
-                || maps::interface(hop.interface)
-                    .is_some_and(|other| field!(other, Interface.xdp).get() != 0))
+                || maps::interface(hop.interface).is_some_and(takes))
     }
 
     #[inline(always)]
-    fn host_receives(&self, tuple: &Tuple) -> bool {
+    fn receiver(&self, tuple: &Tuple) -> Receiver {
         // SAFETY: the context is the running program's.
-        unsafe { sockets::receives(self.context.cast(), tuple) }
+        unsafe { sockets::receiver(self.context.cast(), tuple) }
     }
 
     #[inline(always)]
@@ -97,8 +120,13 @@ impl Packet for Xdp {
     }
 
     #[inline(always)]
+    fn traced(&mut self) -> &mut bool {
+        &mut self.traced
+    }
+
+    #[inline(always)]
     fn resize(&mut self, new_length: usize) -> Result<(), DropReason> {
-        let change = length(new_length).wrapping_sub(length(self.len())).cast_signed();
+        let change = narrow(new_length).wrapping_sub(narrow(self.len())).cast_signed();
         // SAFETY: the context is the running program's, and `&mut self` ends every window.
         let status = unsafe { bpf_xdp_adjust_tail(self.context, change) };
         if status == 0 { Ok(()) } else { Err(DropReason::Internal) }
@@ -115,6 +143,11 @@ impl Packet for Xdp {
             XDP_REDIRECT
         };
         Ok(())
+    }
+
+    #[inline(always)]
+    fn is_sent(&self) -> bool {
+        self.action != XDP_PASS
     }
 
     #[inline(always)]

@@ -107,7 +107,7 @@ impl Agent {
         for (slot, connection) in
             connections.iter().filter(|(_, found)| Some(found.backend) == index)
         {
-            if self.datapath.abort(*slot, connection)? {
+            if self.datapath.abort(*slot, *connection)? {
                 count += 1;
                 resets.extend(Reset::of(connection, Side::Client, epoch));
                 if loss == Loss::Hung {

@@ -26,7 +26,7 @@ use crate::{
     datapath::{self, Datapath, Effort},
     discovery::Discovery,
     health::{Monitor, Report},
-    host::{Change, Netlink},
+    host::{self, Change, Netlink},
     plan::{self, Plan},
     sources::{self, Sources},
     state_dir::StateDir,
@@ -47,9 +47,10 @@ pub async fn run(
     config_path: Option<PathBuf>,
     state_dir: &Path,
     pin_dir: &Path,
-    _cgroup: Option<&Path>,
+    cgroup: Option<&Path>,
 ) -> Result<()> {
     datapath::check_privilege()?;
+    let cgroup = cgroup.map_or(Ok(0), host::cgroup_id)?;
     // First, so that no signal can end the process halfway through attaching.
     let signals = Signals::new()?;
     let state_dir = StateDir::lock(state_dir)?;
@@ -62,7 +63,7 @@ pub async fn run(
     getrlimit(Resource::RLIMIT_NOFILE)
         .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most))?;
 
-    let datapath = Datapath::open(pin_dir, state_dir.path(), desired.settings.max_connections)?;
+    let datapath = Datapath::open(pin_dir, state_dir.path(), desired.settings.max_connections, cgroup)?;
     let (monitor, mut reports) = Monitor::new();
     let mut agent = Agent {
         desired,
@@ -196,6 +197,7 @@ async fn serve(
                 for change in std::iter::successors(Some(first), |_| changes.next().now_or_never().flatten()) {
                     match change {
                         Change::Neighbour(neighbour, news) => matters |= agent.note_neighbour(neighbour, news),
+                        Change::Address => reread_at = Some(Instant::now()),
                         Change::Topology => reread_at = reread_at.or(Some(Instant::now() + TOPOLOGY_DELAY)),
                     }
                 }

@@ -31,17 +31,18 @@ impl Agent {
         });
         let of_services = self.resolved.iter().flat_map(|owned| owned.service.warnings());
         let others =
-            self.failure.iter().chain(&self.desired.warnings).chain(&self.plan.warnings).cloned();
+            self.failure.iter().chain(&self.desired.warnings).chain(&self.plan.warnings).chain(self.datapath.warnings()).cloned();
         others.chain(self.discovery.warnings()).chain(of_services).chain(blind).collect()
     }
 
     pub fn status(&self) -> Result<Status> {
-        let interface = |Attachment { interface, xdp, note }: &Attachment| status::Interface {
+        let interface = |Attachment { interface, xdp, note, .. }: &Attachment| status::Interface {
             name: interface.name.clone(),
             datapath: if *xdp { Mode::Xdp } else { Mode::Tc },
             note: note.clone(),
             other_programs: self.datapath.other_programs(interface.index),
         };
+        let attachments = |inner| self.datapath.attachments().filter(move |attached| attached.inner == inner);
         let reasons = |refusals| {
             self.counters(
                 DropReason::ALL.iter().filter(|(reason, _)| reason.is_refusal() == refusals),
@@ -50,7 +51,9 @@ impl Agent {
         let established = |key| self.established(key).map(u64::from);
         Ok(Status {
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            interfaces: self.datapath.attachments().map(interface).collect(),
+            interfaces: attachments(false).map(interface).collect(),
+            local_interfaces: attachments(true).map(|attached| attached.interface.name.clone()).collect(),
+            pin_dir: self.datapath.pin_dir().to_owned(),
             services: self
                 .resolved
                 .iter()
@@ -62,7 +65,7 @@ impl Agent {
             refused: reasons(true)?,
             dropped: reasons(false)?,
             programs: self.datapath.program_ids().map(|(name, id)| (name.to_owned(), id)).collect(),
-            peers: self.desired.supplied.peers.values().flatten().copied().collect(),
+            peers: self.plan.peers.clone(),
             warnings: self.warnings(),
         })
     }

@@ -40,6 +40,11 @@ impl Desired {
         Ok(())
     }
 
+    /// The apilb nodes that the config and the sources name, perhaps with this one.
+    pub fn peers(&self) -> BTreeSet<IpAddr> {
+        self.supplied.peers.values().flatten().chain(&self.settings.peers).copied().collect()
+    }
+
     fn set_source(
         &mut self,
         source: &Name,
@@ -215,7 +220,7 @@ impl Agent {
                 unlisted.insert(self.datapath.last_health(key));
             }
         }
-        self.monitor.watch(targets);
+        self.monitor.watch(targets, plan::probe_ports(self.desired.settings.nat_ports));
     }
 
     /// Also forgets the answers that no service needs, so it must wait until a change stands or is undone.
@@ -239,7 +244,7 @@ impl Agent {
         if before
             .gateway_routes
             .symmetric_difference(&self.host.gateway_routes)
-            .any(|(_, gateway)| attached.contains(&gateway.interface))
+            .any(|(_, gateway)| attached.outer.contains(&gateway.interface))
         {
             self.datapath.outdate_client_hops()?;
         }
@@ -255,7 +260,7 @@ impl Agent {
         };
         let moved = before.is_some() && before != mac && news != Sighting::Forgotten;
         if moved
-            && self.datapath.attached().contains(&neighbour.interface)
+            && self.datapath.attached().outer.contains(&neighbour.interface)
             && let Err(error) = self.datapath.outdate_client_hops()
         {
             log::error!("{error:#}");
@@ -266,8 +271,8 @@ impl Agent {
     /// Plans, and makes the datapath follow.
     pub async fn converge(&mut self, effort: Effort) -> Result<()> {
         let (settings, sources) = (&self.desired.settings, &self.resolved);
-        let held = self.datapath.held();
-        let needed = plan::routes_needed(sources, &held);
+        let (held, peers) = (self.datapath.held(), self.desired.peers());
+        let needed = plan::routes_needed(sources, &held, &peers);
         self.host.routes.retain(|address, _| needed.contains(address));
         for address in needed {
             if !self.host.routes.contains_key(&address) {
@@ -284,6 +289,7 @@ impl Agent {
             recovered: &|backend, service| self.monitor.recovered(backend, service),
             held: &held,
             attached,
+            peers: &peers,
             drained: &self.desired.supplied.drained,
         });
         self.datapath.apply(settings, &plan, effort)?;

@@ -154,6 +154,12 @@ pub struct PortRange {
 }
 as_text!(PortRange);
 
+impl PortRange {
+    pub fn count(self) -> u16 {
+        self.last - self.first + 1
+    }
+}
+
 impl FromStr for PortRange {
     type Err = String;
     fn from_str(text: &str) -> Result<Self, String> {

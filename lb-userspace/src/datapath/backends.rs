@@ -9,9 +9,8 @@ use anyhow::{Context as _, Result};
 use aya::maps::{Array, MapData};
 use bytemuck::Zeroable as _;
 use lb_common::{
-    hash,
-    layout::{Backend, Load, MAX_BACKENDS, PORT_CURSORS},
-    net::Endpoint,
+    layout::{Backend, Load, MAX_BACKENDS},
+    net::Hop,
 };
 
 use super::programs::Programs;
@@ -57,16 +56,7 @@ impl Backends {
 
     pub fn write(&mut self, plan: &Plan) -> Result<()> {
         for (&key, backend) in &plan.backends {
-            if !self.entries.contains_key(&key) {
-                let index = self.free.pop_front().with_context(|| {
-                    format!("all {MAX_BACKENDS} entries are taken; a removed backend keeps its own until its connections end")
-                })?;
-                self.loads.set(index.into(), Load::default(), 0)?;
-                self.entries.insert(
-                    key,
-                    Entry { index, written: Backend::zeroed(), unused_since: None, listed: true },
-                );
-            }
+            self.reserve(key)?;
             let entry = self.entries.get_mut(&key).expect("it was just ensured");
             entry.listed = backend.listed;
             let wanted = encode(key, backend);
@@ -76,6 +66,19 @@ impl Backends {
             }
         }
         Ok(())
+    }
+
+    /// Makes sure that the backend has an entry, which the next [`write`](Self::write) fills.
+    pub fn reserve(&mut self, key: BackendKey) -> Result<u16> {
+        if let Some(index) = self.index(key) {
+            return Ok(index);
+        }
+        let index = self.free.pop_front().with_context(|| {
+            format!("all {MAX_BACKENDS} entries are taken; a removed backend keeps its own until its connections end")
+        })?;
+        self.loads.set(index.into(), Load::default(), 0)?;
+        self.entries.insert(key, Entry { index, written: Backend::zeroed(), unused_since: None, listed: false });
+        Ok(index)
     }
 
     /// Frees the entries of removed backends that nothing refers to any more.
@@ -118,18 +121,18 @@ impl Backends {
 }
 
 fn encode(key: BackendKey, backend: &plan::Backend) -> Backend {
-    let endpoint = Endpoint::from(key.address);
     let mut entry = Backend {
         service: key.service,
-        endpoint,
-        port_cursor: (hash::endpoint(&endpoint.address, endpoint.port) >> 32) as u32 % PORT_CURSORS,
+        endpoint: key.address.into(),
         local: (backend.reach == Reach::Local).into(),
         eligible: backend.eligible.into(),
         health: backend.health as u8,
         ..Backend::zeroed()
     };
-    if let Reach::Remote { hop, source } = backend.reach {
-        (entry.hop, entry.nat_address) = (hop, source.into());
+    match backend.reach {
+        Reach::Remote { hop, source } => (entry.hop, entry.nat_address) = (hop, source.into()),
+        Reach::Local => entry.hop = Hop::LOOPBACK,
+        Reach::Unreachable => {}
     }
     entry
 }

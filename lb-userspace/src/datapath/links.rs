@@ -1,20 +1,23 @@
 //! Which interface has which of our programs. The pins are the record; `hook` does the attaching.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use anyhow::{Context as _, Result};
+use lb_common::net::Hop;
 
 use super::{
     hook::{Hook, Point},
     pins::Pins,
     programs::Programs,
 };
-use crate::{config::Mode, help, plan::Interface};
+use crate::{config::Mode, help, plan::{Attached, Interface, Plan}};
 
 /// An interface with our programs on it.
 #[derive(Clone)]
 pub struct Attachment {
     pub interface: Interface,
+    /// Whether it leads to the host itself or to a pod.
+    pub inner: bool,
     /// Whether it has XDP as well as tc.
     pub xdp: bool,
     /// Why XDP, though wanted, is missing.
@@ -32,53 +35,63 @@ pub enum Effort {
 
 pub struct Links {
     attachments: Vec<Attachment>,
-    indices: BTreeSet<u32>,
+    indices: Attached,
+    /// Why each inner interface that could not be attached to could not.
+    left_out: BTreeMap<u32, String>,
 }
 
 impl Links {
     /// Notes where an earlier agent attached. Its programs run on until [`attach`](Self::attach).
-    pub fn adopt(pins: &Pins) -> Result<Self> {
-        Ok(Self {
-            attachments: Vec::new(),
-            indices: Hook::pinned(pins)?.iter().map(|hook| hook.interface).collect(),
-        })
+    pub fn adopt(pins: &Pins, is_inner: impl Fn(u32) -> Option<bool>) -> Result<Self> {
+        let hooks = Hook::pinned(pins)?;
+        let known = hooks.iter().filter_map(|hook| Some((hook.interface, is_inner(hook.interface)?)));
+        Ok(Self { attachments: Vec::new(), indices: indices(known), left_out: BTreeMap::new() })
     }
 
     pub fn attachments(&self) -> impl Iterator<Item = &Attachment> {
         self.attachments.iter()
     }
 
-    pub fn indices(&self) -> &BTreeSet<u32> {
+    pub fn indices(&self) -> &Attached {
         &self.indices
     }
 
-    /// Puts the programs on these interfaces. Returns the error of one that it had to leave out.
+    pub fn warnings(&self) -> impl Iterator<Item = &String> {
+        self.left_out.values()
+    }
+
+    /// Puts the programs on the plan's interfaces. Returns the error of an outer one that it had to leave out.
     pub fn attach(
         &mut self,
         pins: &Pins,
         programs: &mut Programs,
-        interfaces: &[Interface],
+        plan: &Plan,
         effort: Effort,
     ) -> Result<Option<anyhow::Error>> {
         let before = Hook::pinned(pins)?;
         let (mut attachments, mut left_out) = (Vec::new(), None);
-        for interface in interfaces {
+        self.left_out.clear();
+        let outer = plan.interfaces.iter().map(|interface| (interface, false));
+        // The inner ones first, since egress on the others hands packets to the loopback interface.
+        for (interface, inner) in plan.inner_interfaces.iter().map(|interface| (interface, true)).chain(outer) {
             let same = |known: &&Attachment| {
                 (known.interface.index, known.interface.mode) == (interface.index, interface.mode)
             };
             let attached = match self.attachments.iter().find(same) {
-                Some(known) => Ok(Attachment { interface: interface.clone(), ..known.clone() }),
-                None => attach(pins, programs, interface, effort),
+                Some(known) => Ok(Attachment { interface: interface.clone(), inner, ..known.clone() }),
+                None => attach(pins, programs, interface, inner, effort),
             };
             match attached {
                 Ok(attachment) => attachments.push(attachment),
+                // A pod may be gone by now, and must not hold up a reload.
+                Err(error) if inner => drop(self.left_out.insert(interface.index, format!("{error:#}, so its clients are not balanced here"))),
                 Err(error) if effort == Effort::Best => left_out = Some(error),
                 Err(error) => {
                     return detach_unless(pins, |hook| before.contains(hook)).and(Err(error));
                 }
             }
         }
-        self.indices = attachments.iter().map(|attachment| attachment.interface.index).collect();
+        self.indices = indices(attachments.iter().map(|attachment| (attachment.interface.index, attachment.inner)));
         self.attachments = attachments;
         Ok(left_out)
     }
@@ -97,7 +110,7 @@ impl Links {
                 }
                 is_in_place
             });
-            if !is_whole {
+            if !is_whole && nix::net::if_::if_indextoname(interface.index).is_ok_and(|name| !name.is_empty()) {
                 log::warn!("a program was removed from {}; attaching it again", interface.name);
             }
             is_whole
@@ -115,6 +128,14 @@ impl Links {
     }
 }
 
+fn indices(interfaces: impl Iterator<Item = (u32, bool)>) -> Attached {
+    let mut attached = Attached::default();
+    for (index, inner) in interfaces {
+        if inner { &mut attached.inner } else { &mut attached.outer }.insert(index);
+    }
+    attached
+}
+
 pub fn detach_all(pins: &Pins) -> Result<()> {
     detach_unless(pins, |_| false)
 }
@@ -128,12 +149,16 @@ fn attach(
     pins: &Pins,
     programs: &mut Programs,
     interface: &Interface,
+    inner: bool,
     effort: Effort,
 ) -> Result<Attachment> {
     let name = &interface.name;
     let mut attach_at =
         |point| Hook { interface: interface.index, point }.attach(pins, programs, name);
-    for point in [Point::Egress, Point::Ingress] {
+    // On the loopback interface, a packet meets egress first.
+    let mut points = [Point::Egress, Point::Ingress];
+    points.rotate_left((interface.index == Hop::LOOPBACK.interface).into());
+    for point in points {
         attach_at(point).with_context(|| format!("cannot attach to tc on {name}"))?;
     }
     let (xdp, note) =
@@ -147,6 +172,8 @@ fn attach(
             (_, Some(Err(error))) => (false, Some(format!("no native XDP: {error:#}"))),
         };
     let detail = note.as_ref().map(|note| format!(" ({note})")).unwrap_or_default();
-    log::info!("balancing on {name} with {}{detail}", if xdp { "native XDP" } else { "tc" });
-    Ok(Attachment { interface: interface.clone(), xdp, note })
+    // Pods come and go all day.
+    let level = if inner { log::Level::Debug } else { log::Level::Info };
+    log::log!(level, "balancing on {name} with {}{detail}", if xdp { "native XDP" } else { "tc" });
+    Ok(Attachment { interface: interface.clone(), inner, xdp, note })
 }

@@ -1,6 +1,8 @@
 //! The programs, maps and links in the kernel. Only this module knows aya.
 
 mod backends;
+mod commands;
+mod events;
 mod frontends;
 mod grace;
 mod hook;
@@ -9,17 +11,19 @@ mod pins;
 mod privilege;
 mod programs;
 mod resize;
+mod roles;
 mod sys;
 mod table;
 
-use std::{collections::BTreeSet, path::Path};
+use std::{collections::BTreeSet, hash::{BuildHasher as _, RandomState}, path::Path};
 
 use anyhow::{Context as _, Result};
 use aya::maps::{Array, HashMap, MapData, PerCpuArray};
 use backends::Backends;
 use frontends::Frontends;
 use lb_common::{
-    layout::{self, Abort, Connection, Load, MAX_HANDSHAKES, Totals},
+    layout::{self, Load, MAX_HANDSHAKES, Totals},
+    net::Hop,
     time::Instant,
 };
 use links::Links;
@@ -27,13 +31,14 @@ pub use links::{Attachment, Effort};
 use pins::Pins;
 pub use privilege::check as check_privilege;
 use programs::Programs;
-use table::Table;
-pub use table::now;
+use roles::RoleMaps;
+pub use table::{Table, now};
+pub use events::Events;
 
 use crate::{
     config::Settings,
     health::State,
-    plan::{BackendKey, Plan},
+    plan::{Attached, BackendKey, Plan},
     state_dir::StateDir,
 };
 
@@ -49,6 +54,9 @@ pub struct Datapath {
     links: Links,
     frontends: Frontends,
     backends: Backends,
+    roles: RoleMaps,
+    /// The id of the cgroup whose processes are this host's clients, or 0 for all.
+    cgroup: u64,
     settings: SettingsMap,
     interfaces: HashMap<MapData, u32, layout::Interface>,
     counters: PerCpuArray<MapData, u64>,
@@ -56,20 +64,23 @@ pub struct Datapath {
 
 impl Datapath {
     /// Loads the programs, onto the maps in `pin_dir` if there are any. Attaches nothing yet.
-    pub fn open(pin_dir: &Path, state_dir: &Path, max_connections: u32) -> Result<Self> {
+    pub fn open(pin_dir: &Path, state_dir: &Path, max_connections: u32, cgroup: u64) -> Result<Self> {
         let pins = Pins::claim(pin_dir, state_dir, max_connections + MAX_HANDSHAKES)?;
-        Self::load(pins.clone()).inspect_err(|_| pins.undo_claim())
+        Self::load(pins.clone(), cgroup).inspect_err(|_| pins.undo_claim())
     }
 
-    fn load(pins: Pins) -> Result<Self> {
+    fn load(pins: Pins, cgroup: u64) -> Result<Self> {
         Programs::settle_pins(&pins)?;
         let mut programs = Programs::load(&pins, None)?;
+        let interfaces: HashMap<_, u32, layout::Interface> = programs.take_map("INTERFACES")?;
         let mut this = Self {
-            links: Links::adopt(&pins)?,
+            links: Links::adopt(&pins, |index| Some(interfaces.get(&index, 0).ok()?.inner != 0))?,
+            roles: RoleMaps::adopt(&mut programs)?,
+            cgroup,
             frontends: Frontends::adopt(&mut programs)?,
             backends: Backends::adopt(&mut programs)?,
             settings: programs.take_map("SETTINGS")?,
-            interfaces: programs.take_map("INTERFACES")?,
+            interfaces,
             counters: programs.take_map("COUNTERS")?,
             programs,
             pins,
@@ -77,6 +88,9 @@ impl Datapath {
         let slots = this.pins.slots();
         this.change_settings(|settings| {
             (settings.slots, settings.frozen_at) = (slots, Instant(0));
+            if settings.mark == 0 {
+                settings.mark = new_mark();
+            }
         })?;
         // The sweep is what queues the slots of a new table.
         this.programs.sweep(slots)?;
@@ -97,8 +111,8 @@ impl Datapath {
     pub fn apply(&mut self, settings: &Settings, plan: &Plan, effort: Effort) -> Result<()> {
         Frontends::check(plan)?;
         let left_out =
-            self.links.attach(&self.pins, &mut self.programs, &plan.interfaces, effort)?;
-        self.write_interfaces(plan).context("cannot update the interface table")?;
+            self.links.attach(&self.pins, &mut self.programs, plan, effort)?;
+        self.write_interfaces().context("cannot update the interface table")?;
         // A table that is too full to shrink keeps its size, under the lower limit.
         if effort == Effort::AllOrNothing
             && settings.max_connections != self.capacity()
@@ -106,13 +120,8 @@ impl Datapath {
         {
             self.resize(settings.max_connections).context("cannot resize the connection table")?;
         }
-        let (max_connections, ports) =
-            (settings.max_connections.min(self.capacity()), settings.nat_ports);
-        self.change_settings(|settings| {
-            settings.max_connections = max_connections;
-            settings.first_port = ports.first.into();
-            settings.port_count = u32::from(ports.last - ports.first) + 1;
-        })?;
+        self.roles.write(plan).context("cannot update the table of roles")?;
+        self.write_settings(settings, plan)?;
         // Backends first, so that no pool names an entry that is not there yet.
         self.backends.write(plan).context("cannot update the backend table")?;
         self.frontends.write(plan, &self.backends).context("cannot update the frontend tables")?;
@@ -120,14 +129,43 @@ impl Datapath {
         left_out.map_or(Ok(()), Err)
     }
 
-    fn write_interfaces(&mut self, plan: &Plan) -> Result<()> {
+    fn write_settings(&mut self, wanted: &Settings, Plan { nat, .. }: &Plan) -> Result<()> {
+        let (changes, counts) = self.roles.pool_changes(&nat.addresses)?;
+        if !changes.is_empty() {
+            // No SYN must read an address that is half written.
+            self.change_settings(|settings| settings.nat_addresses = [0; 2])?;
+            grace::await_running_programs();
+        }
+        for (place, address) in changes {
+            self.roles.set_nat_address(place, address)?;
+        }
+        let (max_connections, cgroup) = (wanted.max_connections.min(self.capacity()), self.cgroup);
+        // What egress hands to the loopback interface would be lost without our program there.
+        let local_clients = wanted.local_clients && self.attached().inner.contains(&Hop::LOOPBACK.interface);
+        self.change_settings(|settings| {
+            *settings = layout::Settings {
+                max_connections,
+                kin_ports: nat.kin_ports,
+                node_ports: nat.node_ports,
+                shared_ports: nat.shared_ports,
+                nat_addresses: counts,
+                local_clients: local_clients.into(),
+                cgroup,
+                reported: events::reported(wanted),
+                ..*settings
+            };
+        })
+    }
+
+    fn write_interfaces(&mut self) -> Result<()> {
+        let Attached { outer, inner } = self.links.indices();
         for index in self.interfaces.keys().collect::<Result<Vec<_>, _>>()? {
-            if !plan.interfaces.iter().any(|interface| interface.index == index) {
+            if !outer.contains(&index) && !inner.contains(&index) {
                 self.interfaces.remove(&index)?;
             }
         }
-        for Attachment { interface, xdp, .. } in self.links.attachments() {
-            let entry = layout::Interface { mac: interface.mac, xdp: (*xdp).into() };
+        for &Attachment { ref interface, xdp, inner, .. } in self.links.attachments() {
+            let entry = layout::Interface { mac: interface.mac, xdp: xdp.into(), inner: inner.into(), mtu: interface.mtu };
             if self.interfaces.get(&interface.index, 0).ok() != Some(entry) {
                 self.interfaces.insert(interface.index, entry, 0)?;
             }
@@ -160,8 +198,17 @@ impl Datapath {
     }
 
     /// The interfaces that have our programs, perhaps from an earlier agent.
-    pub fn attached(&self) -> &BTreeSet<u32> {
+    pub fn attached(&self) -> &Attached {
         self.links.indices()
+    }
+
+    /// What could not be done as planned, and did not stop the rest.
+    pub fn warnings(&self) -> impl Iterator<Item = &String> {
+        self.links.warnings()
+    }
+
+    pub fn pin_dir(&self) -> &Path {
+        self.pins.directory()
     }
 
     pub fn attachments(&self) -> impl Iterator<Item = &Attachment> {
@@ -194,18 +241,17 @@ impl Datapath {
 
     /// All established connections.
     pub fn established(&self) -> Result<u32> {
-        let totals: Array<_, Totals> = self.programs.map("TOTALS")?.try_into()?;
         // Two CPUs' steps can be counted out of order, which shows for a moment as -1.
-        Ok(totals.get(&0, 0)?.established.cast_signed().max(0).cast_unsigned())
+        Ok(self.totals()?.established.cast_signed().max(0).cast_unsigned())
+    }
+
+    fn totals(&self) -> Result<Totals> {
+        let totals: Array<_, Totals> = self.programs.map("TOTALS")?.try_into()?;
+        Ok(totals.get(&0, 0)?)
     }
 
     pub fn table(&self) -> Result<Table> {
         self.programs.table()
-    }
-
-    /// Ends the connection that was found in `slot`, and says whether it was still established.
-    pub fn abort(&mut self, slot: u32, connection: &Connection) -> Result<bool> {
-        self.programs.abort(Abort { slot, state: connection.state })
     }
 
     /// Hops that were learnt under another value are in doubt.
@@ -227,6 +273,12 @@ impl Datapath {
     pub fn remove(self) -> Result<()> {
         self.pins.remove_all()
     }
+}
+
+/// A mark crosses a veth, so a datapath in a container must not have its host's.
+fn new_mark() -> u32 {
+    let random = RandomState::new().hash_one(());
+    0x8000 | (random & 0x7ff0) as u32
 }
 
 /// Removes the datapath of `state_dir`, whatever its layout version, and says whether there was one.

@@ -133,6 +133,10 @@ impl Pins {
         self.existed
     }
 
+    pub fn directory(&self) -> &Path {
+        &self.directory
+    }
+
     pub fn slots(&self) -> u32 {
         self.slots
     }

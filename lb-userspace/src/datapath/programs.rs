@@ -4,10 +4,11 @@ use anyhow::{Context as _, Result};
 use aya::{
     Ebpf, EbpfLoader,
     maps::{Map, MapData, MapError},
+    util::KernelVersion,
     programs::{ProgramError, SchedClassifier, TestRun as _, TestRunOptions, Xdp},
 };
 use aya_log::EbpfLogger;
-use lb_common::layout::{Abort, COMMAND_OFFSET, SWEEP_BATCH};
+use lb_common::layout::{COMMAND_OFFSET, Command, SWEEP_BATCH};
 
 use super::{pins::Pins, table::Table};
 
@@ -23,24 +24,34 @@ const PINNED: &[&str] = &[
     "AFFINITIES",
     "ALLOWED",
     "BACKENDS",
+    "CAPTURES",
     "COUNTERS",
+    "EVENTS",
     "FRONTENDS",
     "INTERFACES",
     "LOADS",
+    "NAT_ADDRESSES",
     "POOLS",
     "PORT_CURSORS",
+    "PORT_FILTER",
+    "ROLES",
     "TOTALS",
+    "TRACING",
     "TURNS",
 ];
 
 const XDP: &str = "apilb_xdp";
+/// Takes the place of that before Linux 5.18.
+const FLAT_XDP: &str = "apilb_xdp_flat";
 pub const INGRESS: &str = "apilb_ingress";
 pub const EGRESS: &str = "apilb_egress";
 const SWEEP: &str = "apilb_sweep";
-const ABORT: &str = "apilb_abort";
+const COMMAND: &str = "apilb_command";
 
 pub struct Programs {
     object: Ebpf,
+    /// The name of the XDP program that is loaded.
+    xdp: &'static str,
     logger: EbpfLogger<&'static dyn log::Log>,
 }
 
@@ -52,6 +63,8 @@ impl Programs {
         let mut loader = EbpfLoader::new();
         // The programs use no kernel type, so they need no relocation.
         loader.btf(None);
+        let multi_buffer = u8::from(has_multi_buffer());
+        loader.override_global("MULTI_BUFFER", &multi_buffer, true);
         let (slots, prefix) = next_slots.map_or((pins.slots(), ""), |slots| (slots, NEXT));
         loader
             .map_max_entries("CONNECTIONS", slots)
@@ -65,10 +78,10 @@ impl Programs {
         }
         let mut object = loader.load(OBJECT).context("cannot create the datapath's maps")?;
         let logger = EbpfLogger::init(&mut object).context("cannot read the datapath's log")?;
-        let mut this = Self { object, logger };
+        let mut this = Self { object, xdp: if multi_buffer == 1 { XDP } else { FLAT_XDP }, logger };
         let refused = |name| format!("the kernel refuses the program {name}");
         this.xdp()?.load().with_context(|| refused(XDP))?;
-        for name in [INGRESS, EGRESS, SWEEP, ABORT] {
+        for name in [INGRESS, EGRESS, SWEEP, COMMAND] {
             this.classifier(name)?.load().with_context(|| refused(name))?;
         }
         Ok(this)
@@ -116,7 +129,7 @@ impl Programs {
     pub fn xdp(&mut self) -> Result<&mut Xdp> {
         Ok(self
             .object
-            .program_mut(XDP)
+            .program_mut(self.xdp)
             .context("the eBPF object has no XDP program")?
             .try_into()?)
     }
@@ -130,9 +143,9 @@ impl Programs {
     }
 
     pub fn ids(&self) -> impl Iterator<Item = (&'static str, u32)> {
-        [XDP, INGRESS, EGRESS, SWEEP]
+        [(XDP, self.xdp), (INGRESS, INGRESS), (EGRESS, EGRESS), (SWEEP, SWEEP), (COMMAND, COMMAND)]
             .into_iter()
-            .filter_map(|name| Some((name, self.object.program(name)?.info().ok()?.id())))
+            .filter_map(|(name, loaded)| Some((name, self.object.program(loaded)?.info().ok()?.id())))
     }
 
     /// Has the kernel look for timeouts in the next `slots` slots, by the same code as on a SYN.
@@ -141,10 +154,10 @@ impl Programs {
         outcome.map(drop).context("cannot sweep the connection table")
     }
 
-    /// Ends a connection, and says whether it was still established.
-    pub fn abort(&mut self, connection: Abort) -> Result<bool> {
-        let outcome = self.run(ABORT, bytemuck::bytes_of(&connection), 1);
-        Ok(outcome.context("cannot end a connection")? == 1)
+    /// Has the kernel change a connection, and says whether it did.
+    pub fn command(&mut self, command: &Command) -> Result<bool> {
+        let outcome = self.run(COMMAND, bytemuck::bytes_of(command), 1);
+        Ok(outcome.context("cannot change a connection")? == 1)
     }
 
     fn run(&mut self, name: &str, argument: &[u8], repeat: u32) -> Result<u32> {
@@ -162,4 +175,9 @@ impl Programs {
     pub fn flush_log(&mut self) {
         self.logger.flush();
     }
+}
+
+/// Whether XDP can take a frame that spans several buffers, as at MTU 9000.
+fn has_multi_buffer() -> bool {
+    KernelVersion::current().is_ok_and(|version| version >= KernelVersion::new(5, 18, 0))
 }

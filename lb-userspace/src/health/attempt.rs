@@ -3,9 +3,9 @@
 use std::{net::SocketAddr, time::Duration};
 
 use hyper::StatusCode;
-use tokio::{net::TcpStream, time::timeout};
+use tokio::time::timeout;
 
-use super::{Health, State, Target, pulse::SharedPulse};
+use super::{Health, State, Target, dialer::Dialer, pulse::SharedPulse};
 use crate::{
     config::ProbeKind,
     https::{Connection, Credentials},
@@ -31,24 +31,24 @@ pub enum Outcome {
 }
 
 /// Asks on a connection that an earlier attempt left, or else on a new one.
-pub async fn run(target: &Target, kept: Option<Connection>, pulse: &SharedPulse) -> Outcome {
+pub async fn run(target: &Target, kept: Option<Connection>, pulse: &SharedPulse, dialer: &Dialer) -> Outcome {
     let limit = target.check.patience().max(LATE);
     let outcome = match kept {
         Some(connection) => timeout(limit, ask(target, connection))
             .await
             .map(|asked| asked.unwrap_or(Outcome::Closed)),
-        None => timeout(limit, afresh(target, pulse)).await,
+        None => timeout(limit, afresh(target, pulse, dialer)).await,
     };
     outcome.unwrap_or(Outcome::Nothing(None))
 }
 
-async fn afresh(target: &Target, pulse: &SharedPulse) -> Outcome {
+async fn afresh(target: &Target, pulse: &SharedPulse, dialer: &Dialer) -> Outcome {
     let check = &target.check;
     let address = SocketAddr::new(
         target.backend.ip(),
         check.port.map_or(target.backend.port(), |port| port.0),
     );
-    let stream = match timeout(check.patience().max(LATE_HANDSHAKE), connect(address)).await {
+    let stream = match timeout(check.patience().max(LATE_HANDSHAKE), dialer.connect(address)).await {
         Ok(Ok(stream)) => stream,
         Ok(Err(error)) => return failed(&error),
         Err(_) => return Outcome::Nothing(None),
@@ -64,11 +64,6 @@ async fn afresh(target: &Target, pulse: &SharedPulse) -> Outcome {
     };
     let exchange = async { ask(target, Connection::open(stream, secure).await?).await };
     exchange.await.unwrap_or_else(|error| Outcome::Answer(Health::new(State::Hung, error), None))
-}
-
-async fn connect(address: SocketAddr) -> std::io::Result<TcpStream> {
-    let stream = TcpStream::connect(address).await?;
-    stream.set_nodelay(true).map(|()| stream)
 }
 
 fn failed(error: &std::io::Error) -> Outcome {

@@ -1,6 +1,7 @@
 //! Keeps one probe running for each backend and check, and knows what they found.
 
 mod attempt;
+mod dialer;
 pub mod loss;
 mod probe;
 mod pulse;
@@ -12,13 +13,14 @@ use std::{
     time::{Duration, Instant},
 };
 
+use dialer::Dialer;
 use probe::Probe;
 use pulse::{Pulse, SharedPulse};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 pub use verdict::{Health, State};
 
-use crate::config::{HealthCheck, ProbeKind, Service};
+use crate::config::{HealthCheck, PortRange, ProbeKind, Service};
 
 /// What one probe looks at. Services that agree on it share the probe.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
@@ -41,6 +43,7 @@ struct Running {
 /// The running probes.
 pub struct Monitor {
     running: HashMap<Target, Running>,
+    dialer: Dialer,
     reports: mpsc::UnboundedSender<Report>,
 }
 
@@ -48,11 +51,12 @@ impl Monitor {
     /// Pass what the receiver yields to [`record`](Self::record).
     pub fn new() -> (Self, mpsc::UnboundedReceiver<Report>) {
         let (reports, receiver) = mpsc::unbounded_channel();
-        (Self { running: HashMap::new(), reports }, receiver)
+        (Self { running: HashMap::new(), dialer: Dialer::default(), reports }, receiver)
     }
 
     /// Probes these targets and no others. A new one is in the given state until its first probe.
-    pub fn watch(&mut self, targets: HashMap<Target, State>) {
+    pub fn watch(&mut self, targets: HashMap<Target, State>, ports: Option<PortRange>) {
+        self.dialer.set_ports(ports);
         self.running.retain(|target, _| targets.contains_key(target));
         for (target, state) in targets {
             self.running.entry(target).or_insert_with_key(|target| {
@@ -65,6 +69,7 @@ impl Monitor {
                     target: target.clone(),
                     judge: verdict::Judge::new(state, target.check.rise.0, target.check.fall.0),
                     pulse: pulse.clone(),
+                    dialer: self.dialer.clone(),
                     reports: self.reports.clone(),
                 };
                 let task = Some(AbortOnDropHandle::new(tokio::spawn(probe.run())));

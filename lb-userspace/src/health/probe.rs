@@ -18,6 +18,7 @@ use tokio::{
 use super::{
     Health, Report, State, Target,
     attempt::{self, LATE, Outcome},
+    dialer::Dialer,
     pulse::{OVERDUE, Pulse, SharedPulse},
     verdict::Judge,
 };
@@ -32,6 +33,7 @@ pub struct Probe {
     pub target: Target,
     pub judge: Judge,
     pub pulse: SharedPulse,
+    pub dialer: Dialer,
     pub reports: mpsc::UnboundedSender<Report>,
 }
 
@@ -59,8 +61,8 @@ impl Probe {
 
     /// Goes on until something answers. Returns a connection for the next time.
     async fn once(&mut self, kept: Option<Connection>) -> Option<Connection> {
-        let Self { target, judge, pulse, reports } = self;
-        let (target, pulse, check) = (&*target, &*pulse, &target.check);
+        let Self { target, judge, pulse, dialer, reports } = self;
+        let (target, pulse, dialer, check) = (&*target, &*pulse, &*dialer, &target.check);
         let report = |health: Option<Health>| {
             if let Some(health) = health {
                 // The receiver outlives this task.
@@ -71,7 +73,7 @@ impl Probe {
             if kept.is_none() {
                 pulse.lock().knock();
             }
-            async move { (attempt::run(target, kept, pulse).await, began) }
+            async move { (attempt::run(target, kept, pulse, dialer).await, began) }
         };
         let mut broke = false;
         let step = STEP.min(check.timeout.0);

@@ -6,12 +6,16 @@ use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     fs,
     net::IpAddr,
+    os::unix::fs::MetadataExt as _,
+    path::Path,
 };
 
+use anyhow::{Context as _, Result};
 use ipnet::IpNet;
+use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
 pub use netlink::{Change, Netlink, Sighting};
 
-use crate::config::PortRange;
+use crate::{config::PortRange, help};
 
 /// A network interface.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -19,11 +23,25 @@ pub struct Link {
     pub name: String,
     /// `None` unless it carries Ethernet frames.
     pub mac: Option<[u8; 6]>,
-    pub is_veth: bool,
+    pub kind: LinkKind,
+    pub mtu: u32,
+    /// The bridge or bond whose port it is.
+    pub master: Option<u32>,
     /// Whether it is up and has a carrier.
     pub is_running: bool,
     /// Its addresses of global scope.
     pub addresses: Vec<IpNet>,
+}
+
+/// What sort of device a link is, as far as that matters to us.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum LinkKind {
+    Veth,
+    Bond,
+    /// A VLAN or macvlan device, on the link with this index.
+    StackedOn(u32),
+    #[default]
+    Other,
 }
 
 /// How the host reaches an address.
@@ -71,12 +89,33 @@ impl Host {
         self.links.iter().find(|(_, link)| link.name == name).map(|(&index, _)| index)
     }
 
+    /// The links that have `address` in one of their subnets.
+    pub fn links_with_subnet(&self, address: IpAddr) -> impl Iterator<Item = u32> {
+        let has = move |link: &Link| link.addresses.iter().any(|net| net.contains(&address));
+        self.links.iter().filter(move |(_, link)| has(link)).map(|(&index, _)| index)
+    }
+
+    /// Whether a VLAN or macvlan device is stacked on the link.
+    pub fn is_parent(&self, index: u32) -> bool {
+        self.links.values().any(|link| link.kind == LinkKind::StackedOn(index))
+    }
+
     /// Whether one of the known routes leads through `neighbour`.
     pub fn is_next_hop(&self, neighbour: Neighbour) -> bool {
         self.routes.values().any(
             |route| matches!(route, Some(Route::Remote { next_hop, .. }) if *next_hop == neighbour),
         )
     }
+}
+
+/// The number by which the programs know a cgroup, or 0 for the root, which has every socket.
+pub fn cgroup_id(directory: &Path) -> Result<u64> {
+    let context = || format!("cannot use --cgroup {}", directory.display());
+    let metadata = fs::metadata(directory).with_context(context)?;
+    if !metadata.is_dir() || statfs(directory).with_context(context)?.filesystem_type() != CGROUP2_SUPER_MAGIC {
+        return Err(help::error("it is not a cgroup2 directory", "name one below /sys/fs/cgroup")).with_context(context);
+    }
+    Ok(Some(metadata.ino()).filter(|&inode| inode != 1).unwrap_or(0))
 }
 
 fn ephemeral_ports() -> Option<PortRange> {

@@ -17,11 +17,13 @@ use rtnetlink::{
     },
 };
 
-use super::{Host, Link, Neighbour, Route};
+use super::{Host, Link, LinkKind, Neighbour, Route};
 
 /// Something in the host's network changed.
 pub enum Change {
     Neighbour(Neighbour, Sighting),
+    /// An address came or went, perhaps a VIP: take a new snapshot at once.
+    Address,
     /// Anything else, or changes were lost: take a new snapshot.
     Topology,
 }
@@ -66,6 +68,8 @@ impl Netlink {
                     }),
                 NetlinkPayload::InnerMessage(Message::DelNeighbour(message)) => neighbour(&message)
                     .map(|(neighbour, _)| Change::Neighbour(neighbour, Sighting::Forgotten)),
+                NetlinkPayload::InnerMessage(Message::NewAddress(message) | Message::DelAddress(message))
+                    if message.header.scope == AddressScope::Universe => Some(Change::Address),
                 _ => Some(Change::Topology),
             })
         });
@@ -119,8 +123,13 @@ impl Netlink {
 fn link(message: LinkMessage) -> Link {
     let is_running = message.header.flags.contains(LinkFlags::Running);
     let mut link = Link { is_running, ..Link::default() };
+    let (mut kind, mut parent, mut is_elsewhere) = (None, None, false);
     for attribute in message.attributes {
         match attribute {
+            LinkAttribute::Mtu(mtu) => link.mtu = mtu,
+            LinkAttribute::Controller(master) => link.master = Some(master),
+            LinkAttribute::Link(index) => parent = Some(index),
+            LinkAttribute::LinkNetNsId(_) => is_elsewhere = true,
             LinkAttribute::IfName(name) => link.name = name,
             LinkAttribute::Address(mac)
                 if message.header.link_layer_type == LinkLayerType::Ether =>
@@ -128,11 +137,17 @@ fn link(message: LinkMessage) -> Link {
                 link.mac = mac.try_into().ok();
             }
             LinkAttribute::LinkInfo(info) => {
-                link.is_veth = info.contains(&LinkInfo::Kind(InfoKind::Veth));
+                kind = info.into_iter().find_map(|info| if let LinkInfo::Kind(kind) = info { Some(kind) } else { None });
             }
             _ => {}
         }
     }
+    link.kind = match (kind, parent) {
+        (Some(InfoKind::Veth), _) => LinkKind::Veth,
+        (Some(InfoKind::Bond), _) => LinkKind::Bond,
+        (Some(InfoKind::Vlan | InfoKind::MacVlan), Some(parent)) if !is_elsewhere => LinkKind::StackedOn(parent),
+        _ => LinkKind::Other,
+    };
     link
 }
 

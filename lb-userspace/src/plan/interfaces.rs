@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use lb_common::net::Mac;
+use lb_common::{layout::MAX_INTERFACES, net::{Hop, Mac}};
 
 use super::{Inputs, exact_frontends};
 use crate::{
-    config::{Mode, Settings},
+    config::{Mode, NatSource, Settings},
     help,
-    host::{Host, Route},
+    host::{Host, LinkKind, Route},
 };
 
 /// An interface to attach to.
@@ -17,9 +17,20 @@ use crate::{
 pub struct Interface {
     pub index: u32,
     pub name: String,
+    /// The address that frames for the host have there.
     pub mac: Mac,
+    pub mtu: u32,
     /// `Auto` means XDP if it attaches, and else tc.
     pub mode: Mode,
+}
+
+/// The indices of the interfaces that the datapath is on.
+#[derive(Clone, Debug, Default)]
+pub struct Attached {
+    /// Those towards other hosts.
+    pub outer: BTreeSet<u32>,
+    /// The loopback interface, and those towards pods.
+    pub inner: BTreeSet<u32>,
 }
 
 /// Checks that each interface that the settings name can be used.
@@ -58,11 +69,13 @@ pub(super) fn choose(inputs: &Inputs, warnings: &mut BTreeSet<String>) -> Vec<In
     let describe = |index| {
         let link = inputs.host.links.get(&index)?;
         // Native XDP on a veth turns off its peer's TSO, and its frames vanish unless the peer is set up for it.
+        // On a bond it runs on the ports, and under a VLAN it may see frames whose tag the NIC took off.
+        let prefers_tc = matches!(link.kind, LinkKind::Veth | LinkKind::Bond) || inputs.host.is_parent(index);
         let mode = match inputs.settings.datapath {
-            Mode::Auto if link.is_veth => Mode::Tc,
+            Mode::Auto if prefers_tc => Mode::Tc,
             mode => mode,
         };
-        Some(Interface { index, name: link.name.clone(), mac: link.mac?.into(), mode })
+        Some(Interface { index, name: link.name.clone(), mac: link.mac?.into(), mtu: link.mtu, mode })
     };
     let interfaces: Vec<_> = indices.into_iter().filter_map(describe).collect();
     if interfaces.is_empty() && inputs.sources.iter().next().is_some() {
@@ -75,15 +88,11 @@ pub(super) fn choose(inputs: &Inputs, warnings: &mut BTreeSet<String>) -> Vec<In
 
 /// An interface is never left unasked: it may carry connections, and detaching resets some NICs.
 fn by_default(Inputs { host, sources, attached, .. }: &Inputs) -> BTreeSet<u32> {
-    let mut indices: BTreeSet<_> = attached.union(&host.default_links).copied().collect();
+    let mut indices: BTreeSet<_> = attached.outer.union(&host.default_links).copied().collect();
     for service in sources.iter().map(|owned| owned.service) {
         for frontend in exact_frontends(service) {
             // By subnet, so that we are ready before a floating address arrives.
-            let links = host
-                .links
-                .iter()
-                .filter(|(_, link)| link.addresses.iter().any(|net| net.contains(&frontend.ip())));
-            indices.extend(links.map(|(index, _)| index));
+            indices.extend(host.links_with_subnet(frontend.ip()));
         }
         for backend in service.addresses() {
             match host.route(backend.ip()) {
@@ -99,4 +108,43 @@ fn by_default(Inputs { host, sources, attached, .. }: &Inputs) -> BTreeSet<u32> 
         }
     }
     indices
+}
+
+/// The ways to the host itself and to its pods. One that is attached stays so, for its connections.
+pub(super) fn inner(inputs: &Inputs, outer: &[Interface], warnings: &mut BTreeSet<String>) -> Vec<Interface> {
+    let Inputs { host, settings, sources, attached, .. } = inputs;
+    let is_outer = |index| outer.iter().any(|interface| interface.index == index);
+    let serves_clients = settings.local_clients && sources.iter().next().is_some();
+    // Such a service reaches a backend on this host through the loopback interface.
+    let shares = sources.iter().any(|owned| owned.service.nat_source == NatSource::Frontend);
+    let mut chosen = Vec::new();
+    for (&index, link) in &host.links {
+        let is_wanted = serves_clients || attached.inner.contains(&index);
+        let is_chosen = if index == Hop::LOOPBACK.interface {
+            is_wanted || shares
+        } else {
+            is_wanted && !is_outer(index) && !link.master.is_some_and(is_outer) && leads_to_pod(host, index)
+        };
+        if is_chosen {
+            let owner = link.master.and_then(|master| host.links.get(&master)).unwrap_or(link);
+            let mac = owner.mac.map_or(Mac::UNKNOWN, Mac::from);
+            chosen.push(Interface { index, name: link.name.clone(), mac, mtu: link.mtu, mode: Mode::Tc });
+        }
+    }
+    let room = (MAX_INTERFACES as usize).saturating_sub(outer.len());
+    if chosen.len() > room {
+        warnings.insert(format!("the limit is {MAX_INTERFACES} interfaces, so some pods' connections are not balanced here"));
+        chosen.truncate(room);
+    }
+    chosen
+}
+
+/// The host's end of a pod's veth has no subnet of its own, unlike a container's way out.
+fn leads_to_pod(host: &Host, index: u32) -> bool {
+    let link = &host.links[&index];
+    link.kind == LinkKind::Veth
+        && link.addresses.iter().all(|net| net.prefix_len() == net.max_prefix_len())
+        && !host.default_links.contains(&index)
+        && !host.is_parent(index)
+        && link.master.and_then(|master| host.links.get(&master)).is_none_or(|master| master.kind != LinkKind::Bond)
 }

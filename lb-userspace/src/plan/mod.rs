@@ -1,6 +1,7 @@
 //! From services, health and the host's network to what the datapath should hold. Pure.
 
 mod interfaces;
+mod nat;
 pub mod schedule;
 #[cfg(test)]
 mod tests;
@@ -11,15 +12,16 @@ use std::{
     time::Duration,
 };
 
-pub use interfaces::{Interface, check_names};
+pub use interfaces::{Attached, Interface, check_names};
+pub use nat::{Nat, probe_ports};
 use ipnet::IpNet;
 use lb_common::{
-    layout::Policy,
+    layout::{Policy, Roles},
     net::{Hop, Mac},
 };
 
 use crate::{
-    config::{self, Algorithm, Service, Settings},
+    config::{self, Algorithm, NatSource, Service, Settings},
     health::State,
     host::{Host, Route},
     sources::{Owned, Sources},
@@ -40,14 +42,23 @@ pub struct Inputs<'a> {
     /// The backends that the datapath holds now. Removed ones may still have connections.
     pub held: &'a BTreeSet<BackendKey>,
     /// The interfaces that the datapath is on now.
-    pub attached: &'a BTreeSet<u32>,
+    pub attached: &'a Attached,
+    /// The apilb nodes that the config and the sources name, perhaps with this one.
+    pub peers: &'a BTreeSet<IpAddr>,
     pub drained: &'a BTreeSet<SocketAddr>,
 }
 
 /// What the datapath should hold.
 #[derive(Debug, Default, PartialEq)]
 pub struct Plan {
+    /// Those towards other hosts.
     pub interfaces: Vec<Interface>,
+    /// Those towards the host itself and its pods.
+    pub inner_interfaces: Vec<Interface>,
+    /// The other apilb nodes.
+    pub peers: BTreeSet<IpAddr>,
+    pub nat: Nat,
+    pub roles: BTreeMap<SocketAddr, Roles>,
     pub frontends: BTreeMap<SocketAddr, Frontend>,
     pub backends: BTreeMap<BackendKey, Backend>,
     /// What keeps the host from doing as it is told.
@@ -63,9 +74,19 @@ pub struct Frontend {
     pub policy: Policy,
     /// Whether the host has the address.
     pub local: bool,
+    pub sharing: Sharing,
     pub allow: Option<Vec<IpNet>>,
     /// Those that get new connections, with their weights, in the order of their addresses.
     pub candidates: Vec<(SocketAddr, u16)>,
+}
+
+/// Whether a frontend's connections are translated from its own address, so that peers can carry them on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Sharing {
+    None,
+    Holder,
+    /// They are, by the node that has the address.
+    Standby,
 }
 
 /// A backend is counted apart for each service that lists it.
@@ -94,16 +115,18 @@ pub enum Reach {
 }
 
 /// The addresses whose routes [`plan`] needs in [`Host::routes`].
-pub fn routes_needed(sources: &Sources, held: &BTreeSet<BackendKey>) -> BTreeSet<IpAddr> {
+pub fn routes_needed(sources: &Sources, held: &BTreeSet<BackendKey>, peers: &BTreeSet<IpAddr>) -> BTreeSet<IpAddr> {
     let of_services = sources
         .iter()
         .flat_map(|owned| exact_frontends(owned.service).chain(owned.service.addresses()));
-    of_services.chain(held.iter().map(|key| key.address)).map(|address| address.ip()).collect()
+    of_services.chain(held.iter().map(|key| key.address)).map(|address| address.ip()).chain(peers.iter().copied()).collect()
 }
 
 pub fn plan(inputs: &Inputs) -> Plan {
     let mut plan = Plan::default();
     plan.interfaces = interfaces::choose(inputs, &mut plan.warnings);
+    plan.inner_interfaces = interfaces::inner(inputs, &plan.interfaces, &mut plan.warnings);
+    (plan.peers, plan.nat) = (nat::other_nodes(inputs), nat::choose(inputs));
     for owned in inputs.sources.iter() {
         plan.add_service(inputs, owned);
     }
@@ -116,14 +139,8 @@ pub fn plan(inputs: &Inputs) -> Plan {
             );
         }
     }
-    let nat = inputs.settings.nat_ports;
-    if let Some(own) =
-        inputs.host.ephemeral_ports.filter(|own| own.first <= nat.last && nat.first <= own.last)
-    {
-        plan.warnings.insert(format!(
-            "nat-ports {nat} overlaps net.ipv4.ip_local_port_range {own}, so this host's own connections to a backend can fail"
-        ));
-    }
+    plan.roles = nat::roles(&plan);
+    plan.warnings.extend(nat::warnings(inputs, &plan));
     plan
 }
 
@@ -173,9 +190,16 @@ impl Plan {
                     .filter(|prefix| prefix.addr().is_ipv4() == address.is_ipv4())
                     .collect()
             });
+            // With no peer to float to, an address off our links can only be one that is routed here.
+            let is_routed = || self.peers.is_empty() && inputs.host.links_with_subnet(address.ip()).next().is_none();
+            let sharing = match service.nat_source {
+                NatSource::Node => Sharing::None,
+                NatSource::Frontend if local || is_routed() => Sharing::Holder,
+                NatSource::Frontend => Sharing::Standby,
+            };
             self.frontends.insert(
                 address,
-                Frontend { service: id, policy: policy(service), local, allow, candidates },
+                Frontend { service: id, policy: policy(service), local, sharing, allow, candidates },
             );
         }
     }

@@ -4,7 +4,7 @@ use super::*;
 use crate::{
     config::{Mode, Name},
     health::State::{Down, Hung, Unknown, Unready, Up},
-    host::{Link, Neighbour},
+    host::{Link, LinkKind, Neighbour},
 };
 
 const FRONTEND: &str = "192.0.2.1:6443";
@@ -19,7 +19,8 @@ struct Case {
     /// That of the first backend.
     recovered: Option<Duration>,
     held: BTreeSet<BackendKey>,
-    attached: BTreeSet<u32>,
+    attached: Attached,
+    peers: BTreeSet<IpAddr>,
 }
 
 fn address(text: &str) -> SocketAddr {
@@ -40,7 +41,7 @@ impl Case {
                 Link {
                     name: name.into(),
                     mac: Some([2; 6]),
-                    is_veth: index == 3,
+                    kind: if index == 3 { LinkKind::Veth } else { LinkKind::Other },
                     addresses,
                     ..Link::default()
                 },
@@ -60,7 +61,8 @@ impl Case {
             health: [Up; 3],
             recovered: None,
             held: [].into(),
-            attached: [].into(),
+            attached: Attached::default(),
+ peers: [].into(),
         }
     }
 
@@ -84,6 +86,7 @@ impl Case {
             recovered: &|backend, _| self.recovered.filter(|_| backend == address(BACKENDS[0])),
             held,
             attached,
+ peers: &self.peers,
             drained: &[].into(),
         })
     }
@@ -137,7 +140,7 @@ fn default_interfaces_are_those_in_use_and_a_veth_gets_tc() {
     assert_eq!(case.interfaces(), [(2, Mode::Auto), (3, Mode::Tc)]);
     case.host.default_links.insert(4);
     assert_eq!(case.interfaces().len(), 3);
-    (case.host.default_links, case.attached) = ([].into(), [4, 99].into());
+    (case.host.default_links, case.attached.outer) = ([].into(), [4, 99].into());
     assert_eq!(case.interfaces().len(), 3, "an attached interface stays while it exists");
 }
 

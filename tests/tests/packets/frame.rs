@@ -49,7 +49,7 @@ impl Frame {
             flags: SYN,
             sequence: 1000,
             acknowledged: 0,
-            options: vec![2, 4, 5, 180],
+            options: vec![2, 4, 5, 160],
             payload: Vec::new(),
         }
     }

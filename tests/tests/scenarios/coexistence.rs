@@ -137,6 +137,8 @@ fn a_program_that_ends_the_chain_gets_in_front_later() {
     let lab = &Lab::new(Wire::TcOffloaded, Family::V6);
     let mut site = Site::start(lab);
     assert_eq!(site.others(), json!([]));
+    // The copy that goes in front must use the maps of the new table.
+    site.agent.reload(&format!("{}max-connections: 100000", site.config)).expect_success();
     let theirs = pair(lab, "cni", Kind::EndsTheChain, Foreign::attach_first);
     site.await_overtaking("cni");
     site.assert_balances(lab);

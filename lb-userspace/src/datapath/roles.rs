@@ -1,0 +1,82 @@
+//! The maps that say what an address or a port is to us.
+
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+};
+
+use anyhow::Result;
+use aya::maps::{Array, HashMap, MapData};
+use lb_common::{
+    layout::{MAX_NAT_ADDRESSES, PortFilter, Roles},
+    net::{Address, Endpoint, Port},
+};
+
+use super::programs::Programs;
+use crate::plan::Plan;
+
+pub struct RoleMaps {
+    roles: HashMap<MapData, Endpoint, Roles>,
+    filter: Array<MapData, PortFilter>,
+    nat_addresses: Array<MapData, Address>,
+    /// What `roles` holds.
+    written: BTreeMap<SocketAddr, Roles>,
+}
+
+impl RoleMaps {
+    pub fn adopt(programs: &mut Programs) -> Result<Self> {
+        let roles: HashMap<_, Endpoint, Roles> = programs.take_map("ROLES")?;
+        Ok(Self {
+            written: roles.iter().map(|entry| entry.map(|(key, roles)| (key.into(), roles))).collect::<Result<_, _>>()?,
+            filter: programs.take_map("PORT_FILTER")?,
+            nat_addresses: programs.take_map("NAT_ADDRESSES")?,
+            roles,
+        })
+    }
+
+    pub fn write(&mut self, plan: &Plan) -> Result<()> {
+        // No bit is ever cleared, since a connection may outlive its service.
+        let before = self.filter.get(&0, 0)?;
+        let mut filter = before;
+        let endpoints = plan.frontends.keys().chain(plan.backends.keys().map(|key| &key.address));
+        // Port 0 is for the programs to judge too.
+        for port in endpoints.map(SocketAddr::port).chain([0]) {
+            let (word, bit) = PortFilter::place(Port::new(port));
+            filter.words[word] |= bit;
+        }
+        if filter != before {
+            self.filter.set(0, filter, 0)?;
+        }
+
+        let gone: Vec<_> = self.written.keys().filter(|key| !plan.roles.contains_key(key)).copied().collect();
+        for key in gone {
+            self.roles.remove(&key.into())?;
+            self.written.remove(&key);
+        }
+        for (&key, &roles) in &plan.roles {
+            if self.written.get(&key) != Some(&roles) {
+                self.roles.insert(Endpoint::from(key), roles, 0)?;
+                self.written.insert(key, roles);
+            }
+        }
+        Ok(())
+    }
+
+    /// The writes that would make the pool hold `addresses`, and how many it then has of each family.
+    pub fn pool_changes(&self, addresses: &[IpAddr]) -> Result<(Vec<(u32, Address)>, [u32; 2])> {
+        let (mut changes, mut counts) = (Vec::new(), [0; 2]);
+        for &address in addresses {
+            let family = usize::from(address.is_ipv4());
+            let place = u32::try_from(family * MAX_NAT_ADDRESSES)? + counts[family];
+            counts[family] += 1;
+            if self.nat_addresses.get(&place, 0)? != address.into() {
+                changes.push((place, address.into()));
+            }
+        }
+        Ok((changes, counts))
+    }
+
+    pub fn set_nat_address(&mut self, place: u32, address: Address) -> Result<()> {
+        Ok(self.nat_addresses.set(place, address, 0)?)
+    }
+}

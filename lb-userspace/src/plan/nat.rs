@@ -1,0 +1,112 @@
+//! The addresses and ports that connections are translated from, and how nodes share them.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, SocketAddr},
+};
+
+use lb_common::{layout::Roles, ports::Ports};
+
+use super::{Inputs, Plan, Reach, Sharing};
+use crate::{config::PortRange, host::Route};
+
+/// Probes come from the last NAT ports, so that another apilb delivers them and does not balance them.
+const PROBE_PORTS: u16 = 64;
+/// A smaller range has none to spare.
+const SMALLEST_WITH_PROBES: u16 = 1024;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Nat {
+    /// All of `nat-ports`.
+    pub kin_ports: Ports,
+    /// Those that probes do not use.
+    pub node_ports: Ports,
+    /// This node's slice of the latter.
+    pub shared_ports: Ports,
+    pub addresses: Vec<IpAddr>,
+}
+
+/// The ports that probes come from, unless they are left to the kernel.
+pub fn probe_ports(all: PortRange) -> Option<PortRange> {
+    (all.count() >= SMALLEST_WITH_PROBES).then(|| PortRange { first: all.last - (PROBE_PORTS - 1), last: all.last })
+}
+
+/// The listed peers without this node's own addresses.
+pub(super) fn other_nodes(inputs: &Inputs) -> BTreeSet<IpAddr> {
+    inputs.peers.iter().copied().filter(|&peer| inputs.host.route(peer) != Some(Route::Local)).collect()
+}
+
+pub(super) fn choose(inputs: &Inputs) -> Nat {
+    let all = inputs.settings.nat_ports;
+    let node_ports = Ports { first: all.first, count: all.count() - probe_ports(all).map_or(0, PortRange::count) };
+    let (place, nodes) = place_among_peers(inputs);
+    let share = node_ports.count / nodes;
+    Nat {
+        kin_ports: Ports { first: all.first, count: all.count() },
+        node_ports,
+        shared_ports: Ports { first: all.first + place * share, count: share },
+        addresses: inputs.settings.nat_addresses.clone(),
+    }
+}
+
+/// Every node sorts the same addresses, whether or not its own is in its list.
+fn place_among_peers(Inputs { peers, host, .. }: &Inputs) -> (u16, u16) {
+    let mut own: BTreeSet<_> = peers.iter().copied().filter(|&peer| host.route(peer) == Some(Route::Local)).collect();
+    if own.is_empty() {
+        own.extend(peers.iter().filter_map(|&peer| match host.route(peer)? {
+            Route::Remote { source, .. } => Some(source),
+            Route::Local => None,
+        }));
+    }
+    let all: Vec<_> = own.union(peers).collect();
+    let place = all.iter().position(|address| own.contains(address)).unwrap_or(0);
+    let narrow = |number| u16::try_from(number).unwrap_or(u16::MAX);
+    (narrow(place), narrow(all.len().max(1)))
+}
+
+/// What each endpoint is to the datapath, and with port 0, each address.
+pub(super) fn roles(plan: &Plan) -> BTreeMap<SocketAddr, Roles> {
+    let mut roles = BTreeMap::<_, Roles>::new();
+    let mut add = |address, port, role| roles.entry(SocketAddr::new(address, port)).or_default().0 |= role;
+    for (key, backend) in &plan.backends {
+        add(key.address.ip(), key.address.port(), Roles::BACKEND);
+        add(key.address.ip(), 0, Roles::KIN);
+        if let Reach::Remote { source, .. } = backend.reach {
+            add(source, 0, Roles::NAT_SOURCE);
+        }
+    }
+    for (address, frontend) in &plan.frontends {
+        let (role, of_address) = match frontend.sharing {
+            Sharing::None => continue,
+            Sharing::Holder => (Roles::SHARING, Roles::KIN | Roles::NAT_SOURCE),
+            Sharing::Standby => (Roles::STANDBY, Roles::KIN),
+        };
+        add(address.ip(), address.port(), role);
+        add(address.ip(), 0, of_address);
+    }
+    for &peer in &plan.peers {
+        add(peer, 0, Roles::KIN);
+    }
+    for &address in &plan.nat.addresses {
+        add(address, 0, Roles::NAT_SOURCE);
+    }
+    roles
+}
+
+pub(super) fn warnings(inputs: &Inputs, plan: &Plan) -> Vec<String> {
+    let (mut warnings, nat) = (Vec::new(), inputs.settings.nat_ports);
+    if let Some(own) = inputs.host.ephemeral_ports.filter(|own| own.first <= nat.last && nat.first <= own.last) {
+        warnings.push(format!(
+            "nat-ports {nat} overlaps net.ipv4.ip_local_port_range {own}, so another apilb may take this host's clients for balanced connections"
+        ));
+    }
+    if probe_ports(nat).is_none()
+        && let Some(key) = plan.backends.keys().find(|key| plan.frontends.contains_key(&key.address))
+    {
+        warnings.push(format!(
+            "nat-ports {nat} has fewer than {SMALLEST_WITH_PROBES} ports and so none for probes, which {} may balance to another backend",
+            key.address
+        ));
+    }
+    warnings
+}
