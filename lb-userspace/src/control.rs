@@ -39,6 +39,8 @@ pub enum Request {
     Drain { backend: SocketAddr, draining: bool },
     /// Answered with the [`Sources`](crate::sources::Sources).
     Sources,
+    /// Answered with the [`Settings`](crate::config::Settings).
+    Settings,
 }
 
 type Response<T = serde_json::Value> = Result<T, String>;
@@ -57,6 +59,14 @@ fn at_socket<T>(state_dir: &Path, act: impl FnOnce(&Path) -> io::Result<T>) -> i
     }
     let directory = File::open(state_dir)?;
     act(Path::new(&format!("/proc/self/fd/{}/{SOCKET}", directory.as_raw_fd())))
+}
+
+/// Whether an agent listens, or may: one without permission cannot tell.
+pub fn is_served(state_dir: &Path) -> bool {
+    let refusal = at_socket(state_dir, |path| std::os::unix::net::UnixStream::connect(path)).err();
+    !refusal.is_some_and(|error| {
+        matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused)
+    })
 }
 
 /// Asks the agent.

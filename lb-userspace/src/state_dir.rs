@@ -170,6 +170,31 @@ impl StateDir {
     }
 }
 
+/// The applied services, for one who must not lock or change the directory.
+pub fn peek_sources(directory: &Path) -> Result<Sources> {
+    let mut sources = Sources::default();
+    for (source, services) in
+        peek::<Stored>(&directory.join(APPLIED))?.into_iter().flat_map(|stored| stored.sources)
+    {
+        sources.replace(&source, services)?;
+    }
+    Ok(sources)
+}
+
+/// The same for what each look-up last found.
+pub fn peek_answers(directory: &Path) -> Result<Answers> {
+    Ok(peek::<Found>(&directory.join(ANSWERS))?.map(|found| found.answers).unwrap_or_default())
+}
+
+fn peek<S: DeserializeOwned>(path: &Path) -> Result<Option<S>> {
+    let context = || format!("cannot read {}", path.display());
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        result => result.with_context(context)?,
+    };
+    Ok(Some(serde_json::from_slice::<Versioned<S>>(&bytes).with_context(context)?.content))
+}
+
 /// Writes a file so that, after a crash, it is the old one or the new one, whole.
 pub fn replace_file(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
     let write = || {

@@ -223,6 +223,7 @@ async fn respond(agent: &mut Agent, request: Request) -> Result<serde_json::Valu
             agent.apply(&source, services, peers).await?.into()
         }
         Request::Drain { backend, draining } => agent.drain(backend, draining).await?.into(),
+        Request::Settings => serde_json::to_value(&agent.desired.settings)?,
         Request::Sources => serde_json::to_value(&agent.desired.supplied.sources)?,
     })
 }

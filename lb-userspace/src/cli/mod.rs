@@ -1,6 +1,7 @@
 //! The command line's definition. The files beside it hold what each command does.
 
 mod change;
+mod doctor;
 mod files;
 mod lifecycle;
 mod output;
@@ -48,6 +49,11 @@ enum Command {
         /// The file, or - for standard input
         file: PathBuf,
     },
+    /// Examine this host and the backends, and say how to fix what is wrong
+    ///
+    /// Without --config, it examines the running agent's services and settings, or else the
+    /// services that were last applied. It changes nothing, and fails only if it finds an error.
+    Doctor(Doctor),
     /// Make the agent read its config file again
     Reload,
     /// Replace all services of one source with those in a file
@@ -96,6 +102,18 @@ struct PinDir {
 }
 
 #[derive(Args)]
+struct Doctor {
+    /// The config file to examine
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    pins: PinDir,
+}
+
+#[derive(Args)]
 struct Run {
     /// The config file
     #[arg(long, value_name = "FILE", conflicts_with_all = ["frontend", "backend"])]
@@ -121,6 +139,7 @@ pub fn main() -> ExitCode {
         Command::Run(arguments) => lifecycle::run(arguments, &state_dir),
         Command::Status { json } => view::status(&state_dir, json),
         Command::Check { file } => files::check(&file),
+        Command::Doctor(arguments) => doctor::doctor(&arguments, &state_dir),
         Command::Reload => change::reload(&state_dir),
         Command::Apply { source, frontend_address, file } => {
             change::apply(&state_dir, source, &frontend_address, &file)

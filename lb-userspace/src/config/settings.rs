@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use lb_common::layout::MAX_NAT_ADDRESSES;
+use serde::{Deserialize, Serialize};
 
 use super::{PortRange, values::keywords};
 
@@ -24,7 +25,9 @@ keywords! {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+/// Its serde form is for the control socket. A file is read as a `Document`.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
 pub struct Settings {
     /// `None` lets the agent choose.
     pub interfaces: Option<Vec<String>>,

@@ -21,6 +21,7 @@ use anyhow::{Context as _, Result};
 use aya::maps::{Array, HashMap, MapData, PerCpuArray};
 use backends::Backends;
 use frontends::Frontends;
+pub use hook::inspect;
 use lb_common::{
     layout::{self, Load, MAX_HANDSHAKES, Totals},
     net::Hop,

@@ -1,9 +1,11 @@
 //! A small HTTP/1.1 client, for probes and for the Kubernetes API.
 
+mod certificate;
 mod credentials;
 mod kubeconfig;
 
 use anyhow::{Context as _, Result};
+pub use certificate::ServerCertificate;
 pub use credentials::{Credentials, Material};
 use http_body_util::{BodyExt as _, Empty, Limited};
 use hyper::{

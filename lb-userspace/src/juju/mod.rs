@@ -6,7 +6,6 @@ mod certificates;
 mod hacluster;
 mod handover;
 mod legacy;
-mod machine;
 mod model;
 mod open_ports;
 mod options;
@@ -27,12 +26,11 @@ use std::{env, path::PathBuf};
 
 use anyhow::{Context as _, Result};
 use handover::Handover;
-use machine::Machine;
 use model::{CONSUMERS, Model, databag};
 use options::Options;
 use tenancy::Tenancy;
 
-use crate::{config::Name, help};
+use crate::{config::Name, help, machine::Machine};
 
 /// Where the charm's agent keeps its things.
 pub struct Paths {

@@ -6,12 +6,14 @@ use std::{
 };
 
 use super::{
-    machine::Machine,
     model::Model,
     options::{Host, Options},
     translate::{APISERVER_PORT, front_port},
 };
-use crate::config::{Frontend, Name, Service};
+use crate::{
+    config::{Frontend, Name, Service},
+    machine::Machine,
+};
 
 pub struct Site<'a> {
     machine: &'a Machine,

@@ -7,7 +7,6 @@ use std::{
 
 use super::{
     legacy,
-    machine::Machine,
     model::{APISERVER, CONSUMERS, Databag, Model, PEERS, Relation, databag},
     options::Options,
     placement::Site,
@@ -18,6 +17,7 @@ use super::{
 };
 use crate::{
     config::{Name, Service},
+    machine::Machine,
     sources::Sources,
 };
 

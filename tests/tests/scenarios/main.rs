@@ -24,6 +24,7 @@ mod colocation;
 mod control_plane;
 mod demo;
 mod discovery;
+mod doctor;
 mod drain;
 mod foreign;
 mod forwarding;

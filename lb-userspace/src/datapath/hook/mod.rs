@@ -5,6 +5,7 @@
 //! and `qdisc_INDEX` says that we added the filters' qdisc.
 
 mod filter;
+pub mod inspect;
 mod netlink;
 mod others;
 mod query;

@@ -8,13 +8,12 @@ mod vectors;
 use serde_json::{Value, json};
 
 use super::{
-    machine::Machine,
     model::{CONSUMERS, HA, Model, Relation},
     options::Options,
     provider::{self, Decision},
     source,
 };
-use crate::sources::Sources;
+use crate::{machine::Machine, sources::Sources};
 
 /// A leader on 192.0.2.5, on a machine where nothing else runs.
 struct Case {

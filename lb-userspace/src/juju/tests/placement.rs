@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::Case;
-use crate::juju::machine::Redirect;
+use crate::machine::Redirect;
 
 /// The control plane's internal request, with an apiserver on our own machine.
 fn colocated() -> Case {

@@ -4,12 +4,11 @@ use std::{
     fs,
     net::{IpAddr, SocketAddr},
     ops::RangeInclusive,
+    process::Command,
 };
 
 use anyhow::{Context as _, Result};
 use ipnet::IpNet;
-
-use super::tools;
 
 /// A machine may have rules of all kinds at once, or lack any of these programs.
 const RULE_LISTERS: [(&str, &[&str]); 7] = [
@@ -29,10 +28,12 @@ pub struct Machine {
     pub addresses: Vec<IpAddr>,
     pub listeners: Vec<SocketAddr>,
     pub redirects: Vec<Redirect>,
+    /// What each firewall tool that works here lists.
+    pub rulesets: Vec<String>,
 }
 
 /// A firewall rule that sends TCP ports elsewhere, as a pod's `hostPort` does.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Redirect {
     /// `None` for any of the machine's addresses.
     pub destination: Option<IpNet>,
@@ -53,16 +54,20 @@ impl Machine {
         let v4 = fs::read_to_string("/proc/self/net/tcp")
             .context("cannot list the listening sockets")?;
         let v6 = fs::read_to_string("/proc/self/net/tcp6").unwrap_or_default();
-        let rules = RULE_LISTERS
-            .map(|(program, arguments)| tools::run(program, arguments, &[]).unwrap_or_default());
+        let list = |(program, arguments)| {
+            let output = Command::new(program).args(arguments).output().ok()?;
+            output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into_owned())
+        };
+        let rulesets: Vec<_> = RULE_LISTERS.into_iter().filter_map(list).collect();
         Ok(Self {
             addresses: addresses.collect(),
             listeners: v4.lines().chain(v6.lines()).filter_map(listener).collect(),
-            redirects: rules
+            redirects: rulesets
                 .iter()
                 .flat_map(|listing| listing.lines())
                 .filter_map(redirect)
                 .collect(),
+            rulesets,
         })
     }
 

@@ -1,0 +1,45 @@
+//! `apilb doctor`: what on this host, or behind it, will keep the services from working.
+//!
+//! It changes nothing, and sends only handshakes, to the backends.
+
+mod backends;
+mod driver;
+mod finding;
+mod firewall;
+mod frontends;
+mod interfaces;
+mod settings;
+mod survey;
+mod system;
+
+use std::path::Path;
+
+use anyhow::{Context as _, Result};
+use finding::Finding;
+pub use finding::Report;
+use survey::Survey;
+
+use crate::machine::Machine;
+
+/// Examines `config` if there is one, else the running agent, else the applied services.
+pub async fn examine(config: Option<&Path>, state_dir: &Path, pin_dir: &Path) -> Result<Report> {
+    let mut findings = system::check(state_dir, pin_dir);
+    let survey = Survey::take(config, state_dir, &mut findings).await?;
+    let machine = Machine::inspect().context("cannot inspect this host")?;
+    findings.extend(interfaces::check(&survey));
+    findings.extend(settings::check(&survey));
+    findings.extend(frontends::check(&survey, &machine));
+    findings.extend(firewall::check(&survey, &machine));
+    findings.extend(backends::check(&survey).await);
+    Ok(Report { findings })
+}
+
+/// Joins items for a sentence, and keeps it short.
+fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
+    const SHOWN: usize = 6;
+    let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
+    if items.len() <= SHOWN {
+        return items.join(", ");
+    }
+    format!("{} and {} more", items[..SHOWN].join(", "), items.len() - SHOWN)
+}

@@ -1,0 +1,83 @@
+//! Settings and files that must fit the host.
+
+use std::{fs, net::IpAddr, os::unix::fs::PermissionsExt as _, path::Path};
+
+use super::{Finding, Survey};
+use crate::{config::PortRange, host::Route, https::Credentials};
+
+/// The permission bits of the group and of others.
+const NOT_OWNER: u32 = 0o077;
+
+pub fn check(survey: &Survey) -> Vec<Finding> {
+    let settings = &survey.settings;
+    let mut findings = vec![ports(settings.nat_ports, survey.host.ephemeral_ports)];
+    findings.extend(settings.nat_addresses.iter().map(|&address| nat_address(survey, address)));
+    findings.extend(settings.peer_key_file.as_deref().map(peer_key));
+    for service in survey.sources.iter().map(|owned| owned.service) {
+        for error in service.checks().filter_map(|check| Credentials::of(check).err()) {
+            let error = error.context(format!("service `{}`", service.name));
+            findings.push(Finding::failure(
+                "health",
+                &error,
+                "correct the file, or its path in `health`",
+            ));
+        }
+    }
+    findings
+}
+
+fn ports(nat: PortRange, ephemeral: Option<PortRange>) -> Finding {
+    const CHECK: &str = "ports";
+    const SYSCTL: &str = "net.ipv4.ip_local_port_range";
+    match ephemeral {
+        Some(own) if own.first <= nat.last && nat.first <= own.last => Finding::warning(
+            CHECK,
+            format!(
+                "nat-ports {nat} overlaps {SYSCTL} {own}, so peers can take this host's own connections for balanced ones"
+            ),
+            format!("change `nat-ports` on all peers, or {SYSCTL}, until they are apart"),
+        ),
+        Some(own) => {
+            Finding::ok(CHECK, format!("nat-ports {nat} is apart from the host's own {own}"))
+        }
+        None => Finding::note(
+            CHECK,
+            format!("cannot read {SYSCTL}"),
+            format!("keep it apart from nat-ports {nat}"),
+        ),
+    }
+}
+
+fn nat_address(survey: &Survey, address: IpAddr) -> Finding {
+    const CHECK: &str = "nat-address";
+    if survey.host.route(address) == Some(Route::Local) {
+        return Finding::ok(CHECK, format!("{address} is this host's"));
+    }
+    Finding::warning(
+        CHECK,
+        format!(
+            "{address} is not this host's, so the backends' replies arrive only if it is routed here"
+        ),
+        format!("add it with `ip address add {address} dev INTERFACE`, or route it to this host"),
+    )
+}
+
+fn peer_key(path: &Path) -> Finding {
+    const CHECK: &str = "peer-key";
+    let file = path.display();
+    let create = format!(
+        "put the same secret on every peer; `(umask 077; openssl rand -base64 32 > {file})` makes one"
+    );
+    match fs::metadata(path) {
+        Err(error) => Finding::error(CHECK, format!("cannot read {file}: {error}"), create),
+        Ok(metadata) if !metadata.is_file() || metadata.len() == 0 => {
+            Finding::error(CHECK, format!("{file} holds no key"), create)
+        }
+        Ok(metadata) if metadata.permissions().mode() & NOT_OWNER != 0 => Finding::error(
+            CHECK,
+            format!("{file} is open to others than its owner"),
+            format!("run `chmod 600 {file}`"),
+        ),
+        Ok(_) => Finding::ok(CHECK, format!("only its owner can read {file}")),
+    }
+}

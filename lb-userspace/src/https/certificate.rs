@@ -1,0 +1,30 @@
+//! The certificate that a server shows.
+
+use std::net::IpAddr;
+
+use anyhow::{Context as _, Result};
+use rustls::{client::verify_server_name, pki_types::CertificateDer, server::ParsedCertificate};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+
+use super::Credentials;
+
+/// A server's own certificate, whoever signed it.
+pub struct ServerCertificate(CertificateDer<'static>);
+
+impl ServerCertificate {
+    /// Shakes hands as a client that connects by address, and so sends no server name.
+    pub async fn fetch(stream: TcpStream) -> Result<Self> {
+        let connector = TlsConnector::from(Credentials::new(None, None, None)?.tls);
+        let address = stream.peer_addr()?.ip();
+        let stream = connector.connect(address.into(), stream).await.context("TLS failed")?;
+        let chain = stream.get_ref().1.peer_certificates().unwrap_or_default();
+        Ok(Self(chain.first().context("it sent none")?.clone().into_owned()))
+    }
+
+    /// Whether a client that connects to `address` finds it among the certificate's names.
+    pub fn names(&self, address: IpAddr) -> bool {
+        let parsed = ParsedCertificate::try_from(&self.0);
+        parsed.and_then(|parsed| verify_server_name(&parsed, &address.into())).is_ok()
+    }
+}
