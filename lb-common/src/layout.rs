@@ -1,11 +1,13 @@
 //! The keys and values of the maps. Pinned maps outlive the agent, so this is a stored format.
 
+use core::net::SocketAddr;
+
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
     net::{Address, Endpoint, Hop, Mac, Port, Tuple},
     ports::Ports,
-    tcp::{Marks, State},
+    tcp::{Marks, Side, State},
     time::{Instant, Ticks},
 };
 
@@ -249,7 +251,7 @@ pub struct Load {
     pub padding: u32,
 }
 
-/// One slot of the connection table. The arrays are indexed by [`Side`](crate::tcp::Side).
+/// One slot of the connection table. The arrays are indexed by [`Side`].
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Connection {
@@ -269,6 +271,28 @@ pub struct Connection {
     pub hop_epoch: u32,
     /// When its first SYN came.
     pub opened: Instant,
+}
+
+impl Connection {
+    /// Where the client connects from.
+    pub fn client(&self) -> SocketAddr {
+        self.tuples[Side::Client as usize].sender().into()
+    }
+
+    /// Where it connects to.
+    pub fn frontend(&self) -> SocketAddr {
+        self.tuples[Side::Client as usize].receiver().into()
+    }
+
+    /// Where the backend sees it come from.
+    pub fn nat(&self) -> SocketAddr {
+        self.tuples[Side::Backend as usize].receiver().into()
+    }
+
+    /// The backend's address.
+    pub fn server(&self) -> SocketAddr {
+        self.tuples[Side::Backend as usize].sender().into()
+    }
 }
 
 /// A slot's use by one connection, as the ring of handshakes remembers it.

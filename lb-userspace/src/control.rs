@@ -71,6 +71,11 @@ pub fn is_served(state_dir: &Path) -> bool {
 
 /// Asks the agent.
 pub fn call<T: DeserializeOwned>(state_dir: &Path, request: &Request) -> Result<T> {
+    call_within(state_dir, request, PATIENCE)
+}
+
+/// The same, with another limit on the wait.
+pub fn call_within<T: DeserializeOwned>(state_dir: &Path, request: &Request, patience: Duration) -> Result<T> {
     let place = state_dir.display();
     let mut stream = at_socket(state_dir, |path| std::os::unix::net::UnixStream::connect(path))
         .map_err(|error| match error.kind() {
@@ -85,8 +90,8 @@ pub fn call<T: DeserializeOwned>(state_dir: &Path, request: &Request) -> Result<
             _ => anyhow!("cannot reach the agent in {place}: {error}"),
         })?;
     let mut exchange = || -> Result<Response<T>> {
-        stream.set_read_timeout(Some(PATIENCE))?;
-        stream.set_write_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(patience))?;
+        stream.set_write_timeout(Some(patience))?;
         stream.write_all(&serde_json::to_vec(request)?)?;
         stream.shutdown(Shutdown::Write)?;
         let mut bytes = Vec::new();
@@ -129,8 +134,9 @@ async fn converse(mut stream: UnixStream, calls: mpsc::Sender<Call>) -> Result<(
     let caller = stream.peer_cred()?.uid();
     anyhow::ensure!(caller == 0 || caller == nix::unistd::geteuid().as_raw());
     let mut bytes = Vec::new();
-    (&mut stream).take(input::MAX_BYTES).read_to_end(&mut bytes).await?;
+    (&mut stream).take(input::MAX_BYTES + 1).read_to_end(&mut bytes).await?;
     let response = match serde_json::from_slice(&bytes) {
+        _ if bytes.len() as u64 > input::MAX_BYTES => Err(format!("the request is larger than {} MiB", input::MAX_BYTES >> 20)),
         Ok(request) => {
             let (answer, answered) = oneshot::channel();
             calls.send(Call { request, answer }).await?;

@@ -18,6 +18,11 @@ pub fn split(error: &anyhow::Error) -> (String, Option<String>) {
     }
 }
 
+/// An error's text for a log, with its advice on the same line.
+pub fn one_line(text: &str) -> String {
+    printable(&text.replace(HELP, "; help: "))
+}
+
 /// Somebody else's text, unable to start a new line or to command a terminal.
 pub fn printable(text: &str) -> String {
     let mut printable = String::new();

@@ -3,6 +3,7 @@
 mod agent;
 mod cli;
 mod config;
+mod connections;
 mod control;
 mod datapath;
 mod discovery;
@@ -14,10 +15,13 @@ mod https;
 mod input;
 mod juju;
 mod machine;
+mod peers;
 mod plan;
 mod reset;
 mod sources;
 mod state_dir;
 mod status;
+mod trace;
+mod web;
 
 pub use cli::main;

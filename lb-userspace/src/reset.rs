@@ -1,7 +1,8 @@
 //! Tells the ends of a connection that it is over.
 //!
 //! The table knows what each end acknowledged last, which is the number that its RST must carry.
-//! If the end has moved on, its next segment draws a RST from the datapath.
+//! If the end has moved on, its next segment draws a RST from the datapath. A replica has no such
+//! number, so its ends get a SYN-ACK, which any socket answers with a segment.
 
 use std::{
     collections::HashMap,
@@ -15,7 +16,7 @@ use etherparse::{EtherType, Ethernet2Header, PacketBuilder};
 use lb_common::{
     layout::Connection,
     net::{Hop, Mac},
-    tcp::Side,
+    tcp::{Side, State},
 };
 use nix::sys::socket::{LinkAddr, MsgFlags, sendto};
 use socket2::{Domain, Protocol, Socket, Type};
@@ -50,12 +51,12 @@ impl Reset {
         let hop = is_known.then_some(connection.client_hop);
         numbers
             .into_iter()
-            .map(|number| Self { to: to.ip(), packet: packet(from, to, number), hop })
+            .map(|number| Self { to: to.ip(), packet: packet(from, to, number, connection.state.has(State::REPLICA)), hop })
             .collect()
     }
 }
 
-fn packet(from: SocketAddr, to: SocketAddr, sequence: u32) -> Vec<u8> {
+fn packet(from: SocketAddr, to: SocketAddr, sequence: u32, is_prod: bool) -> Vec<u8> {
     let wide = |address: IpAddr| bytemuck::cast(lb_common::net::Address::from(address));
     let ip = match (from.ip(), to.ip()) {
         (IpAddr::V4(from), IpAddr::V4(to)) => {
@@ -64,8 +65,8 @@ fn packet(from: SocketAddr, to: SocketAddr, sequence: u32) -> Vec<u8> {
         (from, to) => PacketBuilder::ipv6(wide(from), wide(to), HOP_LIMIT),
     };
     let mut bytes = Vec::new();
-    ip.tcp(from.port(), to.port(), sequence, 0)
-        .rst()
+    let tcp = ip.tcp(from.port(), to.port(), sequence, 0);
+    if is_prod { tcp.syn().ack(0) } else { tcp.rst() }
         .write(&mut bytes, &[])
         .expect("it has no payload");
     bytes

@@ -19,6 +19,8 @@ use crate::{
     sources::{Applied, Sources},
 };
 
+/// The key that peers share, unless the config names another file.
+pub const PEER_KEY: &str = "peer.key";
 const APPLIED: &str = "applied.json";
 const ANSWERS: &str = "answers.json";
 const FORMAT_VERSION: u32 = 1;

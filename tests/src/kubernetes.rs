@@ -42,22 +42,27 @@ impl Cluster {
         Self::start_from(lab, (lab.balancer.clone(), 1), "--anonymous-auth=false")
     }
 
+    /// Starts an apiserver on each of these hosts, which have the numbers 1, 2 and 3.
+    pub fn start_on(lab: &Lab, [one, two, three]: [Host; 3]) -> Self {
+        Self::launch(lab, [(one, 1), (two, 2), (three, 3)], "")
+    }
+
     /// Starts it with a host for each apiserver, and with these flags.
     pub fn start_apart(lab: &Lab, flags: &str) -> Self {
         Self::start_from(lab, (lab.add_host("b1", Subnet::Near, 11), 11), flags)
     }
 
     fn start_from(lab: &Lab, first: (Host, u8), flags: &str) -> Self {
+        let other = |number: u8| (lab.add_host(&format!("b{}", number - 10), Subnet::Near, number), number);
+        Self::launch(lab, [first, other(12), other(13)], flags)
+    }
+
+    fn launch(lab: &Lab, hosts: [(Host, u8); 3], flags: &str) -> Self {
         let launch =
             Launch { pki: lab.pki(), etcd: lab.address(20).to_string(), flags: flags.to_owned() };
         let etcd = lab
             .add_host("etcd", Subnet::Near, 20)
             .spawn(Command::new(CONTROL_PLANE).args(["etcd", &launch.pki, &launch.etcd]));
-        let hosts = [
-            first,
-            (lab.add_host("b2", Subnet::Near, 12), 12),
-            (lab.add_host("b3", Subnet::Near, 13), 13),
-        ];
         let start = |(host, number): (Host, u8)| {
             let address = SocketAddr::new(lab.address(number), 6443);
             (address, launch.apiserver(&host, address))

@@ -124,8 +124,7 @@ impl Lab {
     pub fn add_router(&self, far: &[&Host]) -> Host {
         let router = self.add_host("router", Subnet::Near, ROUTER);
         self.switch.plug(&router, "eth1", Subnet::Far, ROUTER);
-        router.sysctl("ipv4/ip_forward", "1");
-        router.sysctl("ipv6/conf/all/forwarding", "1");
+        router.forward();
         let route = |host: &Host, to: Subnet, via: Subnet| {
             host.run(&format!(
                 "ip route add {} via {}",
@@ -160,7 +159,7 @@ impl Lab {
     pub fn pki(&self) -> String {
         let directory = self.sandbox.path("pki").display().to_string();
         self.pki.get_or_init(|| {
-            let names = [BALANCER, VIP, 11, 12, 13].map(|number| self.address(number).to_string());
+            let names = [BALANCER, 2, 3, VIP, 11, 12, 13].map(|number| self.address(number).to_string());
             Output::of(Command::new(CONTROL_PLANE).args(["pki", &directory]).args(names))
                 .expect_success();
         });
@@ -183,6 +182,11 @@ impl Lab {
     /// Starts an agent with this config on the balancer.
     pub fn start(&self, config: &str) -> Agent {
         Agent::start(&self.balancer, &["--config", &self.sandbox.write("apilb.yaml", config)])
+    }
+
+    /// Starts an agent on another host. For native XDP, the host's name must start with `lb`.
+    pub fn start_on(&self, host: &Host, config: &str) -> Agent {
+        Agent::start(host, &["--config", &self.sandbox.write(&format!("{}.yaml", host.name), config)])
     }
 
     /// Starts an agent that balances [`frontend`](Self::frontend) over `backends`, once they are up.

@@ -16,10 +16,12 @@ mod kubernetes;
 mod lab;
 mod load;
 mod network;
+mod node;
 mod process;
 mod replay;
 mod sandbox;
 mod turn;
+mod vrrp;
 mod watch;
 
 use std::time::{Duration, Instant};
@@ -35,9 +37,11 @@ pub use kubernetes::Cluster;
 pub use lab::Lab;
 pub use load::{Attempt, Load, Outcome};
 pub use network::{Family, Host, Subnet, Wire};
+pub use node::Cgroup;
 pub use process::{Output, Process, sibling};
 pub use replay::Replay;
 pub use sandbox::{Sandbox, remove_leftovers};
+pub use vrrp::DEPLOY;
 pub use watch::Watch;
 
 /// A mebibyte.

@@ -153,6 +153,17 @@ impl Host {
         Process { child: self.sandbox.spawn(|| self.inside(|| process::start(command))), log }
     }
 
+    /// Loads nftables rules.
+    pub fn add_rules(&self, rules: &str) {
+        self.run(&format!("nft -f {}", self.sandbox.write(&format!("{}.nft", self.name), rules)));
+    }
+
+    /// Turns IP forwarding on.
+    pub fn forward(&self) {
+        self.sysctl("ipv4/ip_forward", "1");
+        self.sysctl("ipv6/conf/all/forwarding", "1");
+    }
+
     /// Sets a value under `/proc/sys/net`.
     pub fn sysctl(&self, name: &str, value: &str) {
         self.inside(|| fs::write(format!("/proc/sys/net/{name}"), value))
@@ -192,7 +203,7 @@ impl Switch {
             self.host.run(&format!("ethtool -K {port} tx off tso off gso off"));
             host.run(&format!("ethtool -K {interface} tx off tso off gso off"));
         }
-        if host.name == "lb" && self.wire.datapath() == "xdp" {
+        if host.name.starts_with("lb") && self.wire.datapath() == "xdp" {
             // A veth loses what XDP sends unless its peer polls, which GRO turns on.
             self.host.run(&format!("ethtool -K {port} gro on"));
         }

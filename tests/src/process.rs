@@ -100,6 +100,11 @@ impl Process {
         kill(Pid::from_raw(self.child.id().cast_signed()), signal).expect("the process is gone");
     }
 
+    /// Sends a signal to it and to its children.
+    pub fn signal_group(&self, signal: Signal) {
+        kill(Pid::from_raw(-self.child.id().cast_signed()), signal).expect("the process is gone");
+    }
+
     /// Sends a signal, waits for the end, and returns the exit status.
     pub fn stop(&mut self, signal: Signal) -> Option<i32> {
         self.signal(signal);

@@ -73,6 +73,10 @@ impl Sandbox {
         Path::new(ROOT).join(&self.name).join(name)
     }
 
+    pub(crate) fn cgroup(&self) -> PathBuf {
+        self.path("cgroup").join(&self.name)
+    }
+
     /// Writes a file in one step, and returns its path.
     pub fn write(&self, name: &str, text: &str) -> String {
         let (draft, path) = (self.path(&format!("{name}.new")), self.path(name));
@@ -176,9 +180,14 @@ fn remove(name: &str) {
             let _ = kill(Pid::from_raw(-pid), Signal::SIGKILL);
         }
     }
-    for mounted in namespaces.iter().chain([&directory.join("bpf")]) {
+    let _ = fs::remove_dir(directory.join("cgroup").join(name));
+    for mounted in namespaces.iter().chain(&["bpf", "cgroup"].map(|name| directory.join(name))) {
         let _ = umount2(mounted, MntFlags::MNT_DETACH);
         let _ = fs::remove_file(mounted);
+    }
+    // The machine's other cgroups are behind that mount point, for as long as it is one.
+    if fs::read_dir(directory.join("cgroup")).is_ok_and(|mut entries| entries.next().is_some()) {
+        return;
     }
     // A dying process may write one last file.
     let _ = (0..10).any(|_| fs::remove_dir_all(&directory).is_ok());

@@ -149,7 +149,7 @@ fn lab<'a>(tools: &[Tool], arguments: impl IntoIterator<Item = &'a str>) -> Resu
 }
 
 fn test(filter: Option<&str>) -> Result<()> {
-    tools::install(&[tools::LAB, tools::KUBERNETES, tools::TESTS].concat())?;
+    tools::install(&[tools::LAB, tools::KUBERNETES, tools::TESTS, tools::PARTNERS].concat())?;
     python::install()?;
     if filter.is_none() {
         toolchain::install_lints()?;

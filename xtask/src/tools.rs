@@ -30,6 +30,13 @@ pub const TESTS: &[Tool] = &[
     Tool("setpriv", Source::Apt, "util-linux"),
     Tool("python3", Source::Apt, "python3"),
 ];
+/// What the scenarios try our files and our output on.
+pub const PARTNERS: &[Tool] = &[
+    Tool("keepalived", Source::AptServer, "keepalived"),
+    Tool("bird", Source::AptServer, "bird2"),
+    Tool("promtool", Source::AptServer, "prometheus"),
+    Tool("tcpdump", Source::Apt, "tcpdump"),
+];
 pub const KUBERNETES: &[Tool] = &[
     Tool("etcd", Source::AptServer, "etcd-server"),
     Tool("kube-apiserver", Source::Conda, "kubernetes-server=1.34.3"),
@@ -41,6 +48,7 @@ pub const BENCH: &[Tool] = &[
     Tool("nginx", Source::AptServer, "nginx"),
 ];
 pub const FAILOVER: &[Tool] = &[
+    Tool("keepalived", Source::AptServer, "keepalived"),
     Tool("haproxy", Source::AptServer, "haproxy"),
     Tool("nginx", Source::AptServer, "nginx"),
     // No program, but found from nginx's directory.

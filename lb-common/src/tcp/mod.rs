@@ -170,9 +170,13 @@ impl Track {
                 return true;
             }
             Phase::Established => self.converse(side, segment),
-            // A dead endpoint answers this segment with another RST, which ends it again.
-            Phase::Reset if !segment.flags.any(Flags::RST) => {
-                self.state = self.state.with_phase(Phase::Established);
+            // A dead endpoint answers this segment with another RST, which ends it again. Its own
+            // last segment, which the RST may have overtaken, could go unanswered.
+            Phase::Reset
+                if !segment.flags.any(Flags::RST)
+                    && (side == Side::Client) == self.state.has(State::RESET_BY_BACKEND) =>
+            {
+                self.state = self.state.with_phase(Phase::Established).without(State::RESET_BY_BACKEND);
                 self.converse(side, segment);
             }
             // Stragglers pass, but do not keep the entry.
@@ -242,7 +246,8 @@ impl Track {
         if segment.flags.any(Flags::RST) {
             let refusal = side == Side::Backend && self.state.has(State::REOPENING);
             self.state = if refusal || self.believes_reset(segment.sequence) {
-                self.state.with_phase(Phase::Reset)
+                let sender = if side == Side::Backend { State::RESET_BY_BACKEND } else { 0 };
+                self.state.with_phase(Phase::Reset).with(sender)
             } else {
                 self.state.with(State::DOUBTED)
             };

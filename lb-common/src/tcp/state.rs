@@ -18,7 +18,7 @@ pub enum Phase {
     SynReceived = 3,
     /// The client acknowledged that. The entry is never evicted.
     Established = 4,
-    /// A side sent a believable RST. Further traffic undoes this.
+    /// A side sent a believable RST. Further traffic from the other undoes this.
     Reset = 5,
     /// Both FINs were acknowledged.
     Closed = 6,
@@ -55,6 +55,8 @@ impl State {
     pub const SHARED: u32 = 1 << 12;
     /// A peer has told of it, and none of its segments has passed here since.
     pub const REPLICA: u32 = 1 << 13;
+    /// The last believed RST came from the backend.
+    pub const RESET_BY_BACKEND: u32 = 1 << 14;
     const GENERATION_SHIFT: u32 = 16;
 
     /// The flag for a FIN from `side`.

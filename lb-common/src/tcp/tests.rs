@@ -118,6 +118,18 @@ fn a_real_reset_ends_it_until_traffic_goes_on() {
 }
 
 #[test]
+fn a_segment_that_its_senders_reset_overtook_revives_nothing() {
+    for (side, next, acknowledged) in [(Client, 101, 501), (Backend, 501, 101)] {
+        let mut tcp = Observer::established();
+        tcp.see(side, RST | ACK, next, acknowledged, 0);
+        assert!(tcp.see(side, ACK, next, acknowledged, 0));
+        assert_eq!(tcp.state.phase(), Phase::Reset);
+        tcp.see(side.peer(), ACK, acknowledged, next, 0);
+        assert_eq!(tcp.state.phase(), Phase::Established);
+    }
+}
+
+#[test]
 fn blind_segments_do_not_end_it() {
     let mut tcp = Observer::established();
     for flags in [ACK, FIN | ACK, SYN, RST, RST | ACK] {

@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    net::SocketAddr,
     time::{Duration, Instant},
 };
 
@@ -19,6 +18,9 @@ use crate::{
 
 /// How long an interface is in doubt after it gets its carrier. A switch may block the port at first.
 const NEW_CARRIER: Duration = Duration::from_secs(3);
+
+/// How long a lost backend whose connections are all a peer's is left alone, since a look scans the table.
+const STANDBY_PAUSE: Duration = Duration::from_millis(250);
 
 /// What is remembered between two looks.
 #[derive(Default)]
@@ -81,9 +83,7 @@ impl Agent {
 
     fn reset_connections(&mut self, key: BackendKey, loss: Loss, limit: Duration) -> Result<()> {
         let is_its = |connection: &Connection| {
-            SocketAddr::from(connection.tuples[Side::Backend as usize].reversed().receiver())
-                == key.address
-                && !connection.state.is_opening()
+            connection.server() == key.address && !connection.state.is_opening() && !self.is_standby_for(connection)
         };
         let connections: Vec<_> =
             self.datapath.table()?.iter().filter(|(_, found)| is_its(found)).collect();
@@ -115,9 +115,14 @@ impl Agent {
                 }
             }
         }
+        if count == 0 {
+            // The rest are a peer's, unless their address moves here.
+            self.lookout.reprieves.insert(key, Instant::now() + STANDBY_PAUSE);
+            return Ok(());
+        }
         reset::send(resets)?;
         let why = if loss == Loss::Hung { "hung" } else { "silent" };
-        log::warn!("backend {} is {why}; connections reset: {count}", key.address);
+        log::warn!(backend:% = key.address, reset = count; "backend {} is {why}; connections reset: {count}", key.address);
         Ok(())
     }
 }

@@ -1,6 +1,8 @@
 //! The running agent. One task owns the state, and everything else sends it events.
 
+mod desired;
 mod losses;
+mod replicas;
 mod report;
 mod state;
 
@@ -13,7 +15,9 @@ use std::{
 use anyhow::{Context as _, Result};
 use futures_util::{FutureExt as _, Stream, StreamExt as _};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use state::{Agent, Desired};
+use desired::Desired;
+use sd_notify::NotifyState;
+use state::Agent;
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
     sync::mpsc,
@@ -22,14 +26,17 @@ use tokio::{
 
 use crate::{
     config::Config,
+    connections::Log,
     control::{self, Call, Request},
-    datapath::{self, Datapath, Effort},
+    datapath::{self, Datapath, Effort, Events},
     discovery::Discovery,
     health::{Monitor, Report},
     host::{self, Change, Netlink},
+    peers::{News, Peers},
     plan::{self, Plan},
     sources::{self, Sources},
     state_dir::StateDir,
+    web::Question,
 };
 
 /// How long the start waits for first probes, so that first connections go to backends that work.
@@ -65,6 +72,8 @@ pub async fn run(
 
     let datapath = Datapath::open(pin_dir, state_dir.path(), desired.settings.max_connections, cgroup)?;
     let (monitor, mut reports) = Monitor::new();
+    let (peers, news) = Peers::new();
+    let (asker, questions) = mpsc::channel(1);
     let mut agent = Agent {
         desired,
         config_path,
@@ -80,12 +89,17 @@ pub async fn run(
         logged: BTreeSet::new(),
         checks: HashMap::new(),
         lookout: losses::Lookout::default(),
+        peers,
+        ledger: replicas::Ledger::default(),
+        log: Log::start(),
+        web: None,
+        questions: asker,
     };
-    let calls = match start(&mut agent, &mut reports).await {
-        Ok(calls) => calls,
+    let inbox = match start(&mut agent, &mut reports).await {
+        Ok((calls, events)) => Inbox { calls, reports, events, news, questions },
         Err(error) => return agent.withdraw().and(Err(error)),
     };
-    if serve(&mut agent, signals, calls, reports, changes).await == Stop::Interrupt
+    if serve(&mut agent, signals, inbox, changes).await == Stop::Interrupt
         && agent.withdraw()?
     {
         log::info!("detached");
@@ -107,14 +121,15 @@ fn initial(mut config: Config, state_dir: &StateDir) -> Result<Desired> {
             clash.is_none()
         });
     }
-    desired.set_config(config)?;
+    desired.set_config(config, state_dir.path())?;
     Ok(desired)
 }
 
 async fn start(
     agent: &mut Agent,
     reports: &mut mpsc::UnboundedReceiver<Report>,
-) -> Result<mpsc::Receiver<Call>> {
+) -> Result<(mpsc::Receiver<Call>, Events)> {
+    agent.serve_metrics(agent.desired.settings.metrics).await?;
     agent.follow().await;
     let deadline = Instant::now() + FIRST_PROBES;
     while !agent.monitor.is_settled()
@@ -125,12 +140,26 @@ async fn start(
     agent.read_host().await?;
     agent.converge(Effort::AllOrNothing).await?;
     agent.store_answers();
-    let calls = control::serve(agent.state_dir.path())?;
+    if !agent.datapath.was_adopted() {
+        agent.peers.start_as_newcomer();
+    }
+    let (calls, events) = (control::serve(agent.state_dir.path())?, agent.datapath.events()?);
+    // There may be no service manager to tell.
+    let _ = sd_notify::notify(&[NotifyState::Ready]);
     log::info!(
         "ready, with {} datapath",
         if agent.datapath.was_adopted() { "the adopted" } else { "a new" }
     );
-    Ok(calls)
+    Ok((calls, events))
+}
+
+/// What the other tasks send.
+struct Inbox {
+    calls: mpsc::Receiver<Call>,
+    reports: mpsc::UnboundedReceiver<Report>,
+    events: Events,
+    news: mpsc::Receiver<News>,
+    questions: mpsc::Receiver<Question>,
 }
 
 #[derive(PartialEq)]
@@ -159,8 +188,7 @@ impl Signals {
 async fn serve(
     agent: &mut Agent,
     mut signals: Signals,
-    mut calls: mpsc::Receiver<Call>,
-    mut reports: mpsc::UnboundedReceiver<Report>,
+    Inbox { mut calls, mut reports, mut events, mut news, mut questions }: Inbox,
     mut changes: impl Stream<Item = Change> + Unpin,
 ) -> Stop {
     let mut housekeeping = tokio::time::interval(HOUSEKEEPING);
@@ -187,6 +215,13 @@ async fn serve(
                 agent.catch_up(false).await;
                 agent.reset_lost();
             }
+            connections = events.next() => {
+                agent.tell_peers(&connections);
+                agent.log_connections(&connections);
+            }
+            Some(news) = news.recv() => agent.hear_peer(news).await,
+            // Without an answer, the asker reports a failure.
+            Some(question) = questions.recv() => drop(agent.status().map(|status| question.send(status).is_ok())),
             () = agent.discovery.next() => {
                 agent.resolve();
                 agent.store_answers();

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use lb_common::counters::{DropReason, Path};
+use lb_common::{counters::{DropReason, Path}, layout::Connection};
 
 use super::state::Agent;
 use crate::{
     config::Mode,
-    datapath::Attachment,
-    plan::{BackendKey, Reach},
+    connections::Row,
+    datapath::{self, Attachment},
+    plan::{BackendKey, Reach, Sharing},
     sources::Owned,
     status::{self, Status},
 };
@@ -32,7 +33,40 @@ impl Agent {
         let of_services = self.resolved.iter().flat_map(|owned| owned.service.warnings());
         let others =
             self.failure.iter().chain(&self.desired.warnings).chain(&self.plan.warnings).chain(self.datapath.warnings()).cloned();
-        others.chain(self.discovery.warnings()).chain(of_services).chain(blind).collect()
+        let shares = self.plan.frontends.values().any(|frontend| frontend.sharing != Sharing::None);
+        let replication = match (self.desired.settings.peer_key_file.is_some(), !self.plan.peers.is_empty(), shares) {
+            (true, false, _) => Some("`peer-key-file` is set, but `peers` names no other node"),
+            (true, true, false) => Some("no service has `nat-source: frontend`, so no connection is replicated"),
+            (false, true, true) if self.desired.peer_key.is_none() => Some("there is no `peer-key-file`, so no connection survives a move of its frontend"),
+            _ => None,
+        };
+        others.chain(self.discovery.warnings()).chain(of_services).chain(blind).chain(replication.map(str::to_owned)).collect()
+    }
+
+    /// These come and go with the peers, and are logged where they arise.
+    fn peer_warnings(&self) -> Vec<String> {
+        let Some(replication) = self.peers.status() else { return Vec::new() };
+        let mut warnings = Vec::from_iter(replication.problem);
+        for status::Peer { address, problem, ports_overlap, .. } in replication.peers {
+            warnings.extend(problem.map(|problem| format!("cannot replicate to {address}: {problem}")));
+            warnings.extend(ports_overlap.then(|| {
+                format!("{address} takes some of the same NAT ports; give every node the same `peers` and `nat-ports`")
+            }));
+        }
+        warnings
+    }
+
+    /// Writes the datapath's reports to the connection log, if there is one.
+    pub fn log_connections(&self, reports: &[Connection]) {
+        let Some(path) = &self.desired.settings.connection_log else { return };
+        let names: BTreeMap<_, _> = self.resolved.iter().map(|owned| (owned.id(), &owned.service.name)).collect();
+        let name = |connection: &Connection| names.get(&self.plan.frontends.get(&connection.frontend())?.service).copied().cloned();
+        let now = datapath::now();
+        let own = reports.iter().filter(|connection| !self.is_standby_for(connection));
+        let rows: Vec<_> = own.map(|connection| Row::new(connection, name(connection), now)).collect();
+        if !rows.is_empty() {
+            self.log.write(path, rows);
+        }
     }
 
     pub fn status(&self) -> Result<Status> {
@@ -66,7 +100,10 @@ impl Agent {
             dropped: reasons(false)?,
             programs: self.datapath.program_ids().map(|(name, id)| (name.to_owned(), id)).collect(),
             peers: self.plan.peers.clone(),
-            warnings: self.warnings(),
+            replication: self.peers.status(),
+            catching_up: self.peers.is_catching_up(),
+            lost_events: u64::from(self.datapath.lost_events()?) + self.log.lost(),
+            warnings: self.warnings().into_iter().chain(self.peer_warnings()).collect(),
         })
     }
 
@@ -94,6 +131,7 @@ impl Agent {
                 address,
                 state: health.state,
                 reason: health.reason,
+                since: humantime::format_rfc3339_millis(self.monitor.since(address, service)).to_string(),
                 readiness_unknown: health.readiness_unknown,
                 draining: weight == 0 || self.desired.supplied.drained.contains(&address),
                 weight,
@@ -117,10 +155,13 @@ impl Agent {
             );
         }
         let frontends = self.plan.frontends.iter().filter(|(_, frontend)| frontend.service == id);
+        let standby = frontends.clone().filter(|(_, frontend)| frontend.sharing == Sharing::Standby);
         Ok(status::Service {
             name: service.name.clone(),
             source: owned.source.clone(),
-            frontends: frontends.map(|(&address, _)| address).collect(),
+            frontends: frontends.clone().map(|(&address, _)| address).collect(),
+            standby_frontends: standby.map(|(&address, _)| address).collect(),
+            serving: frontends.clone().any(|(_, frontend)| !frontend.candidates.is_empty()),
             algorithm: service.algorithm,
             sticky: service.sticky,
             backends,

@@ -8,63 +8,24 @@ use std::{
     time::Instant,
 };
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Result, ensure};
+use tokio::sync::mpsc;
 
-use super::losses::Lookout;
+use super::{desired::Desired, losses::Lookout, replicas::Ledger};
 use crate::{
-    config::{Config, HealthCheck, Name, ProbeKind, Service, Settings},
+    config::{Config, HealthCheck, Name, ProbeKind, Service},
+    connections::Log,
     datapath::{Datapath, Effort},
     discovery::Discovery,
     health::{Monitor, Target},
     help,
     host::{Host, Neighbour, Netlink, Sighting},
-    https::{Credentials, Kubeconfig},
+    peers::Peers,
     plan::{self, BackendKey, Inputs, Plan},
-    sources::{self, Applied, Sources},
+    sources::{self, Sources},
     state_dir::StateDir,
+    web::{Question, Web},
 };
-
-/// What the operator asked for.
-#[derive(Clone, Default)]
-pub struct Desired {
-    pub settings: Settings,
-    pub supplied: Applied,
-    /// About the config file.
-    pub warnings: Vec<String>,
-}
-
-impl Desired {
-    pub fn set_config(&mut self, config: Config) -> Result<()> {
-        self.set_source(&sources::config(), config.services.unwrap_or_default(), Vec::new())?;
-        (self.settings, self.warnings) = (config.settings, config.warnings);
-        Ok(())
-    }
-
-    /// The apilb nodes that the config and the sources name, perhaps with this one.
-    pub fn peers(&self) -> BTreeSet<IpAddr> {
-        self.supplied.peers.values().flatten().chain(&self.settings.peers).copied().collect()
-    }
-
-    fn set_source(
-        &mut self,
-        source: &Name,
-        services: Vec<Service>,
-        peers: Vec<IpAddr>,
-    ) -> Result<()> {
-        for service in &services {
-            check_files(service).with_context(|| format!("service `{}`", service.name))?;
-        }
-        self.supplied.replace(source, services, peers)
-    }
-}
-
-fn check_files(service: &Service) -> Result<()> {
-    service.checks().try_for_each(|check| Credentials::of(check).map(drop))?;
-    service
-        .endpoint_slices
-        .iter()
-        .try_for_each(|slices| Kubeconfig::load(&slices.kubeconfig).map(drop))
-}
 
 pub struct Agent {
     pub desired: Desired,
@@ -86,6 +47,12 @@ pub struct Agent {
     /// The main check of each service, removed ones that still have connections included.
     pub checks: HashMap<u64, HealthCheck>,
     pub lookout: Lookout,
+    pub peers: Peers,
+    pub ledger: Ledger,
+    pub log: Log,
+    pub web: Option<Web>,
+    /// Where that asks for the status.
+    pub questions: mpsc::Sender<Question>,
 }
 
 impl Agent {
@@ -120,8 +87,29 @@ impl Agent {
         self.catch_up(true).await;
         plan::check_names(&config.settings, &self.host)?;
         let mut desired = self.desired.clone();
-        desired.set_config(config)?;
-        self.change(desired, |_| Ok(())).await
+        desired.set_config(config, self.state_dir.path())?;
+        let before = self.desired.settings.metrics;
+        let mut result = self.serve_metrics(desired.settings.metrics).await;
+        if result.is_ok() {
+            result = self.change(desired, |_| Ok(())).await;
+        }
+        if result.is_err() {
+            self.serve_metrics(before).await?;
+        }
+        result
+    }
+
+    pub async fn serve_metrics(&mut self, address: Option<SocketAddr>) -> Result<()> {
+        if self.web.as_ref().map(|web| web.address) != address {
+            // The old one may have the same port.
+            if let Some(old) = self.web.take() {
+                old.stop().await;
+            }
+            if let Some(address) = address {
+                self.web = Some(Web::start(address, self.questions.clone()).await?);
+            }
+        }
+        Ok(())
     }
 
     /// Replaces the services of `source`. Returns the warnings.
@@ -137,8 +125,9 @@ impl Agent {
         );
         let mut desired = self.desired.clone();
         desired.set_source(source, services, peers)?;
+        desired.read_default_key(self.state_dir.path())?;
         self.change(desired, |agent| agent.state_dir.save(&agent.desired.supplied)).await?;
-        log::info!("applied the services of source `{source}`");
+        log::info!(source:% = source; "applied the services of source `{source}`");
         Ok(self.warnings())
     }
 
@@ -294,6 +283,7 @@ impl Agent {
         });
         self.datapath.apply(settings, &plan, effort)?;
         (self.plan, self.failure) = (plan, None);
+        self.follow_peers()?;
 
         let warnings: BTreeSet<_> = self.warnings().into_iter().collect();
         for warning in warnings.difference(&self.logged) {
@@ -321,7 +311,7 @@ impl Agent {
     }
 
     pub async fn keep_house(&mut self) {
-        if let Err(error) = self.datapath.tidy() {
+        if let Err(error) = self.datapath.tidy().and_then(|()| self.sweep_replicas()) {
             log::error!("{error:#}");
         }
         if self.plan.backends.values().any(|backend| !backend.listed) {

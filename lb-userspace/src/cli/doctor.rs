@@ -13,11 +13,7 @@ use crate::doctor;
 pub fn doctor(Doctor { config, json, pins }: &Doctor, state_dir: &Path) -> Result<()> {
     // What a look-up finds is in the report.
     log::set_max_level(log::LevelFilter::Error);
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let report = runtime.block_on(doctor::examine(config.as_deref(), state_dir, &pins.pin_dir));
-    // A DNS look-up cannot be cancelled, and must not hold up the exit.
-    runtime.shutdown_background();
-    let report = report?;
+    let report = super::block_on(doctor::examine(config.as_deref(), state_dir, &pins.pin_dir))?;
     print(if *json {
         serde_json::to_string_pretty(&report)?
     } else {

@@ -8,7 +8,7 @@ use super::{Run, output::print};
 use crate::{agent, config::Config, datapath};
 
 pub fn run(
-    Run { config: path, frontend, backend, pins, cgroup }: Run,
+    Run { config: path, frontend, backend, pins, cgroup, .. }: Run,
     state_dir: &Path,
 ) -> Result<()> {
     let config = match &path {
@@ -17,17 +17,7 @@ pub fn run(
         None => Config::single(frontend, backend)?,
     };
     let reloadable = path.filter(|path| path != Path::new("-"));
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(agent::run(
-        config,
-        reloadable,
-        state_dir,
-        &pins.pin_dir,
-        cgroup.as_deref(),
-    ));
-    // A DNS look-up cannot be cancelled, and must not hold up the exit.
-    runtime.shutdown_background();
-    result
+    super::block_on(agent::run(config, reloadable, state_dir, &pins.pin_dir, cgroup.as_deref()))
 }
 
 pub fn detach(state_dir: &Path, pin_dir: &Path) -> Result<()> {

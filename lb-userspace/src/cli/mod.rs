@@ -1,10 +1,14 @@
 //! The command line's definition. The files beside it hold what each command does.
 
 mod change;
+mod connections;
 mod doctor;
 mod files;
+mod filter;
 mod lifecycle;
+mod logging;
 mod output;
+mod trace;
 mod view;
 
 use std::{
@@ -17,7 +21,7 @@ use clap::{Args, Parser, Subcommand};
 
 use crate::{
     config::{BackendAddress, Frontend, Name},
-    juju,
+    help, juju,
 };
 
 /// A load balancer for Kubernetes apiservers that runs in XDP.
@@ -25,7 +29,7 @@ use crate::{
 #[command(name = "apilb", version)]
 struct Cli {
     /// Holds the lock, the control socket and the applied services
-    #[arg(long, global = true, value_name = "DIR", default_value = "/var/lib/apilb")]
+    #[arg(long, global = true, value_name = "DIR", env = "APILB_STATE_DIR", default_value = "/var/lib/apilb")]
     state_dir: PathBuf,
     #[command(subcommand)]
     command: Command,
@@ -43,6 +47,28 @@ enum Command {
         /// Print JSON
         #[arg(long)]
         json: bool,
+        /// Show it anew each second, with rates
+        #[arg(long)]
+        watch: bool,
+    },
+    /// List connections, and so which client is behind a NAT address and port
+    Connections {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+        /// Also those in their handshake, and those that have just ended
+        #[arg(long)]
+        all: bool,
+        #[command(flatten)]
+        filter: filter::Filter,
+    },
+    /// Show packets before and after translation, which tcpdump cannot see
+    Trace(trace::Trace),
+    /// Exit with 0 if this node can serve, for keepalived or BIRD
+    Ready {
+        /// A service that must have a usable backend [default: any one]
+        #[arg(long, value_name = "NAME")]
+        service: Vec<Name>,
     },
     /// Validate a config file, without privilege
     Check {
@@ -129,15 +155,22 @@ struct Run {
     /// The processes that count as this host's own clients [default: all]
     #[arg(long, value_name = "DIR")]
     cgroup: Option<PathBuf>,
+    /// How the log on standard error is written
+    #[arg(long, value_name = "FORMAT", env = "APILB_LOG_FORMAT", default_value = "text")]
+    log_format: logging::Format,
 }
 
 /// Runs the command that the process was started with: 0 if done, 1 if failed, 2 on wrong usage.
 pub fn main() -> ExitCode {
     let Cli { state_dir, command } = Cli::parse();
-    start_logging();
+    logging::start(if let Command::Run(run) = &command { run.log_format } else { logging::Format::Text });
     let result = match command {
         Command::Run(arguments) => lifecycle::run(arguments, &state_dir),
-        Command::Status { json } => view::status(&state_dir, json),
+        Command::Status { json, watch: false } => view::status(&state_dir, json),
+        Command::Status { json, watch: true } => view::watch(&state_dir, json),
+        Command::Connections { json, all, filter } => connections::list(&state_dir, &filter, all, json),
+        Command::Trace(arguments) => block_on(trace::trace(&arguments, &state_dir)),
+        Command::Ready { service } => view::ready(&state_dir, &service),
         Command::Check { file } => files::check(&file),
         Command::Doctor(arguments) => doctor::doctor(&arguments, &state_dir),
         Command::Reload => change::reload(&state_dir),
@@ -153,19 +186,19 @@ pub fn main() -> ExitCode {
     };
     result.map_or_else(
         |error| {
-            eprintln!("error: {error:#}");
+            let (cause, advice) = help::split(&error);
+            eprintln!("error: {}", help::printable(&cause));
+            advice.iter().for_each(|advice| eprintln!("  help: {}", help::printable(advice)));
             ExitCode::FAILURE
         },
         |()| ExitCode::SUCCESS,
     )
 }
 
-fn start_logging() {
-    // The netlink crates warn of every attribute that is newer than they are.
-    env_logger::Builder::from_env(
-        env_logger::Env::new().filter_or("APILB_LOG", "error,lb_userspace=info,lb_ebpf=info"),
-    )
-    .format_target(false)
-    .format_timestamp_millis()
-    .init();
+fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(work);
+    // A DNS look-up cannot be cancelled, and must not hold up the exit.
+    runtime.shutdown_background();
+    result
 }

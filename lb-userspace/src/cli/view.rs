@@ -1,28 +1,76 @@
 //! Commands that show what the agent is doing.
 
-use std::path::Path;
+use std::{
+    io::{self, IsTerminal as _, Write as _},
+    path::Path,
+    time::{Duration, Instant},
+};
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 
 use super::output::print;
 use crate::{
+    config::Name,
     control::{self, Request},
     help,
-    status::Status,
+    status::{Status, Text},
 };
 
+const REFRESH: Duration = Duration::from_secs(1);
+/// Moves to the top of the terminal, and clears it.
+const CLEAR: &str = "\x1b[H\x1b[J";
+
+fn ask(state_dir: &Path) -> Result<Status> {
+    control::call(state_dir, &Request::Status)
+}
+
+fn wants_colour() -> bool {
+    io::stdout().is_terminal()
+        && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
+        && std::env::var_os("TERM").is_none_or(|terminal| terminal != "dumb")
+}
+
 pub fn status(state_dir: &Path, json: bool) -> Result<()> {
-    let status: Status = control::call(state_dir, &Request::Status)?;
+    let status = ask(state_dir)?;
     print(if json {
         serde_json::to_string_pretty(&status)?
     } else {
-        status.to_string().trim_end().to_owned()
+        Text { status: &status, colour: wants_colour(), earlier: None }.to_string().trim_end().to_owned()
     })?;
     if status.interfaces.is_empty() && !status.services.is_empty() {
-        return Err(help::error(
-            "the agent is on no interface, so it forwards nothing",
-            "name one in `interfaces`",
-        ));
+        return Err(help::error("the agent is on no interface, so it forwards nothing", "name one in `interfaces`"));
     }
     Ok(())
+}
+
+/// Goes on through a restart of the agent, until nobody reads.
+pub fn watch(state_dir: &Path, json: bool) -> Result<()> {
+    let mut last: Option<(Status, Instant)> = None;
+    let mut answer = Ok(ask(state_dir)?);
+    loop {
+        let page = match &answer {
+            Ok(status) if json => serde_json::to_string(status)?,
+            Ok(status) => {
+                let earlier = last.as_ref().map(|(status, time)| (status, time.elapsed()));
+                Text { status, colour: wants_colour(), earlier }.to_string()
+            }
+            Err(error) if json => serde_json::json!({"error": format!("{error:#}")}).to_string(),
+            Err(error) => format!("{error:#}\n"),
+        };
+        let clear = if !json && io::stdout().is_terminal() { CLEAR } else { "" };
+        if writeln!(io::stdout(), "{clear}{page}").is_err() {
+            return Ok(());
+        }
+        last = answer.ok().map(|status| (status, Instant::now()));
+        std::thread::sleep(REFRESH);
+        answer = ask(state_dir);
+    }
+}
+
+pub fn ready(state_dir: &Path, services: &[Name]) -> Result<()> {
+    // A stuck agent must fail the check, and not hang its caller.
+    control::call_within::<Status>(state_dir, &Request::Status, Duration::from_secs(2))
+        .and_then(|status| status.check_ready(services))
+        .context("not ready")?;
+    print("ready")
 }

@@ -100,7 +100,7 @@ impl Backends {
         Ok(())
     }
 
-    pub fn keys(&self) -> impl Iterator<Item = BackendKey> {
+    pub fn keys(&self) -> impl ExactSizeIterator<Item = BackendKey> {
         self.entries.keys().copied()
     }
 

@@ -1,7 +1,7 @@
 //! Changes single connections. The kernel does it for us, since only the programs may change a state.
 
 use anyhow::Result;
-use aya::maps::{HashMap, MapError};
+use aya::maps::{Array, HashMap, MapError};
 use lb_common::{
     layout::{Command, Connection},
     net::Tuple,
@@ -11,14 +11,16 @@ use super::Datapath;
 use crate::plan::BackendKey;
 
 impl Datapath {
-    /// The slot that has `tuple`, if any.
-    pub fn slot_of(&self, tuple: &Tuple) -> Result<Option<u32>> {
+    /// The connection that has `tuple`, in any phase, and its slot.
+    pub fn find(&self, tuple: &Tuple) -> Result<Option<(u32, Connection)>> {
         let index: HashMap<_, Tuple, u32> = self.programs.map("INDEX")?.try_into()?;
-        match index.get(tuple, 0) {
-            Ok(link) => Ok(Some(link >> 1)),
-            Err(MapError::KeyNotFound) => Ok(None),
-            Err(error) => Err(error.into()),
-        }
+        let slot = match index.get(tuple, 0) {
+            Err(MapError::KeyNotFound) => return Ok(None),
+            link => link? >> 1,
+        };
+        let table: Array<_, Connection> = self.programs.map("CONNECTIONS")?.try_into()?;
+        let found = table.get(&slot, 0)?;
+        Ok((found.state.is_occupied() && found.tuples.contains(tuple)).then_some((slot, found)))
     }
 
     /// Ends the connection that was found in `slot`, and says whether it was still established.

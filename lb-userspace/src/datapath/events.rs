@@ -8,7 +8,7 @@ use lb_common::{layout::Connection, tcp::State};
 use tokio::{io::{Interest, unix::AsyncFd}, time::Instant};
 
 use super::Datapath;
-use crate::config::Settings;
+use crate::{config::Settings, plan::Plan};
 
 /// Reports are gathered for this long, so that a connection does not cost a wake-up.
 const BATCH_TIME: Duration = Duration::from_millis(10);
@@ -16,11 +16,11 @@ const BATCH_TIME: Duration = Duration::from_millis(10);
 const BATCH_SIZE: usize = 4096;
 
 /// The [`State`] bits of the connections that somebody wants to hear of.
-pub(super) fn reported(settings: &Settings) -> u32 {
-    match settings {
-        Settings { connection_log: Some(_), .. } => u32::MAX,
-        Settings { peer_key_file: Some(_), .. } => State::SHARED,
-        _ => 0,
+pub(super) fn reported(settings: &Settings, plan: &Plan) -> u32 {
+    match settings.connection_log {
+        Some(_) => u32::MAX,
+        None if plan.peers.is_empty() => 0,
+        None => State::SHARED,
     }
 }
 

@@ -7,6 +7,7 @@ mod frontends;
 mod grace;
 mod hook;
 mod links;
+pub mod observe;
 mod pins;
 mod privilege;
 mod programs;
@@ -130,7 +131,8 @@ impl Datapath {
         left_out.map_or(Ok(()), Err)
     }
 
-    fn write_settings(&mut self, wanted: &Settings, Plan { nat, .. }: &Plan) -> Result<()> {
+    fn write_settings(&mut self, wanted: &Settings, plan: &Plan) -> Result<()> {
+        let nat = &plan.nat;
         let (changes, counts) = self.roles.pool_changes(&nat.addresses)?;
         if !changes.is_empty() {
             // No SYN must read an address that is half written.
@@ -152,7 +154,7 @@ impl Datapath {
                 nat_addresses: counts,
                 local_clients: local_clients.into(),
                 cgroup,
-                reported: events::reported(wanted),
+                reported: events::reported(wanted, plan),
                 ..*settings
             };
         })
@@ -224,6 +226,10 @@ impl Datapath {
     /// The backends in the table, removed ones that may still have connections included.
     pub fn held(&self) -> BTreeSet<BackendKey> {
         self.backends.keys().collect()
+    }
+
+    pub fn backend_count(&self) -> usize {
+        self.backends.keys().len()
     }
 
     /// The health that was last written for a backend, perhaps by an earlier agent.

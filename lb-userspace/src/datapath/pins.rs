@@ -17,7 +17,7 @@ use super::links;
 use crate::help;
 
 /// Starts the name of each of our pins, since the directory may be shared.
-const PREFIX: &str = "apilb_";
+pub const PREFIX: &str = "apilb_";
 const OWNER: &str = "owner";
 
 /// Pinned first and removed last. Its shape is the same in every layout version.

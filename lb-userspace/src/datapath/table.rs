@@ -25,6 +25,10 @@ impl Table {
         Ok(Self { memory, slots })
     }
 
+    pub fn slots(&self) -> u32 {
+        self.slots
+    }
+
     #[expect(clippy::cast_ptr_alignment, reason = "a mapping starts at a page")]
     fn place(&self, slot: u32) -> *mut Connection {
         assert!(slot < self.slots);

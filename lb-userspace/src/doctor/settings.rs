@@ -3,7 +3,7 @@
 use std::{fs, net::IpAddr, os::unix::fs::PermissionsExt as _, path::Path};
 
 use super::{Finding, Survey};
-use crate::{config::PortRange, host::Route, https::Credentials};
+use crate::{config::PortRange, help, host::Route, https::Credentials, peers::Key};
 
 /// The permission bits of the group and of others.
 const NOT_OWNER: u32 = 0o077;
@@ -68,11 +68,8 @@ fn peer_key(path: &Path) -> Finding {
     let create = format!(
         "put the same secret on every peer; `(umask 077; openssl rand -base64 32 > {file})` makes one"
     );
-    match fs::metadata(path) {
-        Err(error) => Finding::error(CHECK, format!("cannot read {file}: {error}"), create),
-        Ok(metadata) if !metadata.is_file() || metadata.len() == 0 => {
-            Finding::error(CHECK, format!("{file} holds no key"), create)
-        }
+    match Key::read(path).and_then(|_| Ok(fs::metadata(path)?)) {
+        Err(error) => Finding::error(CHECK, help::split(&error).0, create),
         Ok(metadata) if metadata.permissions().mode() & NOT_OWNER != 0 => Finding::error(
             CHECK,
             format!("{file} is open to others than its owner"),

@@ -11,7 +11,7 @@ use crate::{
     discovery::Discovery,
     health::State,
     host::{Host, Netlink},
-    plan::{self, Inputs, Plan},
+    plan::{self, Attached, Inputs, Plan},
     sources::{self, Owned, Sources},
     state_dir,
     status::Status,
@@ -43,7 +43,8 @@ impl Survey {
         let sources = resolve(&sources, state_dir, findings).await;
         let (netlink, _changes) = Netlink::open()?;
         let mut host = netlink.snapshot().await?;
-        let mut needed = plan::routes_needed(&sources, &BTreeSet::new());
+        let peers = settings.peers.iter().copied().collect();
+        let mut needed = plan::routes_needed(&sources, &BTreeSet::new(), &peers);
         needed.extend(&settings.nat_addresses);
         for address in needed {
             host.routes.insert(address, netlink.route(address).await?);
@@ -56,7 +57,8 @@ impl Survey {
             health: &|_, _| State::Up,
             recovered: &|_, _| None,
             held: &BTreeSet::new(),
-            attached: &attached.filter_map(|interface| host.link_index(&interface.name)).collect(),
+            attached: &Attached { outer: attached.filter_map(|interface| host.link_index(&interface.name)).collect(), ..Attached::default() },
+ peers: &peers,
             drained: &BTreeSet::new(),
         });
         Ok(Self { settings, sources, host, plan, status })

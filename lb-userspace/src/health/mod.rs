@@ -10,7 +10,7 @@ mod verdict;
 use std::{
     collections::HashMap,
     net::SocketAddr,
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use dialer::Dialer;
@@ -34,6 +34,8 @@ pub struct Report(Target, Health);
 
 struct Running {
     health: Health,
+    /// When it entered that state.
+    since: SystemTime,
     /// When it last came back up.
     recovered: Option<Instant>,
     pulse: SharedPulse,
@@ -63,7 +65,7 @@ impl Monitor {
                 let pulse = SharedPulse::new();
                 if target.check.kind == ProbeKind::None {
                     let health = Health::new(State::Up, "not checked");
-                    return Running { health, recovered: None, pulse, _task: None };
+                    return Running { health, since: SystemTime::now(), recovered: None, pulse, _task: None };
                 }
                 let probe = Probe {
                     target: target.clone(),
@@ -75,6 +77,7 @@ impl Monitor {
                 let task = Some(AbortOnDropHandle::new(tokio::spawn(probe.run())));
                 Running {
                     health: Health::new(state, "not probed yet"),
+                    since: SystemTime::now(),
                     recovered: None,
                     pulse,
                     _task: task,
@@ -87,9 +90,10 @@ impl Monitor {
         let Some(running) = self.running.get_mut(&target) else { return };
         if running.health.state != health.state {
             let level = if health.state == State::Up { log::Level::Info } else { log::Level::Warn };
-            log::log!(level, "backend {} is {}: {}", target.backend, health.state, health.reason);
+            log::log!(level, backend:% = target.backend, state:% = health.state, reason:% = health.reason; "backend {} is {}: {}", target.backend, health.state, health.reason);
             let is_back = health.state == State::Up && running.health.state != State::Unknown;
             running.recovered = is_back.then(Instant::now);
+            running.since = SystemTime::now();
         }
         running.health = health;
     }
@@ -101,6 +105,13 @@ impl Monitor {
             .collect::<Option<Vec<_>>>()
             .and_then(|all| all.into_iter().rev().max_by_key(|health| health.state.severity()));
         worst.cloned().unwrap_or_else(|| Health::new(State::Unknown, "not probed yet"))
+    }
+
+    /// When the backend entered the state that [`health`](Self::health) gives.
+    pub fn since(&self, backend: SocketAddr, service: &Service) -> SystemTime {
+        let state = self.health(backend, service).state;
+        let alike = service.checks().filter_map(|check| self.find(backend, check)).filter(|found| found.health.state == state);
+        alike.map(|found| found.since).max().unwrap_or_else(SystemTime::now)
     }
 
     /// How long ago the backend came back up, unless it has always been.

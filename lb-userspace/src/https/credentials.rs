@@ -14,6 +14,11 @@ use rustls::{
 use super::Kubeconfig;
 use crate::config::HealthCheck;
 
+#[expect(deprecated, reason = "ring has no post-quantum key exchange, but is far smaller than aws-lc")]
+pub fn provider() -> Arc<crypto::CryptoProvider> {
+    Arc::new(crypto::ring::default_provider())
+}
+
 /// Some secret or certificate, and what to call it in an error.
 pub struct Material {
     pub origin: String,
@@ -61,11 +66,7 @@ impl Credentials {
         identity: Option<(Material, Material)>,
         token: Option<Material>,
     ) -> Result<Self> {
-        #[expect(
-            deprecated,
-            reason = "ring has no post-quantum key exchange, but is far smaller than aws-lc"
-        )]
-        let provider = Arc::new(crypto::ring::default_provider());
+        let provider = provider();
         let unverified = Arc::new(AnyCertificate(provider.signature_verification_algorithms));
         let builder =
             ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;

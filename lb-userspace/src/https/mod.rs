@@ -6,7 +6,7 @@ mod kubeconfig;
 
 use anyhow::{Context as _, Result};
 pub use certificate::ServerCertificate;
-pub use credentials::{Credentials, Material};
+pub use credentials::{Credentials, Material, provider};
 use http_body_util::{BodyExt as _, Empty, Limited};
 use hyper::{
     Request, StatusCode,

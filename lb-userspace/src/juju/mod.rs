@@ -11,6 +11,7 @@ mod open_ports;
 mod options;
 mod placement;
 mod provider;
+mod replication;
 mod request;
 mod response;
 pub mod show_unit;
@@ -30,7 +31,7 @@ use model::{CONSUMERS, Model, databag};
 use options::Options;
 use tenancy::Tenancy;
 
-use crate::{config::Name, help, machine::Machine};
+use crate::{config::{Name, NatSource}, help, machine::Machine};
 
 /// Where the charm's agent keeps its things.
 pub struct Paths {
@@ -89,6 +90,9 @@ fn reconcile(model: &Model, options: &Options, paths: &Paths, just_started: bool
     let machine = Machine::inspect()?;
     let certificate = certificates::store(model, &paths.state_dir)?;
     let decision = provider::decide(model, options, &machine, &sources, certificate.as_deref());
+    let is_shared = decision.services.iter().any(|service| service.nat_source == NatSource::Frontend);
+    let key = replication::key(model)?.filter(|_| is_shared);
+    replication::store(key.as_deref(), &paths.state_dir)?;
     // Served before it is answered, so that no consumer learns of an address that does not work.
     agent.apply(decision.services.clone(), model.peers())?;
     if certificate.is_none() {
@@ -98,7 +102,10 @@ fn reconcile(model: &Model, options: &Options, paths: &Paths, just_started: bool
     for relation in &model.relations {
         let wanted = match &*relation.endpoint {
             CONSUMERS if model.leader => decision.responses(relation),
-            model::PEERS if model.leader => decision.for_peers(),
+            model::PEERS if model.leader => {
+                let key = key.iter().map(|key| (replication::ENTRY.to_owned(), key.clone()));
+                decision.for_peers().into_iter().chain(key).collect()
+            }
             model::WEBSITE | model::LOADBALANCER => {
                 legacy::announce(&relation.endpoint, model, options, &decision)
             }

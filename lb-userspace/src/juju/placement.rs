@@ -11,7 +11,7 @@ use super::{
     translate::{APISERVER_PORT, front_port},
 };
 use crate::{
-    config::{Frontend, Name, Service},
+    config::{Frontend, Name, NatSource, Service},
     machine::Machine,
 };
 
@@ -27,6 +27,12 @@ pub struct Site<'a> {
 }
 
 impl<'a> Site<'a> {
+    /// Only an address that floats can take its connections along.
+    pub fn nat_source(&self, frontends: &[Frontend]) -> NatSource {
+        let floats = |frontend: &Frontend| matches!(frontend, Frontend::Exact(address) if self.vips.contains(&address.ip()));
+        if frontends.iter().all(floats) { NatSource::Frontend } else { NatSource::Node }
+    }
+
     pub fn new(
         model: &Model,
         options: &Options,

@@ -210,6 +210,7 @@ impl Decision {
             let frontends = site.frontends(service, answered, &mut notes)?;
             let allow = (!options.allow.is_empty()).then(|| options.allow.clone());
             services.extend((!frontends.is_empty()).then(|| Service {
+                nat_source: site.nat_source(&frontends),
                 frontends,
                 allow,
                 ..service.clone()

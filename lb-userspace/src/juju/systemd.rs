@@ -4,7 +4,7 @@ use std::{fs, io::ErrorKind, path::absolute};
 
 use anyhow::{Context as _, Result};
 
-use super::{Paths, certificates, source, tools};
+use super::{Paths, certificates, replication, source, tools};
 use crate::{
     datapath,
     state_dir::{StateDir, replace_file},
@@ -76,6 +76,7 @@ pub fn remove(paths: &Paths) -> Result<()> {
     applied.replace(&source(), Vec::new(), Vec::new())?;
     state_dir.save(&applied)?;
     certificates::forget(&paths.state_dir);
+    replication::store(None, &paths.state_dir)?;
     for path in [UNIT_FILE, BINARY].map(|file| paths.root.join(file)) {
         match fs::remove_file(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => {}

@@ -46,7 +46,7 @@ fn behind_headers(frame: &Frame, kinds: &[u8], fragment: [u8; 2]) -> Vec<u8> {
 }
 
 fn unrelated_traffic_passes_byte_for_byte(wire: Wire, family: Family) {
-    let rig = Rig::new(wire, family, "");
+    let rig = Rig::new(wire, family, "local-clients: false");
     let (syn, flow) = (rig.syn(40_000), rig.connect(&rig.syn(40_001)));
     let elsewhere = SocketAddr::new(rig.lab.address(2), 6443);
     let frames = [

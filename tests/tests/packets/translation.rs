@@ -80,12 +80,10 @@ fn a_local_backend_sees_the_client(wire: Wire, family: Family) {
         let delivered = rig.deliver(&syn);
         assert_eq!(delivered, Frame { to: rig.lab.node(7443), ..syn.clone() });
         let reply = Frame { payload, ..delivered.answer(SYN | ACK) };
-        assert_eq!(rig.transmit(&reply, true), Frame { from: syn.to, ..reply.clone() });
-        assert_eq!(
-            rig.transmit(&reply, false),
-            reply,
-            "only the host's own segments are its replies"
-        );
+        // Behind a hostPort, it is a pod that replies.
+        for from_host in [true, false] {
+            assert_eq!(rig.transmit(&reply, from_host), Frame { from: syn.to, ..reply.clone() });
+        }
         let forged = Frame { to_mac: mac(1), ..reply };
         assert_eq!(rig.deliver(&forged), forged);
     });

@@ -18,6 +18,20 @@ macro_rules! on_every_wire {
     )*};
 }
 
+/// The same on the two wires that are most unlike: native XDP as on a cable, and tc as in a container.
+macro_rules! on_two_wires {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            use testbed::{Family::{V4, V6}, Lab, Wire};
+
+            #[test] fn xdp_v4() { super::$test(&Lab::new(Wire::Xdp, V4)) }
+            #[test] fn xdp_v6() { super::$test(&Lab::new(Wire::Xdp, V6)) }
+            #[test] fn tc_v4() { super::$test(&Lab::new(Wire::TcOffloaded, V4)) }
+            #[test] fn tc_v6() { super::$test(&Lab::new(Wire::TcOffloaded, V6)) }
+        }
+    )*};
+}
+
 mod algorithms;
 mod coexistence;
 mod colocation;
@@ -26,15 +40,24 @@ mod demo;
 mod discovery;
 mod doctor;
 mod drain;
+mod ecmp;
 mod foreign;
 mod forwarding;
 mod health;
 mod juju;
+mod keepalived;
 mod kubernetes;
 mod lifecycle;
+mod local_clients;
+mod metrics;
+mod mtu;
+mod networks;
+mod nodes;
+mod observing;
 mod overload;
 mod pins;
 mod repair;
+mod replication;
 mod resets;
 mod resizing;
 mod retry;

@@ -56,8 +56,8 @@ fn a_reload_changes_the_hook_and_the_limit_under_a_connection() {
     watch.assert_echoes(MIB);
     lab.client.assert_refused(lab.frontend());
 
-    let output = agent.reload(&format!("{config}max-connections: 5"));
-    assert!(output.stderr.contains("warning: max-connections stays at 4"), "{output:?}");
+    agent.reload(&format!("{config}max-connections: 5")).expect_success();
+    assert_eq!(agent.counter("max_connections"), 5);
     assert!(lab.balancer.run("ip link show eth0").contains("xdp"));
     watch.assert_echoes(MIB);
 }

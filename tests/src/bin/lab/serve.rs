@@ -84,5 +84,8 @@ fn http(stream: impl Read + Write, name: &str, readyz: &Path) -> io::Result<()> 
         stream.get_mut().write_all(
             format!("HTTP/1.1 {status} \r\nContent-Length: {length}\r\n\r\n{name}\n").as_bytes(),
         )?;
+        if request.contains(" HTTP/1.0\r\n") {
+            return Ok(());
+        }
     }
 }

@@ -87,8 +87,8 @@ fn await_true_counts(site: &Site, open: &[Stream]) {
         open.iter().filter(|stream| stream.backend == backend.host.name).count() as u64
     });
     wait_until(&format!("the backends have {expected:?} sockets"), || {
-        // Probes come from above `nat-ports`.
-        let list = "ss --no-header --tcp --numeric state established dport lt :30000";
+        // Probes come from the last of `nat-ports`.
+        let list = "ss --no-header --tcp --numeric state established dport lt :29936";
         site.backends.each_ref().map(|backend| backend.host.run(list).lines().count() as u64)
             == expected
     });

@@ -1,13 +1,16 @@
 //! What `apilb status` shows. The JSON is a contract: add fields, but change none.
 
+mod metrics;
+mod text;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fmt,
     net::{IpAddr, SocketAddr},
     path::PathBuf,
 };
 
-use comfy_table::{Table, presets};
+use anyhow::{Result, ensure};
+pub use text::{Text, brief};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -38,7 +41,54 @@ pub struct Status {
     pub programs: BTreeMap<String, u32>,
     /// The other apilb nodes.
     pub peers: BTreeSet<IpAddr>,
+    /// `None` unless connections are replicated.
+    #[serde(default)]
+    pub replication: Option<Replication>,
+    /// Whether this node has just started, and waits for its peers' connections.
+    #[serde(default)]
+    pub catching_up: bool,
+    /// Reports for the peers and the connection log that found no room.
+    #[serde(default)]
+    pub lost_events: u64,
     pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Default, Deserialize, Serialize)]
+pub struct Replication {
+    pub peers: Vec<Peer>,
+    /// Starts and ends of connections.
+    pub sent: u64,
+    pub received: u64,
+    /// Received connections that have no frontend here, no room, or a rival.
+    pub skipped: u64,
+    /// Conversations with whoever lacks the key, or is no peer.
+    pub refused: u64,
+    /// Why this node does not listen.
+    pub problem: Option<String>,
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent")]
+pub struct Peer {
+    pub address: IpAddr,
+    pub sending: bool,
+    pub receiving: bool,
+    /// Whether its whole table has come.
+    pub caught_up: bool,
+    /// Whether its slice of the NAT ports overlaps ours.
+    pub ports_overlap: bool,
+    /// Why we are not sending.
+    pub problem: Option<String>,
+}
+
+impl Peer {
+    pub fn is_in_step(&self) -> bool {
+        self.sending && self.receiving && self.caught_up
+    }
+
+    pub fn new(address: IpAddr) -> Self {
+        Self { address, sending: false, receiving: false, caught_up: false, ports_overlap: false, problem: None }
+    }
 }
 
 #[derive(Deserialize, Serialize)]
@@ -65,20 +115,18 @@ pub struct OtherProgram {
     pub ahead: bool,
 }
 
-impl fmt::Display for OtherProgram {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let id = self.id.map(|id| format!(" (id {id})")).unwrap_or_default();
-        let place = if self.ahead { "before" } else { "after" };
-        write!(out, "{}{id} at {}, {place} apilb", self.name, self.hook)
-    }
-}
-
 #[derive(Deserialize, Serialize)]
 pub struct Service {
     pub name: Name,
     pub source: Name,
     /// With `:PORT` expanded.
     pub frontends: Vec<SocketAddr>,
+    /// Those of them that translate from their own address, which this host does not have now.
+    #[serde(default)]
+    pub standby_frontends: Vec<SocketAddr>,
+    /// Whether a frontend has a backend for a new connection.
+    #[serde(default)]
+    pub serving: bool,
     pub algorithm: Algorithm,
     pub sticky: bool,
     pub backends: Vec<Backend>,
@@ -91,6 +139,9 @@ pub struct Backend {
     pub address: SocketAddr,
     pub state: State,
     pub reason: String,
+    /// When the agent saw it enter that state, in RFC 3339.
+    #[serde(default)]
+    pub since: String,
     /// Whether it counts as up only because it denied an anonymous probe.
     pub readiness_unknown: bool,
     /// Whether the operator has stopped its new connections.
@@ -109,6 +160,25 @@ pub struct RemovedBackend {
 }
 
 impl Status {
+    /// Fails unless this node can serve each of these services, or with none named, any.
+    pub fn check_ready(&self, names: &[Name]) -> Result<()> {
+        ensure!(!self.services.is_empty(), "there is no service");
+        ensure!(!self.interfaces.is_empty(), "the agent is on no interface");
+        ensure!(!self.catching_up, "it is catching up with its peers");
+        for name in names {
+            let mut named = self.services.iter().filter(|service| service.name == *name).peekable();
+            ensure!(named.peek().is_some(), "there is no service `{name}`");
+            ensure!(named.all(|service| service.serving), "service `{name}` has no usable backend");
+        }
+        ensure!(self.services.iter().any(|service| service.serving), "no service has a usable backend");
+        Ok(())
+    }
+
+    /// The name of the service that has this frontend.
+    pub fn service_at(&self, frontend: SocketAddr) -> Option<&Name> {
+        self.services.iter().find(|service| service.frontends.contains(&frontend)).map(|service| &service.name)
+    }
+
     /// The connections to a backend, over all services.
     pub fn connections_to(&self, address: SocketAddr) -> u32 {
         let of_service = |service: &Service| {
@@ -128,64 +198,3 @@ impl Status {
     }
 }
 
-fn list(items: impl Iterator<Item = String>) -> String {
-    let items: Vec<_> = items.collect();
-    if items.is_empty() { "none".to_owned() } else { items.join(", ") }
-}
-
-impl fmt::Display for Status {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let interfaces =
-            self.interfaces.iter().map(|Interface { name, datapath, note, .. }| match note {
-                Some(note) => format!("{name} ({datapath}; {note})"),
-                None => format!("{name} ({datapath})"),
-            });
-        writeln!(out, "interfaces:   {}", list(interfaces))?;
-        for Interface { name, other_programs, .. } in &self.interfaces {
-            for program in other_programs {
-                writeln!(out, "shared:       {name} with {program}")?;
-            }
-        }
-        writeln!(out, "connections:  {} of {}", self.connections, self.max_connections)?;
-        for (title, counters) in
-            [("packets:", &self.packets), ("refused:", &self.refused), ("dropped:", &self.dropped)]
-        {
-            let counted = counters
-                .iter()
-                .filter(|(_, count)| **count > 0)
-                .map(|(name, count)| format!("{name} {count}"));
-            writeln!(out, "{title:14}{}", list(counted))?;
-        }
-        if self.services.is_empty() {
-            writeln!(out, "services:     none")?;
-        }
-        self.warnings.iter().try_for_each(|warning| writeln!(out, "warning:      {warning}"))?;
-        self.services.iter().try_for_each(|service| write!(out, "\n{service}"))
-    }
-}
-
-impl fmt::Display for Service {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let policy = if self.sticky { "sticky".to_owned() } else { self.algorithm.to_string() };
-        let frontends = list(self.frontends.iter().map(ToString::to_string));
-        writeln!(out, "{} (from {}, {policy}): {frontends}", self.name, self.source)?;
-        let mut table = Table::new();
-        table
-            .load_style(presets::NOTHING)
-            .set_header(["BACKEND", "STATE", "WEIGHT", "OPEN", "TOTAL", "REASON"]);
-        for backend in &self.backends {
-            table.add_row([
-                format!("{}{}", backend.address, if backend.local { " (local)" } else { "" }),
-                format!("{}{}", backend.state, if backend.draining { ", draining" } else { "" }),
-                backend.weight.to_string(),
-                backend.connections.to_string(),
-                backend.connections_total.to_string(),
-                backend.reason.clone(),
-            ]);
-        }
-        for RemovedBackend { address, connections } in &self.removed_backends {
-            table.add_row([&address.to_string(), "removed", "", &connections.to_string()]);
-        }
-        writeln!(out, "{}", table.trim_fmt())
-    }
-}

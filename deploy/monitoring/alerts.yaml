@@ -1,0 +1,64 @@
+# Prometheus rules. They expect the scrape job to be named `apilb`.
+groups:
+  - name: apilb
+    rules:
+      - alert: ApilbAgentDown
+        expr: up{job="apilb"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The agent on {{ $labels.instance }} does not answer. Its datapath forwards, but follows no change of health."
+      - alert: ApilbServiceDown
+        expr: apilb_service_serving == 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.service }} on {{ $labels.instance }} has no usable backend, and refuses every client."
+      - alert: ApilbBackendNotUp
+        expr: apilb_backend_state{state="up"} == 0 unless ignoring (state) apilb_backend_draining == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.backend }} is not up, as {{ $labels.instance }} sees it."
+      - alert: ApilbBackendFlapping
+        expr: changes(apilb_backend_state_change_timestamp_seconds[15m]) > 6
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.backend }} keeps changing its state, as {{ $labels.instance }} sees it."
+      - alert: ApilbTableNearlyFull
+        expr: apilb_connections / apilb_max_connections > 0.8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is near max-connections."
+      - alert: ApilbOutOfRoom
+        expr: rate(apilb_refused_packets_total{reason=~"table_full|no_port"}[5m]) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} refuses connections ({{ $labels.reason }}). Raise max-connections, or widen nat-ports."
+      - alert: ApilbDropsPackets
+        expr: rate(apilb_dropped_packets_total{reason=~"no_route|internal|hop_limit|fragment"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} drops packets ({{ $labels.reason }}). `apilb trace` shows which."
+      - alert: ApilbPeerOutOfStep
+        expr: apilb_peer_in_step == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} does not replicate with {{ $labels.peer }}, so a failover would reset connections."
+      - alert: ApilbReplicationRefused
+        expr: rate(apilb_replication_refused_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Something without the peer key keeps connecting to {{ $labels.instance }}."
+      - alert: ApilbHasWarnings
+        expr: apilb_warnings > 0
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "`apilb status` on {{ $labels.instance }} has warnings."

@@ -1,0 +1,68 @@
+//! A connection as people see it, in `apilb connections` and in the log. The JSON is a contract.
+
+mod log;
+
+use std::{
+    net::SocketAddr,
+    time::{Duration, SystemTime},
+};
+
+use lb_common::{
+    layout::Connection,
+    tcp::{Phase, State},
+    time::Instant,
+};
+pub use self::log::Log;
+use serde::Serialize;
+
+use crate::config::Name;
+
+#[derive(Serialize)]
+pub struct Row {
+    /// `None` if it is no longer configured.
+    pub service: Option<Name>,
+    pub client: SocketAddr,
+    pub frontend: SocketAddr,
+    pub backend: SocketAddr,
+    /// Where the backend sees it come from.
+    pub nat: SocketAddr,
+    pub nat_port: u16,
+    pub state: &'static str,
+    /// Whether it is known only from a peer.
+    pub replica: bool,
+    pub opened: String,
+    pub age_seconds: f64,
+    pub idle_seconds: f64,
+}
+
+impl Row {
+    pub fn new(connection: &Connection, service: Option<Name>, now: Instant) -> Self {
+        let age = Duration::from(now.since(connection.opened));
+        let idle = connection.marks.map(|marks| Duration::from(now.since(marks.seen)));
+        let seconds = |time: Duration| (time.as_secs_f64() * 1000.0).round() / 1000.0;
+        Self {
+            service,
+            client: connection.client(),
+            frontend: connection.frontend(),
+            backend: connection.server(),
+            nat: connection.nat(),
+            nat_port: connection.nat().port(),
+            state: match connection.state.phase() {
+                Phase::SynSent | Phase::SynReceived => "opening",
+                Phase::Established => "established",
+                Phase::Reset => "reset",
+                Phase::Closed => "closed",
+                Phase::Aborted => "aborted",
+                Phase::Free | Phase::Busy => "forgotten",
+            },
+            replica: connection.state.has(State::REPLICA),
+            opened: timestamp(age),
+            age_seconds: seconds(age),
+            idle_seconds: seconds(idle[0].min(idle[1])),
+        }
+    }
+}
+
+fn timestamp(ago: Duration) -> String {
+    humantime::format_rfc3339_millis(SystemTime::now() - ago).to_string()
+}

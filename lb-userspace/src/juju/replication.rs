@@ -1,0 +1,34 @@
+//! Has the units replicate their connections while hacluster floats a VIP.
+
+use std::{fs, path::Path};
+
+use anyhow::{Context as _, Result};
+use base64::{Engine as _, prelude::BASE64_STANDARD};
+use ring::rand::{self, SystemRandom};
+
+use super::model::{Model, PEERS};
+use crate::state_dir::{PEER_KEY, replace_file};
+
+/// The entry in the peers' databag under which the leader shares the key.
+pub const ENTRY: &str = "peer-key";
+
+/// The key that the leader has shared. A leader that has not yet makes one.
+pub fn key(model: &Model) -> Result<Option<String>> {
+    let Some(peers) = model.relations(PEERS).next() else { return Ok(None) };
+    let shared = peers.own.get(ENTRY).filter(|key| !key.is_empty()).cloned();
+    if shared.is_some() || !model.leader {
+        return Ok(shared);
+    }
+    let random: [u8; 32] = rand::generate(&SystemRandom::new()).ok().context("cannot make a key")?.expose();
+    Ok(Some(BASE64_STANDARD.encode(random)))
+}
+
+/// Leaves the key where the agent looks for it. Without one, the agent opens no port.
+pub fn store(key: Option<&str>, state_dir: &Path) -> Result<()> {
+    let path = state_dir.join(PEER_KEY);
+    match key {
+        Some(key) => replace_file(&path, key.as_bytes(), 0o600),
+        None if path.exists() => fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display())),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,135 @@
+//! Listens to the peers. Nothing reaches the agent before its sender has proved the key.
+
+use std::{
+    collections::HashMap,
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context as _, Result, bail, ensure};
+use lb_common::ports::Ports;
+use tokio::{
+    io::{AsyncReadExt as _, BufReader},
+    net::{TcpListener, TcpStream},
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+use tokio_rustls::{TlsAcceptor, server::TlsStream};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    BATCH, Message, News, PATIENCE, Setup, Shared,
+    message::{PROTOCOL, SIZE},
+};
+
+/// Handshakes that may be under way at once, for each peer.
+const HANDSHAKES: usize = 4;
+const RETRY: Duration = Duration::from_millis(100);
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
+
+type Stream = BufReader<TlsStream<TcpStream>>;
+
+pub(super) async fn listen(shared: Arc<Shared>, setup: Setup, tls: TlsAcceptor) {
+    let listener = bind(&shared, &setup).await;
+    let (mut handshakes, mut sessions, mut logged) = (JoinSet::new(), HashMap::new(), None::<Instant>);
+    let mut refuse = |from: IpAddr, why: anyhow::Error| {
+        shared.board().refused += 1;
+        if logged.is_none_or(|time| time.elapsed() > LOG_INTERVAL) {
+            log::warn!(peer:% = from; "refused replication from {from}: {why:#}");
+            logged = Some(Instant::now());
+        }
+    };
+    loop {
+        tokio::select! {
+            accepted = listener.accept() => {
+                let Ok((socket, from)) = accepted else {
+                    sleep(RETRY).await;
+                    continue;
+                };
+                let from = from.ip().to_canonical();
+                if !setup.peers.contains(&from) {
+                    refuse(from, anyhow::anyhow!("it is not in `peers`"));
+                } else if handshakes.len() >= HANDSHAKES * setup.peers.len() {
+                    refuse(from, anyhow::anyhow!("too many handshakes are under way"));
+                } else {
+                    let greeting = timeout(PATIENCE, greet(tls.clone(), socket, shared.node));
+                    handshakes.spawn(async move { (from, greeting.await.unwrap_or_else(|late| Err(late.into()))) });
+                }
+            }
+            Some(Ok((from, greeting))) = handshakes.join_next() => match greeting {
+                Err(why) => refuse(from, why),
+                Ok((stream, ports)) => {
+                    shared.note(from, |peer| (peer.receiving, peer.ports_overlap) = (true, overlap(ports, setup.ports)));
+                    sessions.insert(from, AbortOnDropHandle::new(tokio::spawn(follow(shared.clone(), from, stream))));
+                }
+            },
+        }
+    }
+}
+
+/// The last listener may still be closing.
+async fn bind(shared: &Shared, Setup { peers, port, .. }: &Setup) -> TcpListener {
+    let any = if peers.iter().all(IpAddr::is_ipv4) { IpAddr::from([0_u8; 4]) } else { IpAddr::from([0_u8; 16]) };
+    loop {
+        match TcpListener::bind(SocketAddr::new(any, *port)).await {
+            Ok(listener) => {
+                shared.board().problem = None;
+                return listener;
+            }
+            Err(error) => shared.board().problem = Some(format!("cannot listen on peer-port {port}: {error}")),
+        }
+        sleep(RETRY).await;
+    }
+}
+
+fn overlap(one: Ports, other: Ports) -> bool {
+    let end = |ports: Ports| u32::from(ports.first) + u32::from(ports.count);
+    u32::from(one.first.max(other.first)) < end(one).min(end(other))
+}
+
+async fn greet(tls: TlsAcceptor, socket: TcpStream, own: u32) -> Result<(Stream, Ports)> {
+    let stream = tls.accept(socket).await.context("it lacks the key, or speaks another protocol")?;
+    ensure!(stream.get_ref().1.alpn_protocol() == Some(PROTOCOL), "it names no version");
+    let mut stream = BufReader::with_capacity(BATCH * SIZE, stream);
+    let Message::Hello { node, ports } = Message::decode(&read(&mut stream).await?)? else { bail!("it says no hello") };
+    ensure!(node != own, "it is this node");
+    Ok((stream, ports))
+}
+
+async fn read(stream: &mut Stream) -> io::Result<[u8; SIZE]> {
+    let mut bytes = [0; SIZE];
+    stream.read_exact(&mut bytes).await.map(|_| bytes)
+}
+
+async fn follow(shared: Arc<Shared>, peer: IpAddr, mut stream: Stream) {
+    // The peer connects again, and starts with its whole table.
+    if let Err(error) = pass_on(&shared, peer, &mut stream).await {
+        shared.board().refused += 1;
+        log::warn!(peer:% = peer; "refused replication from {peer}: {error:#}");
+    }
+    shared.note(peer, |peer| peer.receiving = false);
+}
+
+/// Fails if the stream was tampered with, and not if it merely ends.
+async fn pass_on(shared: &Shared, peer: IpAddr, stream: &mut Stream) -> Result<()> {
+    loop {
+        let mut batch = Vec::new();
+        loop {
+            match timeout(PATIENCE, read(stream)).await {
+                Ok(Ok(bytes)) => batch.extend(Some(Message::decode(&bytes)?).filter(|message| *message != Message::Beat)),
+                Ok(Err(error)) if error.kind() == io::ErrorKind::InvalidData => return Err(error.into()),
+                _ => return Ok(()),
+            }
+            if stream.buffer().len() < SIZE {
+                break;
+            }
+        }
+        let is_change = |message: &&Message| matches!(message, Message::Open { .. } | Message::Ended { .. });
+        shared.board().received += batch.iter().filter(is_change).count() as u64;
+        if !batch.is_empty() {
+            shared.news.send(News::Heard(peer, batch)).await?;
+        }
+    }
+}

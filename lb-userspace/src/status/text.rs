@@ -1,0 +1,142 @@
+//! The status for people.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    time::{Duration, SystemTime},
+};
+
+use comfy_table::{Cell, Color, Table, presets};
+
+use super::{Backend, Interface, OtherProgram, Peer, RemovedBackend, Service, Status};
+use crate::{health::State, help::printable};
+
+/// How many of the pods' interfaces are named.
+const SHOWN: usize = 4;
+
+pub struct Text<'a> {
+    pub status: &'a Status,
+    pub colour: bool,
+    /// An earlier status and its age, for rates.
+    pub earlier: Option<(&'a Status, Duration)>,
+}
+
+/// A duration in its two largest units, such as `3m20s`.
+pub fn brief(time: Duration) -> String {
+    match time.as_secs() {
+        seconds @ ..60 => format!("{seconds}s"),
+        seconds @ ..3600 => format!("{}m{}s", seconds / 60, seconds % 60),
+        seconds @ ..86_400 => format!("{}h{}m", seconds / 3600, seconds / 60 % 60),
+        seconds => format!("{}d{}h", seconds / 86_400, seconds / 3600 % 24),
+    }
+}
+
+fn list(items: impl Iterator<Item = String>) -> String {
+    let items: Vec<_> = items.collect();
+    if items.is_empty() { "none".to_owned() } else { items.join(", ") }
+}
+
+fn line(out: &mut fmt::Formatter, title: &str, text: impl fmt::Display) -> fmt::Result {
+    writeln!(out, "{:14}{}", format!("{title}:"), printable(&text.to_string()))
+}
+
+fn rate(now: u64, before: u64, time: Duration) -> u128 {
+    let milliseconds = time.as_millis().max(1);
+    (u128::from(now.saturating_sub(before)) * 1000 + milliseconds / 2) / milliseconds
+}
+
+impl fmt::Display for Text<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let status = self.status;
+        let interfaces = status.interfaces.iter().map(|Interface { name, datapath, note, .. }| match note {
+            Some(note) => format!("{name} ({datapath}; {note})"),
+            None => format!("{name} ({datapath})"),
+        });
+        line(out, "interfaces", list(interfaces))?;
+        if !status.local_interfaces.is_empty() {
+            let more = status.local_interfaces.len().saturating_sub(SHOWN);
+            let names = status.local_interfaces.iter().take(SHOWN).cloned();
+            line(out, "local", list(names.chain((more > 0).then(|| format!("{more} more")))))?;
+        }
+        for Interface { name, other_programs, .. } in &status.interfaces {
+            for OtherProgram { hook, name: program, id, ahead } in other_programs {
+                let id = id.map(|id| format!(" (id {id})")).unwrap_or_default();
+                let place = if *ahead { "before" } else { "after" };
+                line(out, "shared", format_args!("{name} with {program}{id} at {hook}, {place} apilb"))?;
+            }
+        }
+        line(out, "connections", format_args!("{} of {}", status.connections, status.max_connections))?;
+        line(out, "packets", self.counters(|status| &status.packets))?;
+        line(out, "refused", self.counters(|status| &status.refused))?;
+        line(out, "dropped", self.counters(|status| &status.dropped))?;
+        if let Some(replication) = &status.replication {
+            let peer = |peer: &Peer| {
+                format!("{} ({})", peer.address, if peer.is_in_step() { "in step" } else { "not in step" })
+            };
+            line(out, "peers", list(replication.peers.iter().map(peer)))?;
+        } else if !status.peers.is_empty() {
+            line(out, "peers", list(status.peers.iter().map(ToString::to_string)))?;
+        }
+        if status.services.is_empty() {
+            line(out, "services", "none")?;
+        }
+        status.warnings.iter().try_for_each(|warning| line(out, "warning", warning))?;
+        status.services.iter().try_for_each(|service| self.service(out, service))
+    }
+}
+
+impl Text<'_> {
+    fn counters(&self, of: fn(&Status) -> &BTreeMap<String, u64>) -> String {
+        list(of(self.status).iter().filter(|(_, count)| **count > 0).map(|(name, &count)| {
+            match self.earlier.and_then(|(earlier, time)| Some(rate(count, *of(earlier).get(name)?, time))) {
+                Some(rate) => format!("{name} {count} ({rate}/s)"),
+                None => format!("{name} {count}"),
+            }
+        }))
+    }
+
+    /// New connections a second.
+    fn rate(&self, service: &Service, backend: &Backend) -> Option<u128> {
+        let (earlier, time) = self.earlier?;
+        let then = earlier.services.iter().find(|then| (&then.source, &then.name) == (&service.source, &service.name))?;
+        let then = then.backends.iter().find(|then| then.address == backend.address)?;
+        Some(rate(backend.connections_total, then.connections_total, time))
+    }
+
+    fn service(&self, out: &mut fmt::Formatter, service: &Service) -> fmt::Result {
+        let policy = if service.sticky { "sticky".to_owned() } else { service.algorithm.to_string() };
+        let frontends = list(service.frontends.iter().map(|frontend| {
+            format!("{frontend}{}", if service.standby_frontends.contains(frontend) { " (standby)" } else { "" })
+        }));
+        writeln!(out, "\n{}", printable(&format!("{} (from {}, {policy}): {frontends}", service.name, service.source)))?;
+        let mut table = Table::new();
+        table.load_style(presets::NOTHING).force_no_tty();
+        if self.colour {
+            table.enforce_styling();
+        }
+        let titles = ["BACKEND", "STATE", "SINCE", "WEIGHT", "OPEN", "TOTAL"];
+        table.set_header(titles.into_iter().chain(self.earlier.map(|_| "NEW/S")).chain(["REASON"]));
+        for backend in &service.backends {
+            let colour = match backend.state {
+                State::Up if !backend.draining => Color::Green,
+                State::Hung | State::Down => Color::Red,
+                _ => Color::Yellow,
+            };
+            let since = humantime::parse_rfc3339(&backend.since).ok().and_then(|time| SystemTime::now().duration_since(time).ok());
+            let cells = [
+                Cell::new(format!("{}{}", backend.address, if backend.local { " (local)" } else { "" })),
+                Cell::new(format!("{}{}", backend.state, if backend.draining { ", draining" } else { "" })).fg(colour),
+                Cell::new(since.map(brief).unwrap_or_default()),
+                Cell::new(backend.weight),
+                Cell::new(backend.connections),
+                Cell::new(backend.connections_total),
+            ];
+            let rate = self.earlier.map(|_| Cell::new(self.rate(service, backend).unwrap_or(0)));
+            table.add_row(cells.into_iter().chain(rate).chain([Cell::new(printable(&backend.reason))]));
+        }
+        for RemovedBackend { address, connections } in &service.removed_backends {
+            table.add_row([&address.to_string(), "removed", "", "", &connections.to_string()]);
+        }
+        writeln!(out, "{}", table.trim_fmt())
+    }
+}

@@ -1,0 +1,96 @@
+//! `/metrics`, `/livez` and `/readyz`. Each asks the agent's own task, so none answers for a stuck agent.
+
+use std::{convert::Infallible, net::SocketAddr, time::Duration};
+
+use anyhow::{Context as _, Result};
+use http_body_util::Full;
+use hyper::{
+    Method, Request, Response, StatusCode,
+    body::{Bytes, Incoming},
+    header::{CONTENT_TYPE, HeaderValue},
+    server::conn::http1,
+    service::service_fn,
+};
+use hyper_util::rt::TokioIo;
+use tokio::{
+    net::TcpListener,
+    sync::{mpsc, oneshot},
+    task::JoinSet,
+    time::timeout,
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::status::Status;
+
+/// Further clients wait in the listener's queue.
+const CLIENTS: usize = 64;
+/// How long a client may take in all.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Asks for the status.
+pub type Question = oneshot::Sender<Status>;
+
+/// A running server.
+pub struct Web {
+    pub address: SocketAddr,
+    task: AbortOnDropHandle<()>,
+}
+
+impl Web {
+    pub async fn start(address: SocketAddr, agent: mpsc::Sender<Question>) -> Result<Self> {
+        let listener = TcpListener::bind(address).await.with_context(|| format!("cannot serve metrics on {address}"))?;
+        Ok(Self { address, task: AbortOnDropHandle::new(tokio::spawn(serve(listener, agent))) })
+    }
+
+    /// Returns once the port is free.
+    pub async fn stop(self) {
+        self.task.abort();
+        let _ = self.task.await;
+    }
+}
+
+async fn serve(listener: TcpListener, agent: mpsc::Sender<Question>) {
+    let mut clients = JoinSet::new();
+    loop {
+        tokio::select! {
+            Some(_) = clients.join_next() => {}
+            accepted = listener.accept(), if clients.len() < CLIENTS => match accepted {
+                Ok((stream, _)) => {
+                    let agent = agent.clone();
+                    let service = service_fn(move |request| respond(request, agent.clone()));
+                    let mut http = http1::Builder::new();
+                    clients.spawn(timeout(PATIENCE, http.keep_alive(false).max_buf_size(1 << 14).serve_connection(TokioIo::new(stream), service)));
+                }
+                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+            },
+        }
+    }
+}
+
+async fn respond(request: Request<Incoming>, agent: mpsc::Sender<Question>) -> Result<Response<Full<Bytes>>, Infallible> {
+    let status = async {
+        let (question, answer) = oneshot::channel();
+        agent.send(question).await?;
+        answer.await.context("the agent cannot read the datapath")
+    };
+    let ok = |()| "ok\n".to_owned();
+    let (code, body) = if matches!(*request.method(), Method::GET | Method::HEAD) {
+        let page = match request.uri().path() {
+            "/metrics" => Some(status.await.and_then(|status| status.metrics())),
+            "/livez" => Some(status.await.map(drop).map(ok)),
+            "/readyz" => Some(status.await.and_then(|status| status.check_ready(&[])).map(ok)),
+            _ => None,
+        };
+        match page {
+            Some(Ok(page)) => (StatusCode::OK, page),
+            Some(Err(error)) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}\n")),
+            None => (StatusCode::NOT_FOUND, "there are /metrics, /livez and /readyz\n".to_owned()),
+        }
+    } else {
+        (StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD\n".to_owned())
+    };
+    let mut response = Response::new(Full::from(body));
+    *response.status_mut() = code;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8"));
+    Ok(response)
+}
