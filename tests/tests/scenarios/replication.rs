@@ -7,6 +7,7 @@ use std::{
 };
 
 use nix::sys::signal::Signal;
+use socket2::{Domain, Socket, Type};
 use testbed::{Agent, Backend, Host, Lab, MIB, PATIENCE, Stream, Subnet, wait_until};
 
 use crate::any_lab;
@@ -243,13 +244,14 @@ fn a_wrong_key_garbage_and_a_replay_change_nothing() {
     active.process.stop(Signal::SIGTERM);
     let streams = pair.connect();
     pair.hosts[0].add_rules(&format!(
-        "table ip t {{ chain c {{ type nat hook output priority 0; meta mark 0 tcp dport 9644 dnat to {relay}; }}; }}"
+        "table ip t {{ chain c {{ type nat hook output priority 0; tcp sport != 9001 tcp dport 9644 dnat to {relay}; }}; }}"
     ));
     let listener = pair.hosts[0].inside(|| TcpListener::bind(relay)).unwrap();
     let mut active = pair.start(0);
     let (mut near, mut recorded) = (listener.accept().unwrap().0, Vec::new());
-    pair.hosts[0].run("nft delete table ip t");
-    let far = pair.hosts[0].inside(|| TcpStream::connect(port)).unwrap();
+    let far = pair.hosts[0].inside(|| Socket::new(Domain::IPV4, Type::STREAM, None)).unwrap();
+    far.bind(&SocketAddr::new(relay.ip(), 9001).into()).and_then(|()| far.connect(&port.into())).unwrap();
+    let far = TcpStream::from(far);
     let (mut back, mut forth) = (far.try_clone().unwrap(), near.try_clone().unwrap());
     thread::spawn(move || std::io::copy(&mut back, &mut forth));
     wait_until("the connections are replicated", || {
@@ -261,6 +263,8 @@ fn a_wrong_key_garbage_and_a_replay_change_nothing() {
     });
     near.shutdown(Shutdown::Both).unwrap();
     far.shutdown(Shutdown::Both).unwrap();
+    drop(listener);
+    pair.hosts[0].run("nft delete table ip t");
     let client = streams[0].socket.local_addr().unwrap();
     assert!(!recorded.windows(6).any(|bytes| bytes == [255, 255, 192, 0, 2, 10]), "{client} is in the clear");
     streams.into_iter().for_each(Stream::close);

@@ -88,16 +88,22 @@ impl Table {
     pub fn against<'a>(self, baselines: impl IntoIterator<Item = &'a Series>) -> Self {
         Self { baselines: baselines.into_iter().cloned().collect(), ..self }
     }
+
+    pub fn charted(self, is_charted: bool) -> Self {
+        Self { is_charted, ..self }
+    }
 }
 
 #[derive(Clone, Copy)]
 pub enum Bound {
+    AtLeast(f64),
     AtMost(f64),
 }
 
 impl fmt::Display for Bound {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match self {
+            Self::AtLeast(limit) => write!(out, "at least {limit}"),
             Self::AtMost(limit) => write!(out, "at most {limit}"),
         }
     }
@@ -112,6 +118,7 @@ pub struct Target {
 impl Target {
     pub fn is_met(&self) -> bool {
         match self.bound {
+            Bound::AtLeast(limit) => self.measured >= limit,
             Bound::AtMost(limit) => self.measured <= limit,
         }
     }

@@ -1,6 +1,6 @@
 //! Feeds frames to a real agent's XDP program through `BPF_PROG_TEST_RUN`. Nothing is sent.
 
-use std::{cell::Cell, net::SocketAddr, ops::Range};
+use std::{cell::Cell, net::SocketAddr, ops::Range, time::Duration};
 
 use nix::net::if_::if_nametoindex;
 use testbed::{Agent, Family, Lab, Program, Subnet};
@@ -37,6 +37,7 @@ pub struct Rig {
     pub program: Program,
     pub interface: u32,
     clients: Cell<u32>,
+    spent: Cell<Duration>,
 }
 
 impl Rig {
@@ -46,6 +47,7 @@ impl Rig {
             program: Program::by_id(agent.counter("programs/apilb_xdp")),
             interface: if_nametoindex("eth0").expect("the balancer has no eth0"),
             clients: Cell::default(),
+            spent: Cell::default(),
         }
     }
 
@@ -57,13 +59,19 @@ impl Rig {
 
     /// What XDP sends for this segment.
     pub fn forward(&self, segment: &Segment) -> Segment {
-        let (action, bytes, _) = self.program.time(&segment.bytes(), self.interface, 1);
+        let (action, bytes, time) = self.program.time(&segment.bytes(), self.interface, 1);
         assert!(action == XDP_TX, "XDP returned {action} for {segment:?}");
+        self.spent.set(self.spent.get() + time);
         Segment::read(&bytes).expect("XDP sent no TCP segment")
     }
 
     /// Opens a connection. See [`Segment::connect`].
     pub fn connect(&self, family: Family, port: u16) -> [Segment; 2] {
         self.syn(family, port).connect(|segment| self.forward(segment))
+    }
+
+    /// The time that the program has taken for all of [`forward`](Self::forward).
+    pub fn spent(&self) -> Duration {
+        self.spent.get()
     }
 }

@@ -17,8 +17,9 @@ use etherparse::{EtherType, NetSlice, SlicedPacket, TransportSlice};
 use socket2::{Domain, Socket, Type};
 use testbed::Host;
 
-/// The ports from which a balancer connects for its clients: apilb's default `nat-ports`.
-pub const CLIENT_PORTS: RangeInclusive<u16> = 1024..=29_999;
+/// The ports from which a balancer connects for its clients: apilb's default `nat-ports`, less
+/// those of its probes.
+pub const CLIENT_PORTS: RangeInclusive<u16> = 1024..=29_935;
 
 pub struct Tap {
     stopped: Arc<AtomicBool>,
