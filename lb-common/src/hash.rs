@@ -2,7 +2,7 @@
 //!
 //! It has no seed and reads addresses as numbers, so that all nodes send a client the same way.
 
-use crate::net::{Address, Port};
+use crate::net::{Address, Port, Tuple};
 
 /// 2^64 divided by the golden ratio: an odd multiplier whose bits have no pattern.
 const MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -19,6 +19,13 @@ pub fn endpoint(address: &Address, port: Port) -> u64 {
     let word = |index: usize| u64::from(u32::from_be(address.0[index]));
     let state = mix(MULTIPLIER, word(0) << 32 | word(1));
     mix(mix(state, word(2) << 32 | word(3)), u64::from(port.number()))
+}
+
+/// A quick hash of a tuple's most varied words, for a cache.
+#[inline]
+pub fn tuple(tuple: &Tuple) -> u64 {
+    let (source, destination) = (&tuple.source.0, &tuple.destination.0);
+    mix(u64::from(source[3] ^ source[1]) << 32 | u64::from(destination[3]), u64::from(tuple.ports()).wrapping_mul(MULTIPLIER))
 }
 
 /// Hashes a name.

@@ -60,7 +60,9 @@ pub struct Settings {
     /// How many addresses the `NAT_ADDRESSES` map has for IPv6, and for IPv4.
     pub nat_addresses: [u32; 2],
     /// 1 if the host's own connections are balanced.
-    pub local_clients: u32,
+    pub local_clients: u16,
+    /// 1 if any frontend has the role [`Roles::STANDBY`].
+    pub has_standby: u16,
     /// Unless 0: the id of the cgroup to which that is limited.
     pub cgroup: u64,
     /// A connection that has one of these [`State`] bits is reported when it starts and ends.

@@ -10,7 +10,7 @@ use lb_common::{
 use crate::{
     admit, forward, kernel,
     packet::{self, Glance, Packet, Segment},
-    report::{self, Outcome},
+    report::{self, Attempt, Outcome},
     select::NO_BACKEND,
     shared::field,
     table::{self, Entry},
@@ -30,7 +30,12 @@ pub fn incoming<P: Packet>(packet: &mut P, hook: Hook) -> Result<Outcome, DropRe
     match packet::glance(packet) {
         Glance::Foreign => return Ok(Outcome::Foreign),
         Glance::Icmp => return packet.relay_icmp(),
-        Glance::Tcp => {}
+        Glance::Unusual => {}
+        family => match packet.shortcut(family == Glance::Ipv4) {
+            Attempt::Sent => return Ok(Outcome::Forwarded),
+            Attempt::Failed => return Err(DropReason::Contended),
+            Attempt::Declined => {}
+        },
     }
     let mut segment = Segment::blank();
     if !packet.read(&mut segment) {

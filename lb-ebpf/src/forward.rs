@@ -8,7 +8,7 @@ use lb_common::{
 };
 
 use crate::{
-    kernel, local,
+    hints, kernel, local,
     maps::{self, setting},
     mtu,
     packet::{self, Packet, Segment},
@@ -64,6 +64,9 @@ pub fn incoming<P: Packet>(
     if !packet.reaches(&hop) {
         return Ok(Outcome::Deferred);
     }
+    if entry.state.is_plain() && hop.interface == packet.interface() {
+        hints::remember(&segment.tuple, entry.link_of(side));
+    }
     mtu::fit(packet, segment, hop.interface)?;
     packet::spend_hop(packet, segment.tuple.source.is_ipv4())?;
     translate(packet, segment, entry, side)?;
@@ -74,8 +77,8 @@ pub fn incoming<P: Packet>(
 #[inline(always)]
 pub fn is_standby(entry: &Entry) -> bool {
     let client = entry.tuple(Side::Client);
-    let client = client.as_key();
-    maps::roles(&client.destination, client.destination_port).has(Roles::STANDBY)
+    let client = client.lend();
+    setting!(has_standby) != 0 && maps::roles(&client.destination, client.destination_port).has(Roles::STANDBY)
 }
 
 /// What ends a connection before, or after, it is established.

@@ -61,5 +61,5 @@ pub fn translate(packet: &mut Tc, slot: u32, for_client: bool, onward: bool) -> 
         packet::spend_hop(packet, quote.answer.source.is_ipv4()).ok()?;
     }
     let original = Entry::at(slot)?.tuple(if for_client { Side::Client } else { Side::Backend });
-    quote.translate(packet, original.as_key(), onward).ok()
+    quote.translate(packet, original.lend(), onward).ok()
 }

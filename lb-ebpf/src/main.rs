@@ -19,6 +19,7 @@ mod balance;
 mod command;
 mod egress;
 mod forward;
+mod hints;
 mod icmp;
 mod kernel;
 mod local;
@@ -30,6 +31,7 @@ mod report;
 mod retry;
 mod select;
 mod shared;
+mod shortcut;
 mod table;
 mod trace;
 

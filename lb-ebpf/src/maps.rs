@@ -1,4 +1,4 @@
-//! The maps, and typed access to them. The agent sizes the three marked `SIZED_AT_LOAD`.
+//! The maps, and typed access to them. The agent sizes those marked `SIZED_AT_LOAD`.
 
 #![expect(unsafe_code, reason = "map look-ups return raw pointers")]
 
@@ -21,7 +21,7 @@ use lb_common::{
     time::Instant,
 };
 
-use crate::shared::Shared;
+use crate::{hints::Bucket, shared::Shared};
 
 const SIZED_AT_LOAD: usize = 1;
 
@@ -80,6 +80,9 @@ static CONNECTIONS: Array<Connection, SIZED_AT_LOAD, { BPF_F_MMAPABLE as usize }
 /// From either tuple of a connection to twice its slot, plus its `Side`.
 #[btf_map]
 pub static INDEX: HashMap<Tuple, u32, SIZED_AT_LOAD> = HashMap::new();
+/// Not pinned, since it fills by itself.
+#[btf_map]
+static HINTS: Array<Bucket, SIZED_AT_LOAD> = Array::new();
 /// Slots that are free or whose connection is over, oldest first.
 #[btf_map]
 pub static REUSABLE: Queue<u32, SIZED_AT_LOAD> = Queue::new();
@@ -123,6 +126,7 @@ lookups! {
     backend(index: u32) -> Backend = BACKENDS.get_ptr_mut(index);
     connection(slot: u32) -> Connection = CONNECTIONS.get_ptr_mut(slot);
     index(tuple: &Tuple) -> u32 = INDEX.get_ptr_mut(tuple);
+    hints(place: u32) -> Bucket = HINTS.get_ptr_mut(place);
     handshake(position: u32) -> Handshake = HANDSHAKES.get_ptr_mut(position);
     totals() -> Totals = TOTALS.get_ptr_mut(0);
     load(backend: u32) -> Load = LOADS.get_ptr_mut(backend);

@@ -40,7 +40,7 @@ pub fn claim(packet: &mut impl Packet, slot: u32, backend: u32, kind: State) -> 
     let entry = Entry::at(slot)?;
     let reply = entry.tuple(Side::Backend);
     let client = entry.tuple(Side::Client);
-    let client = client.as_key();
+    let client = client.lend();
     let (own_address, own_port) =
         (field!(reply, Tuple.destination), field!(reply, Tuple.destination_port));
     reply.set(client.reversed());
@@ -54,7 +54,7 @@ pub fn claim(packet: &mut impl Packet, slot: u32, backend: u32, kind: State) -> 
             own_address.set(field!(backend, Backend.nat_address).get());
         }
     }
-    let server = reply.as_key();
+    let server = reply.lend();
     let rival = if kind.has(State::LOCAL) { Rival::Server } else { Rival::Client };
 
     // A local backend sees the client's own port, unless that would be ambiguous.
@@ -62,7 +62,7 @@ pub fn claim(packet: &mut impl Packet, slot: u32, backend: u32, kind: State) -> 
     if kind.has_any(State::LOCAL | State::OWN) {
         let is_unchanged =
             server.source == client.destination && server.source_port == client.destination_port;
-        if packet.try_port(slot, if is_unchanged { Rival::None } else { rival }) {
+        if vacate(slot) && packet.try_port(slot, if is_unchanged { Rival::None } else { rival }) {
             return Some(());
         }
     }
@@ -88,29 +88,31 @@ pub fn claim(packet: &mut impl Packet, slot: u32, backend: u32, kind: State) -> 
         if pooled != 0 {
             own_address.set(maps::nat_address(pool + position % addresses).map(Shared::get)?);
         }
-        if packet.try_port(slot, rival) {
+        if vacate(slot) && packet.try_port(slot, rival) {
             return Some(());
         }
     }
     None
 }
 
-/// Claims the tuple that a busy slot has for its backend, if nobody else uses it.
+/// Claims the tuple that a busy slot has for its backend, unless a socket or a connection has it.
 #[inline(always)]
 pub fn try_port(packet: &impl Packet, slot: u32, rival: Rival) -> Option<()> {
     let entry = Entry::at(slot)?;
     let reply = entry.tuple(Side::Backend);
-    let reply = reply.as_key();
-    let is_free = is_vacant(reply)
-        && (rival == Rival::None
-            || packet.receiver(&if rival == Rival::Server { reply.reversed() } else { *reply }) != Receiver::Connection);
+    let reply = reply.lend();
+    let is_free = rival == Rival::None
+            || packet.receiver(&if rival == Rival::Server { reply.reversed() } else { *reply }) != Receiver::Connection;
     (is_free && entry.index(Side::Backend)).then_some(())
 }
 
-/// Whether no connection has `reply`, after ending one that no longer needs it.
-#[inline(always)]
-fn is_vacant(reply: &Tuple) -> bool {
-    let Some((holder, _)) = table::find(reply) else { return true };
+/// Whether no connection has that tuple, after ending one that no longer needs it.
+#[expect(unsafe_code, reason = "a global function")]
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn vacate(slot: u32) -> bool {
+    let Some(entry) = Entry::at(slot) else { return false };
+    let Some((holder, _)) = table::find(entry.tuple(Side::Backend).lend()) else { return true };
     let abandoned = holder.state.is_opening() && holder.idle(kernel::now()) > HANDSHAKE_GRACE;
     (holder.state.is_over() || abandoned) && holder.release()
 }

@@ -34,6 +34,18 @@ pub enum Outcome {
     Retried,
 }
 
+/// What a step that may take a frame over did with it.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u32)]
+pub enum Attempt {
+    /// Nothing.
+    Declined,
+    /// It is rewritten, and on its way.
+    Sent,
+    /// It is spoilt.
+    Failed,
+}
+
 /// Counts the outcome, and returns what the hook must do about it.
 #[inline(always)]
 pub fn conclude<P: Packet>(

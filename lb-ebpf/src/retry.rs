@@ -14,7 +14,7 @@ use crate::{
     kernel,
     maps::{self, setting},
     packet::{self, Packet, Segment},
-    report::Outcome,
+    report::{Attempt, Outcome},
     select,
     shared::{Shared, field},
     table::Entry,
@@ -23,18 +23,6 @@ use crate::{
 /// After so many, the client gets the last answer. To a challenge it replies with a RST, which
 /// clears the backend's `TIME_WAIT`.
 const MAX_RETRIES: u16 = 8;
-
-/// What [`rebuild`] did with a frame.
-#[derive(Clone, Copy, PartialEq)]
-#[repr(u32)]
-pub enum Rebuilt {
-    /// Nothing.
-    Declined,
-    /// It is the client's SYN again, and on its way.
-    Sent,
-    /// It is spoilt.
-    Failed,
-}
 
 /// Takes a backend's segment that turns a SYN away. `None` if the segment should be forwarded.
 #[inline(always)]
@@ -69,24 +57,24 @@ pub fn attempt(
     refused: bool,
 ) -> Option<Result<Outcome, DropReason>> {
     match packet.retry(entry.slot, entry.state, refused) {
-        Rebuilt::Declined => None,
-        Rebuilt::Sent => Some(Ok(Outcome::Retried)),
-        Rebuilt::Failed => Some(Err(DropReason::Contended)),
+        Attempt::Declined => None,
+        Attempt::Sent => Some(Ok(Outcome::Retried)),
+        Attempt::Failed => Some(Err(DropReason::Contended)),
     }
 }
 
 /// The work of [`attempt`]. With `refused`, the backend is shunned, and else only the port changes.
 #[inline(always)]
-pub fn rebuild(packet: &mut packet::Tc, slot: u32, state: State, refused: bool) -> Rebuilt {
-    let Some(connection) = maps::connection(slot) else { return Rebuilt::Declined };
+pub fn rebuild(packet: &mut packet::Tc, slot: u32, state: State, refused: bool) -> Attempt {
+    let Some(connection) = maps::connection(slot) else { return Attempt::Declined };
     let entry = Entry { connection, slot, state };
-    let Some(syn) = entry.handshake() else { return Rebuilt::Declined };
+    let Some(syn) = entry.handshake() else { return Attempt::Declined };
     let retries = field!(syn, Handshake.retries).get();
     // A port must not be tried twice, since its socket sends only two challenges a second.
     let ports = if state.has(State::SHARED) { setting!(shared_ports) } else { setting!(node_ports) };
     let limit = if refused { MAX_RETRIES } else { MAX_RETRIES.min(ports.count.saturating_sub(1)) };
     if (refused && !shun(&entry)) || retries >= limit {
-        return Rebuilt::Declined;
+        return Attempt::Declined;
     }
     let first_byte = field!(entry.marks(Side::Client), Marks.end).get();
     let way_back = field!(entry.connection, Connection.client_hop).get();
@@ -94,9 +82,9 @@ pub fn rebuild(packet: &mut packet::Tc, slot: u32, state: State, refused: bool) 
     let built = packet::turn_into_syn(packet, entry.tuple(Side::Client), first_byte, syn);
     // If the entry is still as we found it, all that was read above is its own.
     if built.is_ok() && entry.release() && packet.receive_again(&way_in, retries + 1).is_ok() {
-        Rebuilt::Sent
+        Attempt::Sent
     } else {
-        Rebuilt::Failed
+        Attempt::Failed
     }
 }
 
@@ -106,6 +94,6 @@ fn shun(entry: &Entry) -> bool {
     if let Some(load) = maps::load(entry.backend()) {
         field!(load, Load.refused).set(kernel::now());
     }
-    let frontend = maps::frontend(&entry.tuple(Side::Client).as_key().receiver());
+    let frontend = maps::frontend(&entry.tuple(Side::Client).lend().receiver());
     frontend.map(Shared::get).is_some_and(select::has_willing)
 }

@@ -96,10 +96,10 @@ impl<T: Pod> Shared<T> {
         difference == 0
     }
 
-    /// Lends the value to a helper as a map key, which saves a copy on the small BPF stack.
+    /// Lends the value, which saves a copy on the small BPF stack. The reader must allow for a change.
     #[inline(always)]
-    pub fn as_key(&self) -> &T {
-        // SAFETY: the memory is live and aligned. Only the kernel reads through this reference.
+    pub fn lend(&self) -> &T {
+        // SAFETY: the memory is live and aligned. A change gives an old or a new word.
         unsafe { self.0.as_ref() }
     }
 

@@ -56,11 +56,10 @@ pub fn find(tuple: &Tuple) -> Option<(Entry, Side)> {
 /// Not global: Linux 6.1 takes no argument of a global function as a map key.
 #[inline(never)]
 pub fn look_up(tuple: &Tuple) -> Found {
-    let Some(link) = maps::index(tuple).map(Shared::get) else { return Found(0) };
-    let Some(entry) = Entry::at(link >> 1) else { return Found(0) };
-    // The kernel reuses a deleted hash element at once, so the index is only a hint.
-    let held = field!(entry.connection, Connection.tuples).at(link as usize & 1);
-    Found(if held.holds(tuple) { bytemuck::cast([link, entry.state.0]) } else { 0 })
+    // The kernel reuses a deleted hash element at once, so the index too is only a hint.
+    let found = maps::index(tuple).and_then(|link| Entry::linked(link.get()));
+    let found = found.filter(|(entry, side)| entry.tuple(*side).holds(tuple));
+    Found(found.map_or(0, |(entry, side)| bytemuck::cast([entry.link_of(side), entry.state.0])))
 }
 
 /// Whether `max-connections` are established.
@@ -112,10 +111,12 @@ extern "C" fn dequeue() -> u32 {
 /// Whether the agent is copying the table, so that nothing may change it.
 #[inline(always)]
 pub fn is_frozen() -> bool {
-    maps::settings().is_some_and(|settings| {
-        let since = field!(settings, Settings.frozen_at).get();
-        since.0 != 0 && since.is_within(Settings::FREEZE, kernel::now())
-    })
+    setting!(frozen_at).0 != 0 && is_frozen_at(kernel::now())
+}
+
+#[inline(always)]
+pub fn is_frozen_at(now: Instant) -> bool {
+    setting!(frozen_at).is_within(Settings::FREEZE, now)
 }
 
 /// Gives a new connection a place among the handshakes, and ends the one that had it unless that
@@ -180,6 +181,17 @@ impl Entry {
         Some(Self { connection, slot, state })
     }
 
+    /// The slot and the side that a value of the index names.
+    #[inline(always)]
+    pub fn linked(link: u32) -> Option<(Self, Side)> {
+        Some((Self::at(link >> 1)?, if link & 1 == 0 { Side::Client } else { Side::Backend }))
+    }
+
+    #[inline(always)]
+    pub fn link_of(&self, side: Side) -> u32 {
+        self.slot << 1 | side as u32
+    }
+
     #[inline(always)]
     pub fn word(&self) -> Shared<State> {
         field!(self.connection, Connection.state)
@@ -235,14 +247,13 @@ impl Entry {
     /// The same for the tuple that the slot has already.
     #[inline(always)]
     pub fn index(&self, side: Side) -> bool {
-        let link = self.slot << 1 | side as u32;
-        maps::INDEX.insert(self.tuple(side).as_key(), link, BPF_NOEXIST.into()).is_ok()
+        maps::INDEX.insert(self.tuple(side).lend(), self.link_of(side), BPF_NOEXIST.into()).is_ok()
     }
 
     /// Gives up the tuple that one side of a busy slot has claimed.
     #[inline(always)]
     pub fn unlink(&self, side: Side) {
-        let _ = maps::INDEX.remove(self.tuple(side).as_key());
+        let _ = maps::INDEX.remove(self.tuple(side).lend());
     }
 
     /// Frees a busy slot that has no tuple claimed.
@@ -291,7 +302,7 @@ extern "C" fn transition(slot: u32, state: u32, next: u32) -> bool {
         let is_import = established > 0 && next.has(State::REPLICA);
         if next.has_any(setting!(reported))
             && !(is_import || next.has(State::OWN))
-            && maps::EVENTS.output(entry.connection.as_key(), 0).is_err()
+            && maps::EVENTS.output(entry.connection.lend(), 0).is_err()
         {
             field!(totals, Totals.lost_events).add(1);
         }

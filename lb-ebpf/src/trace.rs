@@ -1,20 +1,22 @@
 //! Copies frames to `apilb trace`, as they came and as they left.
 
 use aya_ebpf::EbpfContext;
-use lb_common::{counters::Hook, layout::Capture, time::Ticks};
+use lb_common::{counters::Hook, layout::Capture, time::{Instant, Ticks}};
 
-use crate::{kernel, maps, packet::Packet, shared::Shared};
+use crate::{kernel, maps, packet::Packet};
 
 /// Tracing ends by itself, in case the command is killed.
 const LEASE: Ticks = Ticks::seconds(3);
 
+#[inline(always)]
+pub fn is_on(now: Instant) -> bool {
+    maps::tracing().is_some_and(|asked| asked.get().is_within(LEASE, now))
+}
+
 /// Called once a frame is known to be ours.
 #[inline(always)]
 pub fn begin(packet: &mut impl Packet, hook: Hook) {
-    if let Some(asked) = maps::tracing().map(Shared::get)
-        && asked.0 != 0
-        && asked.is_within(LEASE, kernel::now())
-    {
+    if maps::tracing().is_some_and(|asked| asked.get().0 != 0) && is_on(kernel::now()) {
         *packet.traced() = true;
         packet.capture(hook.into(), Capture::BEFORE);
     }

@@ -148,6 +148,14 @@ pub struct Marks {
     pub seen: Instant,
 }
 
+impl Marks {
+    /// What a segment without SYN, FIN or RST leaves on a [plain](State::is_plain) connection.
+    #[inline]
+    pub fn after(segment: &Control, now: Instant) -> Self {
+        Self { end: segment.end(), acknowledged: segment.acknowledged, seen: now }
+    }
+}
+
 /// A connection as one of its sides sees it.
 #[derive(Clone, Copy, Debug)]
 pub struct Track {

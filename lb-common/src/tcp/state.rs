@@ -130,6 +130,12 @@ impl State {
         self.0 & Self::PHASE == Phase::Established as u32
     }
 
+    /// Whether it is established between two other hosts, and data would not change this word.
+    pub const fn is_plain(self) -> bool {
+        const HARMLESS: u32 = State::QUEUED | State::CHALLENGED | State::SHARED;
+        self.0 & ((1 << Self::GENERATION_SHIFT) - 1) & !HARMLESS == Phase::Established as u32
+    }
+
     /// Whether the connection has ended, so that its slot and port may be taken when needed.
     pub const fn is_over(self) -> bool {
         self.0 & Self::PHASE >= Phase::Reset as u32

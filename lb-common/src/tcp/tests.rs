@@ -179,3 +179,15 @@ fn traffic_does_not_revive_an_aborted_connection() {
     tcp.see(Backend, ACK, 501, 101, 1);
     assert!(tcp.state.is_over());
 }
+
+#[test]
+fn the_shortcut_for_plain_connections_is_what_tracking_would_do() {
+    let segment = Control { sequence: 7, acknowledged: 9, payload: 3, flags: Flags(ACK) };
+    let plain: Vec<_> = (0..1 << 17).map(State).filter(|state| state.is_plain()).collect();
+    assert!(plain.contains(&Observer::established().state));
+    for (state, side) in plain.iter().flat_map(|&state| [(state, Client), (state, Backend)]) {
+        let mut track = Track { state, own: Marks::zeroed(), peer: Marks::zeroed() };
+        assert!(track.advance(side, &segment, Instant(5)));
+        assert_eq!((track.state, track.own, track.peer), (state, Marks::after(&segment, Instant(5)), Marks::zeroed()));
+    }
+}

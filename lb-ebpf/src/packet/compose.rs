@@ -64,7 +64,7 @@ pub fn turn_into_syn(
     first_byte: u32,
     syn: Shared<Handshake>,
 ) -> Result<(), DropReason> {
-    let (tuple, word) = (tuple.as_key(), field!(syn, Handshake.word).get());
+    let (tuple, word) = (tuple.lend(), field!(syn, Handshake.word).get());
     let header_length = usize::from(word.to_ne_bytes()[0] >> 4) * 4;
     let [_, hops] = field!(syn, Handshake.hops).get().to_be_bytes();
     let offset = start_packet(packet, tuple, tcp::PROTOCOL, header_length, hops)?;

@@ -4,6 +4,7 @@ mod compose;
 mod glance;
 mod offsets;
 mod parse;
+pub mod plain;
 mod quote;
 mod rewrite;
 mod sockets;
@@ -21,6 +22,7 @@ use lb_common::{
     tcp::State,
 };
 pub use parse::{Segment, arrival};
+pub use plain::Plain;
 pub use quote::Quote;
 pub use rewrite::spend_hop;
 pub use sockets::Receiver;
@@ -29,7 +31,7 @@ pub use tc::Tc;
 use window::Window;
 pub use xdp::Xdp;
 
-use crate::{kernel::narrow, report::Outcome, retry::Rebuilt};
+use crate::{kernel::narrow, report::{Attempt, Outcome}};
 
 /// A frame at a hook.
 pub trait Packet: Steps {
@@ -77,6 +79,11 @@ pub trait Packet: Steps {
         false
     }
 
+    /// A tagged frame belongs to the VLAN's own device, where we see it too if attached.
+    fn is_tagged(&self) -> bool {
+        false
+    }
+
     /// Whether a frame that came in on [`interface`](Self::interface) is addressed to this host.
     fn is_for_host(&self) -> bool;
 
@@ -102,9 +109,12 @@ pub trait Packet: Steps {
         0
     }
 
+    /// Runs [`shortcut::take`](crate::shortcut::take).
+    fn shortcut(&mut self, is_ipv4: bool) -> Attempt;
+
     /// Runs [`retry::rebuild`](crate::retry::rebuild), at a hook that can.
-    fn retry(&mut self, _slot: u32, _state: State, _refused: bool) -> Rebuilt {
-        Rebuilt::Declined
+    fn retry(&mut self, _slot: u32, _state: State, _refused: bool) -> Attempt {
+        Attempt::Declined
     }
 
     /// Runs [`icmp::relay`](crate::icmp::relay), at a hook that can.

@@ -14,7 +14,8 @@ use crate::{
     kernel::{checked, checked_mut},
     local,
     nat_ports::{self, Rival},
-    retry::{self, Rebuilt},
+    report::Attempt,
+    retry, shortcut,
     table::{self, Entry},
     trace,
 };
@@ -105,12 +106,24 @@ steps!("tc", Tc, TcContext, __sk_buff);
 
 #[unsafe(no_mangle)]
 #[inline(never)]
+pub extern "C" fn xdp_shortcut(context: *mut xdp_md, is_ipv4: bool) -> Attempt {
+    shortcut::take(&mut Xdp::new(&XdpContext::new(context)), is_ipv4)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn tc_shortcut(context: *mut __sk_buff, is_ipv4: bool) -> Attempt {
+    shortcut::take(&mut Tc::new(&TcContext::new(context)), is_ipv4)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
 pub extern "C" fn tc_retry(
     context: *mut __sk_buff,
     slot: u32,
     state: u32,
     refused: bool,
-) -> Rebuilt {
+) -> Attempt {
     retry::rebuild(&mut Tc::new(&TcContext::new(context)), slot, State(state), refused)
 }
 

@@ -22,7 +22,7 @@ use lb_common::{
 use super::{
     Packet, Receiver, Segment, Window, offsets::ethernet, parse::has_our_mac, rewrite::address_frame, sockets, steps, window::context,
 };
-use crate::{icmp, table::Found, kernel::{self, narrow}, maps::setting, report::Outcome, retry::Rebuilt};
+use crate::{icmp, table::Found, kernel::{self, narrow}, maps::setting, report::{Attempt, Outcome}};
 
 /// `skb->pkt_type` of a frame that is addressed to this host.
 const PACKET_HOST: usize = 0;
@@ -61,13 +61,6 @@ impl Tc {
         // SAFETY: the context is the running program's.
         let is_at = |level| unsafe { bpf_skb_ancestor_cgroup_id(self.context, level) } == id;
         id == 0 || (0..CGROUP_LEVELS).any(is_at)
-    }
-
-    /// A tagged frame belongs to the VLAN's own device, where we see it too if attached.
-    #[inline(always)]
-    pub fn is_tagged(&self) -> bool {
-        context!(self.context, __sk_buff.vlan_present) != 0
-            && context!(self.context, __sk_buff.vlan_tci) & VLAN_ID != 0
     }
 
     /// What was added to our mark, or more than [`SENT`] if the frame does not have it.
@@ -180,6 +173,12 @@ impl Packet for Tc {
         self.mark() < SENT
     }
 
+    #[inline(always)]
+    fn is_tagged(&self) -> bool {
+        context!(self.context, __sk_buff.vlan_present) != 0
+            && context!(self.context, __sk_buff.vlan_tci) & VLAN_ID != 0
+    }
+
     /// On a bridge's port, the kernel has not yet seen that a frame is for the bridge.
     #[inline(always)]
     fn is_for_host(&self) -> bool {
@@ -234,9 +233,9 @@ impl Packet for Tc {
     }
 
     #[inline(always)]
-    fn retry(&mut self, slot: u32, state: State, refused: bool) -> Rebuilt {
+    fn retry(&mut self, slot: u32, state: State, refused: bool) -> Attempt {
         let rebuilt = steps::tc_retry(self.context, slot, state.0, refused);
-        if rebuilt == Rebuilt::Sent {
+        if rebuilt == Attempt::Sent {
             self.action = TC_ACT_REDIRECT;
         }
         rebuilt
@@ -250,6 +249,15 @@ impl Packet for Tc {
     #[inline(always)]
     fn turn_into_too_big(&mut self, segment: &Segment, mtu: u32) -> bool {
         steps::tc_too_big(self.context, segment, mtu)
+    }
+
+    #[inline(always)]
+    fn shortcut(&mut self, is_ipv4: bool) -> Attempt {
+        let attempt = steps::tc_shortcut(self.context, is_ipv4);
+        if attempt == Attempt::Sent {
+            self.action = TC_ACT_REDIRECT;
+        }
+        attempt
     }
 
     #[inline(always)]

@@ -19,10 +19,10 @@ use lb_common::{
 };
 
 use super::{
-    Packet, Receiver, Window, offsets::ethernet, parse::has_our_mac, rewrite::address_frame, sockets,
+    Packet, Receiver, Window, offsets::ethernet, parse::has_our_mac, rewrite::address_frame, sockets, steps,
     window::context,
 };
-use crate::{kernel::narrow, maps, shared::{Shared, field}};
+use crate::{kernel::narrow, maps, report::Attempt, shared::{Shared, field}};
 
 /// 1 where a frame can span several buffers. With 0, the verifier skips the helper that is missing there.
 #[unsafe(no_mangle)]
@@ -117,6 +117,15 @@ impl Packet for Xdp {
         let field = self.window::<2>(offset).ok_or(DropReason::Internal)?;
         field.set(0, pseudo_header.plus(header).update(field.get(0)));
         Ok(())
+    }
+
+    #[inline(always)]
+    fn shortcut(&mut self, is_ipv4: bool) -> Attempt {
+        let attempt = steps::xdp_shortcut(self.context, is_ipv4);
+        if attempt == Attempt::Sent {
+            self.action = XDP_TX;
+        }
+        attempt
     }
 
     #[inline(always)]

@@ -153,6 +153,7 @@ impl Datapath {
                 shared_ports: nat.shared_ports,
                 nat_addresses: counts,
                 local_clients: local_clients.into(),
+                has_standby: plan.roles.values().any(|roles| roles.has(layout::Roles::STANDBY)).into(),
                 cgroup,
                 reported: events::reported(wanted, plan),
                 ..*settings
