@@ -25,7 +25,10 @@ pub fn endpoint(address: &Address, port: Port) -> u64 {
 #[inline]
 pub fn tuple(tuple: &Tuple) -> u64 {
     let (source, destination) = (&tuple.source.0, &tuple.destination.0);
-    mix(u64::from(source[3] ^ source[1]) << 32 | u64::from(destination[3]), u64::from(tuple.ports()).wrapping_mul(MULTIPLIER))
+    mix(
+        u64::from(source[3] ^ source[1]) << 32 | u64::from(destination[3]),
+        u64::from(tuple.ports()).wrapping_mul(MULTIPLIER),
+    )
 }
 
 /// Hashes a name.

@@ -25,7 +25,10 @@ use crate::{
 /// Handles a frame that leaves.
 #[inline(always)]
 pub fn outgoing(packet: &mut Tc) -> Result<Outcome, DropReason> {
-    if packet.take_sent_mark() || matches!(packet::glance(packet), Glance::Foreign | Glance::Icmp) || packet.is_tagged() {
+    if packet.take_sent_mark()
+        || matches!(packet::glance(packet), Glance::Foreign | Glance::Icmp)
+        || packet.is_tagged()
+    {
         return Ok(Outcome::Foreign);
     }
     let mut segment = Segment::blank();

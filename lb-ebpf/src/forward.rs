@@ -78,7 +78,8 @@ pub fn incoming<P: Packet>(
 pub fn is_standby(entry: &Entry) -> bool {
     let client = entry.tuple(Side::Client);
     let client = client.lend();
-    setting!(has_standby) != 0 && maps::roles(&client.destination, client.destination_port).has(Roles::STANDBY)
+    setting!(has_standby) != 0
+        && maps::roles(&client.destination, client.destination_port).has(Roles::STANDBY)
 }
 
 /// What ends a connection before, or after, it is established.

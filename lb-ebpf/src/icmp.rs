@@ -18,7 +18,9 @@ use crate::{
 /// The ends check the quoted sequence number, as they would without us.
 #[inline(always)]
 pub fn relay(packet: &mut Tc) -> Result<Outcome, DropReason> {
-    let Some((entry, side)) = packet.find_quoted(false).entry() else { return Ok(Outcome::Foreign) };
+    let Some((entry, side)) = packet.find_quoted(false).entry() else {
+        return Ok(Outcome::Foreign);
+    };
     if entry.is_sent_by_host(side)
         || !packet.is_for_host()
         || (entry.state.has(State::SHARED) && forward::is_standby(&entry))
@@ -49,7 +51,8 @@ pub fn find(packet: &mut Tc, refusal: bool) -> Option<Found> {
     quote.read(packet)?;
     let found = table::look_up(&quote.answer);
     let first_byte = field!(found.entry()?.0.marks(Side::Client), Marks.end).get();
-    (!refusal || (!quote.is_too_big && quote.sequence.wrapping_add(1) == first_byte)).then_some(found)
+    (!refusal || (!quote.is_too_big && quote.sequence.wrapping_add(1) == first_byte))
+        .then_some(found)
 }
 
 /// Makes it an error for the client, or else for the backend. `onward` is for one that leaves this host.

@@ -3,7 +3,10 @@
 #![expect(unsafe_code, reason = "map look-ups return raw pointers")]
 
 use aya_ebpf::{
-    bindings::{BPF_ANY, BPF_F_INNER_MAP, BPF_F_MMAPABLE, BPF_F_NO_PREALLOC, bpf_map_type::BPF_MAP_TYPE_ARRAY},
+    bindings::{
+        BPF_ANY, BPF_F_INNER_MAP, BPF_F_MMAPABLE, BPF_F_NO_PREALLOC,
+        bpf_map_type::BPF_MAP_TYPE_ARRAY,
+    },
     btf_maps::{
         Array, ArrayOfMaps, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerfEventArray, Queue,
         RingBuf, lpm_trie::Key,
@@ -14,8 +17,8 @@ use aya_ebpf::{
 use lb_common::{
     counters,
     layout::{
-        self, Backend, Connection, Handshake, Interface, Load, Pool, PortFilter, Roles, ScopedAddress, Settings,
-        Totals,
+        self, Backend, Connection, Handshake, Interface, Load, Pool, PortFilter, Roles,
+        ScopedAddress, Settings, Totals,
     },
     net::{Address, Endpoint, Port, Tuple},
     time::Instant,
@@ -55,8 +58,12 @@ static ALLOWED: LpmTrie<ScopedAddress, u8, { 2 * layout::MAX_ALLOWED as usize }>
 static BACKENDS: Array<Backend, { layout::MAX_BACKENDS as usize }> = Array::new();
 /// For each backend, frontend, peer and NAT address, and for their addresses alone.
 #[btf_map]
-static ROLES: HashMap<Endpoint, Roles, { 4 * layout::MAX_BACKENDS as usize }, { BPF_F_NO_PREALLOC as usize }> =
-    HashMap::new();
+static ROLES: HashMap<
+    Endpoint,
+    Roles,
+    { 4 * layout::MAX_BACKENDS as usize },
+    { BPF_F_NO_PREALLOC as usize },
+> = HashMap::new();
 #[btf_map]
 static PORT_FILTER: Array<PortFilter, 1> = Array::new();
 /// First the places for IPv6, then those for IPv4.
@@ -140,7 +147,9 @@ lookups! {
 macro_rules! setting {
     ($name:ident) => {{
         use lb_common::layout::Settings;
-        let read = |settings: $crate::shared::Shared<Settings>| $crate::shared::field!(settings, Settings.$name).get();
+        let read = |settings: $crate::shared::Shared<Settings>| {
+            $crate::shared::field!(settings, Settings.$name).get()
+        };
         $crate::maps::settings().map_or(bytemuck::Zeroable::zeroed(), read)
     }};
 }

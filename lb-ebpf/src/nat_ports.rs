@@ -41,8 +41,7 @@ pub fn claim(packet: &mut impl Packet, slot: u32, backend: u32, kind: State) -> 
     let reply = entry.tuple(Side::Backend);
     let client = entry.tuple(Side::Client);
     let client = client.lend();
-    let (own_address, own_port) =
-        (field!(reply, Tuple.destination), field!(reply, Tuple.destination_port));
+    let own_address = field!(reply, Tuple.destination);
     reply.set(client.reversed());
     if let Some(backend) = maps::backend(backend) {
         let Endpoint { address, port, .. } = field!(backend, Backend.endpoint).get();
@@ -58,7 +57,6 @@ pub fn claim(packet: &mut impl Packet, slot: u32, backend: u32, kind: State) -> 
     let rival = if kind.has(State::LOCAL) { Rival::Server } else { Rival::Client };
 
     // A local backend sees the client's own port, unless that would be ambiguous.
-    let keeps_address = kind.has_any(State::LOCAL | State::OWN | State::SHARED);
     if kind.has_any(State::LOCAL | State::OWN) {
         let is_unchanged =
             server.source == client.destination && server.source_port == client.destination_port;
@@ -67,7 +65,24 @@ pub fn claim(packet: &mut impl Packet, slot: u32, backend: u32, kind: State) -> 
         }
     }
 
-    let shared = kind.has(State::SHARED);
+    let is_found =
+        |attempt| propose(slot, kind.0, attempt) && vacate(slot) && packet.try_port(slot, rival);
+    (0..ports::ATTEMPTS).any(is_found).then_some(())
+}
+
+/// Writes the next address and port to try into the slot, and says whether it could.
+#[expect(unsafe_code, reason = "a global function")]
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn propose(slot: u32, kind: u32, attempt: u32) -> bool {
+    Entry::at(slot)
+        .and_then(|entry| advance(entry.tuple(Side::Backend), State(kind), attempt))
+        .is_some()
+}
+
+#[inline(always)]
+fn advance(reply: Shared<Tuple>, kind: State, attempt: u32) -> Option<()> {
+    let (server, shared) = (reply.lend(), kind.has(State::SHARED));
     let hash = (hash::endpoint(&server.source, server.source_port) >> 32) as u32;
     let cursor = maps::port_cursor((hash % PORT_CURSORS) ^ u32::from(shared))?;
     // A new table starts anywhere, since backends may still remember the ports of the last one.
@@ -77,22 +92,18 @@ pub fn claim(packet: &mut impl Packet, slot: u32, backend: u32, kind: State) -> 
     let range = if shared { setting!(shared_ports) } else { setting!(node_ports) };
     let family = usize::from(server.source.is_ipv4());
     let pooled = field!(maps::settings()?, Settings.nat_addresses).at(family).get();
-    let pooled = if keeps_address { 0 } else { pooled };
+    let pooled = if kind.has_any(State::LOCAL | State::OWN | State::SHARED) { 0 } else { pooled };
     let (addresses, pool) = (pooled.max(1), kernel::narrow(family * MAX_NAT_ADDRESSES));
     let count = (u32::from(range.count) * addresses).max(1);
-    for attempt in 0..ports::ATTEMPTS {
-        // Kept in the map between attempts, so that CPUs move one cursor on together.
-        let position = (cursor.get() + ports::stride(attempt, count) - 1) % count;
-        cursor.set(position + 1);
-        own_port.set(Port::new(range.first.wrapping_add(kernel::low_half(position / addresses))));
-        if pooled != 0 {
-            own_address.set(maps::nat_address(pool + position % addresses).map(Shared::get)?);
-        }
-        if vacate(slot) && packet.try_port(slot, rival) {
-            return Some(());
-        }
+    // Kept in the map between attempts, so that CPUs move one cursor on together.
+    let position = (cursor.get() + ports::stride(attempt, count) - 1) % count;
+    cursor.set(position + 1);
+    field!(reply, Tuple.destination_port)
+        .set(Port::new(range.first.wrapping_add(kernel::low_half(position / addresses))));
+    if pooled != 0 {
+        field!(reply, Tuple.destination).set(maps::nat_address(pool + position % addresses)?.get());
     }
-    None
+    Some(())
 }
 
 /// Claims the tuple that a busy slot has for its backend, unless a socket or a connection has it.
@@ -102,7 +113,8 @@ pub fn try_port(packet: &impl Packet, slot: u32, rival: Rival) -> Option<()> {
     let reply = entry.tuple(Side::Backend);
     let reply = reply.lend();
     let is_free = rival == Rival::None
-            || packet.receiver(&if rival == Rival::Server { reply.reversed() } else { *reply }) != Receiver::Connection;
+        || packet.receiver(&if rival == Rival::Server { reply.reversed() } else { *reply })
+            != Receiver::Connection;
     (is_free && entry.index(Side::Backend)).then_some(())
 }
 

@@ -71,7 +71,8 @@ pub fn rebuild(packet: &mut packet::Tc, slot: u32, state: State, refused: bool) 
     let Some(syn) = entry.handshake() else { return Attempt::Declined };
     let retries = field!(syn, Handshake.retries).get();
     // A port must not be tried twice, since its socket sends only two challenges a second.
-    let ports = if state.has(State::SHARED) { setting!(shared_ports) } else { setting!(node_ports) };
+    let ports =
+        if state.has(State::SHARED) { setting!(shared_ports) } else { setting!(node_ports) };
     let limit = if refused { MAX_RETRIES } else { MAX_RETRIES.min(ports.count.saturating_sub(1)) };
     if (refused && !shun(&entry)) || retries >= limit {
         return Attempt::Declined;

@@ -21,7 +21,11 @@ use crate::{
 
 #[inline(always)]
 pub fn take(packet: &mut impl Packet, is_ipv4: bool) -> Attempt {
-    let attempt = if is_ipv4 { forward::<{ plain::IPV4 }>(packet) } else { forward::<{ plain::IPV6 }>(packet) };
+    let attempt = if is_ipv4 {
+        forward::<{ plain::IPV4 }>(packet)
+    } else {
+        forward::<{ plain::IPV6 }>(packet)
+    };
     attempt.unwrap_or(Attempt::Declined)
 }
 
@@ -41,7 +45,10 @@ fn forward<const HEADERS: usize>(packet: &mut impl Packet) -> Option<Attempt> {
     }
     let mut hop = field!(entry.connection, Connection.client_hop);
     if side == Side::Client {
-        if !segment.is_from(hop) || !segment.is_for(hop) || hop.lend().interface != packet.interface() {
+        if !segment.is_from(hop)
+            || !segment.is_for(hop)
+            || hop.lend().interface != packet.interface()
+        {
             return None;
         }
         hop = field!(maps::backend(entry.backend())?, Backend.hop);
@@ -54,7 +61,8 @@ fn forward<const HEADERS: usize>(packet: &mut impl Packet) -> Option<Attempt> {
         return None;
     }
 
-    let (seen, change) = (Marks::after(&segment.control(), now), segment.answer(entry.tuple(side.peer())));
+    let (seen, change) =
+        (Marks::after(&segment.control(), now), segment.answer(entry.tuple(side.peer())));
     // That shows whether the slot was reused meanwhile.
     if !entry.word().get().same_connection(entry.state) {
         return Some(Attempt::Failed);

@@ -1,7 +1,11 @@
 //! Copies frames to `apilb trace`, as they came and as they left.
 
 use aya_ebpf::EbpfContext;
-use lb_common::{counters::Hook, layout::Capture, time::{Instant, Ticks}};
+use lb_common::{
+    counters::Hook,
+    layout::Capture,
+    time::{Instant, Ticks},
+};
 
 use crate::{kernel, maps, packet::Packet};
 

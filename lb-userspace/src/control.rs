@@ -75,7 +75,11 @@ pub fn call<T: DeserializeOwned>(state_dir: &Path, request: &Request) -> Result<
 }
 
 /// The same, with another limit on the wait.
-pub fn call_within<T: DeserializeOwned>(state_dir: &Path, request: &Request, patience: Duration) -> Result<T> {
+pub fn call_within<T: DeserializeOwned>(
+    state_dir: &Path,
+    request: &Request,
+    patience: Duration,
+) -> Result<T> {
     let place = state_dir.display();
     let mut stream = at_socket(state_dir, |path| std::os::unix::net::UnixStream::connect(path))
         .map_err(|error| match error.kind() {
@@ -136,7 +140,9 @@ async fn converse(mut stream: UnixStream, calls: mpsc::Sender<Call>) -> Result<(
     let mut bytes = Vec::new();
     (&mut stream).take(input::MAX_BYTES + 1).read_to_end(&mut bytes).await?;
     let response = match serde_json::from_slice(&bytes) {
-        _ if bytes.len() as u64 > input::MAX_BYTES => Err(format!("the request is larger than {} MiB", input::MAX_BYTES >> 20)),
+        _ if bytes.len() as u64 > input::MAX_BYTES => {
+            Err(format!("the request is larger than {} MiB", input::MAX_BYTES >> 20))
+        }
         Ok(request) => {
             let (answer, answered) = oneshot::channel();
             calls.send(Call { request, answer }).await?;

@@ -51,7 +51,11 @@ impl Reset {
         let hop = is_known.then_some(connection.client_hop);
         numbers
             .into_iter()
-            .map(|number| Self { to: to.ip(), packet: packet(from, to, number, connection.state.has(State::REPLICA)), hop })
+            .map(|number| Self {
+                to: to.ip(),
+                packet: packet(from, to, number, connection.state.has(State::REPLICA)),
+                hop,
+            })
             .collect()
     }
 }

@@ -38,7 +38,9 @@ pub struct Web {
 
 impl Web {
     pub async fn start(address: SocketAddr, agent: mpsc::Sender<Question>) -> Result<Self> {
-        let listener = TcpListener::bind(address).await.with_context(|| format!("cannot serve metrics on {address}"))?;
+        let listener = TcpListener::bind(address)
+            .await
+            .with_context(|| format!("cannot serve metrics on {address}"))?;
         Ok(Self { address, task: AbortOnDropHandle::new(tokio::spawn(serve(listener, agent))) })
     }
 
@@ -67,7 +69,10 @@ async fn serve(listener: TcpListener, agent: mpsc::Sender<Question>) {
     }
 }
 
-async fn respond(request: Request<Incoming>, agent: mpsc::Sender<Question>) -> Result<Response<Full<Bytes>>, Infallible> {
+async fn respond(
+    request: Request<Incoming>,
+    agent: mpsc::Sender<Question>,
+) -> Result<Response<Full<Bytes>>, Infallible> {
     let status = async {
         let (question, answer) = oneshot::channel();
         agent.send(question).await?;
@@ -91,6 +96,8 @@ async fn respond(request: Request<Incoming>, agent: mpsc::Sender<Question>) -> R
     };
     let mut response = Response::new(Full::from(body));
     *response.status_mut() = code;
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8"));
+    response
+        .headers_mut()
+        .insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8"));
     Ok(response)
 }

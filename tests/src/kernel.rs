@@ -15,6 +15,8 @@ const BPF_MAP_CREATE: libc::c_int = 0;
 const BPF_MAP_UPDATE_ELEM: libc::c_int = 2;
 const BPF_PROG_LOAD: libc::c_int = 5;
 const BPF_PROG_TEST_RUN: libc::c_int = 10;
+const BPF_LINK_CREATE: libc::c_int = 28;
+const XDP_FLAGS_DRV_MODE: u32 = 1 << 2;
 const BPF_PROG_TYPE_XDP: u32 = 6;
 const BPF_XDP: u32 = 37;
 /// Sends what the program returns with `XDP_TX`.
@@ -110,6 +112,18 @@ impl Program {
         };
         // SAFETY: both pointers outlive the call, which returns a new descriptor.
         Ok(Self(unsafe { OwnedFd::from_raw_fd(bpf(BPF_PROG_LOAD, &mut attributes)?) }))
+    }
+
+    /// Attaches it as native XDP to an interface of the calling thread's host, until the link is dropped.
+    pub fn attach(&self, interface: u32) -> OwnedFd {
+        let mut attributes =
+            [self.as_raw_fd().cast_unsigned(), interface, BPF_XDP, XDP_FLAGS_DRV_MODE];
+        // SAFETY: it takes no pointer, and returns a new descriptor.
+        unsafe {
+            OwnedFd::from_raw_fd(
+                bpf(BPF_LINK_CREATE, &mut attributes).expect("cannot attach to XDP"),
+            )
+        }
     }
 
     /// Returns the action and the frame afterwards.

@@ -53,7 +53,8 @@ impl Cluster {
     }
 
     fn start_from(lab: &Lab, first: (Host, u8), flags: &str) -> Self {
-        let other = |number: u8| (lab.add_host(&format!("b{}", number - 10), Subnet::Near, number), number);
+        let other =
+            |number: u8| (lab.add_host(&format!("b{}", number - 10), Subnet::Near, number), number);
         Self::launch(lab, [first, other(12), other(13)], flags)
     }
 

@@ -95,6 +95,11 @@ impl Lab {
         host
     }
 
+    /// Adds a host that is on no link.
+    pub fn add_bare_host(&self, name: &str) -> Host {
+        Host::new(&self.sandbox, name)
+    }
+
     /// Gives the balancer a new `eth0`, after a scenario has deleted it.
     pub fn replace_interface(&self) {
         self.switch.plug(&self.balancer, "eth0", Subnet::Near, BALANCER);
@@ -159,7 +164,8 @@ impl Lab {
     pub fn pki(&self) -> String {
         let directory = self.sandbox.path("pki").display().to_string();
         self.pki.get_or_init(|| {
-            let names = [BALANCER, 2, 3, VIP, 11, 12, 13].map(|number| self.address(number).to_string());
+            let names =
+                [BALANCER, 2, 3, VIP, 11, 12, 13].map(|number| self.address(number).to_string());
             Output::of(Command::new(CONTROL_PLANE).args(["pki", &directory]).args(names))
                 .expect_success();
         });
@@ -186,7 +192,10 @@ impl Lab {
 
     /// Starts an agent on another host. For native XDP, the host's name must start with `lb`.
     pub fn start_on(&self, host: &Host, config: &str) -> Agent {
-        Agent::start(host, &["--config", &self.sandbox.write(&format!("{}.yaml", host.name), config)])
+        Agent::start(
+            host,
+            &["--config", &self.sandbox.write(&format!("{}.yaml", host.name), config)],
+        )
     }
 
     /// Starts an agent that balances [`frontend`](Self::frontend) over `backends`, once they are up.

@@ -7,6 +7,7 @@
 
 mod agent;
 mod api;
+mod assembly;
 mod backend;
 mod client;
 mod flood;

@@ -11,53 +11,14 @@ use std::{
 
 use aya::maps::MapType;
 
+#[expect(clippy::wildcard_imports, reason = "an instruction set")]
+use crate::assembly::*;
 use crate::kernel::{Program, cell};
 
 /// `BPF_F_XDP_HAS_FRAGS`, in which a tail call's two programs must agree.
 const HAS_FRAGS: u32 = 1 << 5;
 /// The ring starts with the offset of its next frame.
 const CURSOR: i16 = 8;
-
-// Operations. Those that end in `_K` take the constant, and the others the source register.
-const ADD_K: u8 = 0x07;
-const ADD: u8 = 0x0f;
-const MOVE_K: u8 = 0xb7;
-const MOVE: u8 = 0xbf;
-const LOAD_WIDE_K: u8 = 0x18;
-const LOAD_16: u8 = 0x69;
-const LOAD_32: u8 = 0x61;
-const LOAD_64: u8 = 0x79;
-const STORE_16: u8 = 0x6b;
-const STORE_64: u8 = 0x7b;
-const SKIP_IF_AT_MOST_K: u8 = 0xb5;
-const SKIP_IF_AT_MOST: u8 = 0xbd;
-const CALL_K: u8 = 0x85;
-const EXIT: u8 = 0x95;
-
-// What `LOAD_WIDE_K` makes of a map's descriptor, by its source register.
-const THE_MAP: u8 = 1;
-const ITS_VALUE: u8 = 2;
-const TAIL_CALL: i32 = 12;
-const XDP_ABORTED: i32 = 0;
-
-/// An instruction, for a little-endian machine.
-fn op(code: u8, destination: u8, source: u8, offset: i16, constant: i32) -> u64 {
-    u64::from(code)
-        | u64::from(source << 4 | destination) << 8
-        | u64::from(offset.cast_unsigned()) << 16
-        | u64::from(constant.cast_unsigned()) << 32
-}
-
-fn exit_with(action: i32) -> [u64; 2] {
-    [op(MOVE_K, 0, 0, 0, action), op(EXIT, 0, 0, 0, 0)]
-}
-
-impl Program {
-    /// An XDP program that does nothing but return this action.
-    pub fn bare(action: i32) -> Self {
-        Self::load(&exit_with(action), 0).expect("cannot load an XDP program")
-    }
-}
 
 /// A program behind the wrapper.
 pub struct Replay {
@@ -98,15 +59,8 @@ impl Replay {
 
 /// `last` is the offset of the ring's last frame. Register 1 holds the context throughout.
 fn assemble(ring: &OwnedFd, target: &OwnedFd, length: i16, last: i32) -> Vec<u64> {
-    let [context, data, end, scratch, source, cursor] = [1, 2, 3, 4, 5, 6];
-    let mut code = vec![
-        op(LOAD_32, data, context, 0, 0),
-        op(LOAD_32, end, context, 4, 0),
-        op(MOVE, scratch, data, 0, 0),
-        op(ADD_K, scratch, 0, 0, length.into()),
-        op(SKIP_IF_AT_MOST, scratch, end, 2, 0),
-    ];
-    code.extend(exit_with(XDP_ABORTED));
+    let [data, scratch, source, cursor] = [2, 4, 5, 6];
+    let mut code = require_length(length, XDP_ABORTED);
     code.extend([
         op(LOAD_WIDE_K, source, ITS_VALUE, 0, ring.as_raw_fd()),
         0,

@@ -14,16 +14,26 @@ impl Host {
     pub fn command_with_apilb(&self, program: &str) -> Command {
         let own = sibling("apilb").parent().expect("a binary has a directory").to_owned();
         let path = env::var_os("PATH").unwrap_or_default();
-        let path = env::join_paths([own].into_iter().chain(env::split_paths(&path))).expect("PATH was split");
+        let path = env::join_paths([own].into_iter().chain(env::split_paths(&path)))
+            .expect("PATH was split");
         let mut command = Command::new(program);
-        command.env("PATH", path).env("APILB_STATE_DIR", self.sandbox.path(&format!("{}-state", self.name)));
+        command
+            .env("PATH", path)
+            .env("APILB_STATE_DIR", self.sandbox.path(&format!("{}-state", self.name)));
         command
     }
 
     /// Starts keepalived with this config file.
     pub fn keepalived(&self, config: &str) -> Process {
         let mut command = self.command_with_apilb("keepalived");
-        command.args(["--dont-fork", "--log-console", "--no-syslog", "--vrrp", "--use-file", config]);
+        command.args([
+            "--dont-fork",
+            "--log-console",
+            "--no-syslog",
+            "--vrrp",
+            "--use-file",
+            config,
+        ]);
         for (flag, name) in [("--pid", "main"), ("--vrrp_pid", "vrrp")] {
             let file = self.sandbox.path(&format!("{}-keepalived-{name}.pid", self.name));
             let _ = std::fs::remove_file(&file);

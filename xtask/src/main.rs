@@ -55,27 +55,12 @@ enum Task {
         #[arg(long, requires = "soak")]
         seed: Option<u64>,
     },
-    /// Measure requests per second: direct, through apilb and through a proxy
-    #[command(args_conflicts_with_subcommands = true)]
+    /// Measure speed and size beside other balancers, or with `failover`, what clients notice of failures
+    #[command(disable_help_flag = true)]
     Bench {
-        #[command(subcommand)]
-        other: Option<OtherBench>,
-        /// How often each path is measured
-        #[arg(long, default_value_t = 5)]
-        rounds: u8,
-        /// How long each measurement lasts
-        #[arg(long, default_value_t = 5)]
-        seconds: u8,
-    },
-}
-
-#[derive(clap::Subcommand)]
-enum OtherBench {
-    /// Measure what clients notice of failures, beside other balancers, on real apiservers
-    Failover {
-        /// Measure only this event: kill, silence, freeze, graceful, etcd, outage or balancer
-        #[arg(long, value_name = "EVENT")]
-        only: Option<String>,
+        /// `--help` lists them
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<String>,
     },
 }
 
@@ -111,17 +96,10 @@ fn perform(task: Task) -> Result<()> {
             tools::install(&[tools::LAB, tools::TESTS].concat())?;
             guest::test(&series, filter.as_deref())?;
         }
-        Task::Bench { other: Some(OtherBench::Failover { only }), .. } => {
-            let only = only.iter().flat_map(|event| ["--only", event]);
-            let tools = [tools::LAB, tools::KUBERNETES, tools::FAILOVER].concat();
-            lab(&tools, ["failover"].into_iter().chain(only))?;
-        }
-        Task::Bench { other: None, rounds, seconds } => {
-            let (rounds, seconds) = (rounds.to_string(), seconds.to_string());
-            lab(
-                &[tools::LAB, tools::BENCH].concat(),
-                ["bench", "--rounds", &rounds, "--seconds", &seconds],
-            )?;
+        Task::Bench { arguments } => {
+            let task = arguments.first().is_none_or(|first| first != "failover").then_some("bench");
+            let tools = [tools::LAB, tools::KUBERNETES, tools::BENCH].concat();
+            lab(&tools, task.into_iter().chain(arguments.iter().map(String::as_str)))?;
         }
     }
     Ok(())

@@ -44,10 +44,9 @@ pub const KUBERNETES: &[Tool] = &[
 ];
 pub const BENCH: &[Tool] = &[
     Tool("wrk", Source::Apt, "wrk"),
-    Tool("haproxy", Source::AptServer, "haproxy"),
-    Tool("nginx", Source::AptServer, "nginx"),
-];
-pub const FAILOVER: &[Tool] = &[
+    Tool("h2load", Source::Apt, "nghttp2-client"),
+    Tool("nft", Source::Apt, "nftables"),
+    Tool("iperf3", Source::AptServer, "iperf3"),
     Tool("keepalived", Source::AptServer, "keepalived"),
     Tool("haproxy", Source::AptServer, "haproxy"),
     Tool("nginx", Source::AptServer, "nginx"),

@@ -184,7 +184,8 @@ impl Track {
                 if !segment.flags.any(Flags::RST)
                     && (side == Side::Client) == self.state.has(State::RESET_BY_BACKEND) =>
             {
-                self.state = self.state.with_phase(Phase::Established).without(State::RESET_BY_BACKEND);
+                self.state =
+                    self.state.with_phase(Phase::Established).without(State::RESET_BY_BACKEND);
                 self.converse(side, segment);
             }
             // Stragglers pass, but do not keep the entry.

@@ -188,6 +188,9 @@ fn the_shortcut_for_plain_connections_is_what_tracking_would_do() {
     for (state, side) in plain.iter().flat_map(|&state| [(state, Client), (state, Backend)]) {
         let mut track = Track { state, own: Marks::zeroed(), peer: Marks::zeroed() };
         assert!(track.advance(side, &segment, Instant(5)));
-        assert_eq!((track.state, track.own, track.peer), (state, Marks::after(&segment, Instant(5)), Marks::zeroed()));
+        assert_eq!(
+            (track.state, track.own, track.peer),
+            (state, Marks::after(&segment, Instant(5)), Marks::zeroed())
+        );
     }
 }

@@ -31,19 +31,24 @@ pub fn glance(packet: &impl Packet) -> Glance {
     };
     let ([source, destination], family) = match frame.get(ethernet::TYPE) {
         ethernet::IPV4 => match frame.get(IP + ipv4::PROTOCOL) {
-            tcp::PROTOCOL if frame.get::<u8>(IP) == PLAIN_IPV4 => {
-                ([tcp::SOURCE, tcp::DESTINATION].map(|at| frame.get(IP + ipv4::LEN + at)), Glance::Ipv4)
-            }
+            tcp::PROTOCOL if frame.get::<u8>(IP) == PLAIN_IPV4 => (
+                [tcp::SOURCE, tcp::DESTINATION].map(|at| frame.get(IP + ipv4::LEN + at)),
+                Glance::Ipv4,
+            ),
             tcp::PROTOCOL => return Glance::Unusual,
             icmp::V4 => return Glance::Icmp,
             _ => return Glance::Foreign,
         },
         ethernet::IPV6 => match frame.get(IP + ipv6::NEXT_HEADER) {
             tcp::PROTOCOL => match packet.window::<{ tcp::SEQUENCE }>(IP + ipv6::LEN) {
-                Some(ports) => ([tcp::SOURCE, tcp::DESTINATION].map(|at| ports.get(at)), Glance::Ipv6),
+                Some(ports) => {
+                    ([tcp::SOURCE, tcp::DESTINATION].map(|at| ports.get(at)), Glance::Ipv6)
+                }
                 None => return Glance::Unusual,
             },
-            ipv6::HOP_BY_HOP | ipv6::OPTIONS | ipv6::ROUTING | ipv6::FRAGMENT => return Glance::Unusual,
+            ipv6::HOP_BY_HOP | ipv6::OPTIONS | ipv6::ROUTING | ipv6::FRAGMENT => {
+                return Glance::Unusual;
+            }
             icmp::V6 => return Glance::Icmp,
             _ => return Glance::Foreign,
         },
@@ -55,5 +60,6 @@ pub fn glance(packet: &impl Packet) -> Glance {
 #[inline(always)]
 fn is_of_interest(port: Port) -> bool {
     let (word, bit) = PortFilter::place(port);
-    maps::port_filter().is_some_and(|filter| field!(filter, PortFilter.words).at(word).get() & bit != 0)
+    maps::port_filter()
+        .is_some_and(|filter| field!(filter, PortFilter.words).at(word).get() & bit != 0)
 }

@@ -31,7 +31,10 @@ pub use tc::Tc;
 use window::Window;
 pub use xdp::Xdp;
 
-use crate::{kernel::narrow, report::{Attempt, Outcome}};
+use crate::{
+    kernel::narrow,
+    report::{Attempt, Outcome},
+};
 
 /// A frame at a hook.
 pub trait Packet: Steps {

@@ -13,7 +13,11 @@ use super::{
     offsets::{ethernet, ipv4, ipv6, ipv6::extension, tcp},
     window::MAX_OFFSET,
 };
-use crate::{kernel::{self, narrow}, maps, shared::field};
+use crate::{
+    kernel::{self, narrow},
+    maps,
+    shared::field,
+};
 
 /// RFC 8200 expects at most five before TCP.
 const MAX_EXTENSION_HEADERS: usize = 5;
@@ -198,7 +202,9 @@ impl Segment {
 pub(super) fn has_our_mac(packet: &impl Packet) -> bool {
     let Some(interface) = maps::interface(packet.interface()) else { return false };
     let frame = packet.window::<{ ethernet::LEN }>(0);
-    frame.is_some_and(|frame| frame.mac(ethernet::DESTINATION) == field!(interface, Interface.mac).get())
+    frame.is_some_and(|frame| {
+        frame.mac(ethernet::DESTINATION) == field!(interface, Interface.mac).get()
+    })
 }
 
 /// The way back to whoever passed us this frame.

@@ -39,7 +39,8 @@ impl<'frame, const N: usize> Plain<'frame, N> {
     pub fn of<P: Packet>(packet: &'frame P) -> Option<Self> {
         let this = Self(packet.window(0)?);
         let is_whole = if N == IPV4 {
-            this.0.get::<u16>(IP + ipv4::FRAGMENT) & (ipv4::MORE_FRAGMENTS | ipv4::FRAGMENT_OFFSET) == 0
+            this.0.get::<u16>(IP + ipv4::FRAGMENT) & (ipv4::MORE_FRAGMENTS | ipv4::FRAGMENT_OFFSET)
+                == 0
         } else {
             this.0.get::<u8>(IP + ipv6::VERSION) >> 4 == 6 && !this.0.ipv6(Self::SOURCE).is_ipv4()
         };
@@ -57,7 +58,8 @@ impl<'frame, const N: usize> Plain<'frame, N> {
 
     #[inline(always)]
     fn end(self) -> u32 {
-        let (start, at) = if N == IPV4 { (IP, ipv4::TOTAL_LENGTH) } else { (Self::TCP, ipv6::PAYLOAD_LENGTH) };
+        let (start, at) =
+            if N == IPV4 { (IP, ipv4::TOTAL_LENGTH) } else { (Self::TCP, ipv6::PAYLOAD_LENGTH) };
         narrow(start) + u32::from(u16::from_be(self.0.get(IP + at)))
     }
 
@@ -68,8 +70,11 @@ impl<'frame, const N: usize> Plain<'frame, N> {
 
     #[inline(always)]
     fn checksum_is_unfinished(self, end: u32) -> bool {
-        let start = Sum::ZERO.word(u32::from(tcp::PROTOCOL).to_be()).word((end - narrow(Self::TCP)).to_be());
-        let sum = (0..2 * Self::WORDS).fold(start, |sum, word| sum.word(self.0.get::<u32>(Self::SOURCE + 4 * word)));
+        let start = Sum::ZERO
+            .word(u32::from(tcp::PROTOCOL).to_be())
+            .word((end - narrow(Self::TCP)).to_be());
+        let sum = (0..2 * Self::WORDS)
+            .fold(start, |sum, word| sum.word(self.0.get::<u32>(Self::SOURCE + 4 * word)));
         self.0.get::<u16>(Self::TCP + tcp::CHECKSUM) == sum.fold()
     }
 
@@ -81,7 +86,12 @@ impl<'frame, const N: usize> Plain<'frame, N> {
     #[inline(always)]
     pub fn tuple(self) -> Tuple {
         let [source_port, destination_port] = bytemuck::cast(self.0.get::<u32>(Self::TCP));
-        Tuple { source: self.address(Self::SOURCE), destination: self.address(Self::DESTINATION), source_port, destination_port }
+        Tuple {
+            source: self.address(Self::SOURCE),
+            destination: self.address(Self::DESTINATION),
+            source_port,
+            destination_port,
+        }
     }
 
     #[inline(always)]
@@ -116,7 +126,10 @@ impl<'frame, const N: usize> Plain<'frame, N> {
     #[inline(always)]
     pub fn answer(self, other: Shared<Tuple>) -> Change<N> {
         let mut addresses = Sum::ZERO;
-        for (at, new) in [(Self::SOURCE, field!(other, Tuple.destination)), (Self::DESTINATION, field!(other, Tuple.source))] {
+        for (at, new) in [
+            (Self::SOURCE, field!(other, Tuple.destination)),
+            (Self::DESTINATION, field!(other, Tuple.source)),
+        ] {
             for word in 0..Self::WORDS {
                 let new = new.lend().0[4 - Self::WORDS + word];
                 addresses = addresses.replace(self.0.get::<u32>(at + 4 * word), new);

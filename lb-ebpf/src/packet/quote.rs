@@ -91,7 +91,12 @@ impl Quote {
     /// With `as_receiver` it comes from that one's receiver. The host would take its own address
     /// for a forgery. All changes cancel out in the frame's sum, which some NICs hand over.
     #[inline(always)]
-    pub fn translate(&self, packet: &Tc, original: &Tuple, as_receiver: bool) -> Result<(), DropReason> {
+    pub fn translate(
+        &self,
+        packet: &Tc,
+        original: &Tuple,
+        as_receiver: bool,
+    ) -> Result<(), DropReason> {
         let is_ipv4 = original.source.is_ipv4();
         let message = ethernet::LEN + if is_ipv4 { ipv4::LEN } else { ipv6::LEN };
         let outer = set_addresses(
@@ -100,8 +105,12 @@ impl Quote {
             as_receiver.then_some(&original.destination),
             &original.source,
         )?;
-        let inner =
-            set_addresses(packet, message + icmp::LEN, Some(&original.source), &original.destination)?;
+        let inner = set_addresses(
+            packet,
+            message + icmp::LEN,
+            Some(&original.source),
+            &original.destination,
+        )?;
         let quoted = header::<QUOTED_TCP>(packet, self.tcp as usize)?;
         let mut change = Sum::ZERO.replace(quoted.get::<u32>(tcp::SOURCE), original.ports());
         quoted.set(tcp::SOURCE, original.ports());

@@ -135,7 +135,12 @@ pub extern "C" fn tc_find_quoted(context: *mut __sk_buff, refusal: bool) -> u64 
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn tc_translate_quote(context: *mut __sk_buff, slot: u32, for_client: bool, onward: bool) -> bool {
+pub extern "C" fn tc_translate_quote(
+    context: *mut __sk_buff,
+    slot: u32,
+    for_client: bool,
+    onward: bool,
+) -> bool {
     icmp::translate(&mut Tc::new(&TcContext::new(context)), slot, for_client, onward).is_some()
 }
 
@@ -143,5 +148,6 @@ pub extern "C" fn tc_translate_quote(context: *mut __sk_buff, slot: u32, for_cli
 #[inline(never)]
 pub extern "C" fn tc_too_big(context: *mut __sk_buff, segment: &Segment, mtu: u32) -> bool {
     let mut packet = Tc::new(&TcContext::new(context));
-    checked(segment).is_some_and(|segment| quote::turn_into_too_big(&mut packet, segment, mtu).is_ok())
+    checked(segment)
+        .is_some_and(|segment| quote::turn_into_too_big(&mut packet, segment, mtu).is_ok())
 }

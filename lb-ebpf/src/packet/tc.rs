@@ -4,7 +4,8 @@
 
 use aya_ebpf::{
     bindings::{
-        __sk_buff, BPF_F_INGRESS, BPF_F_PSEUDO_HDR, TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC, bpf_adj_room_mode::BPF_ADJ_ROOM_MAC,
+        __sk_buff, BPF_F_INGRESS, BPF_F_PSEUDO_HDR, TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC,
+        bpf_adj_room_mode::BPF_ADJ_ROOM_MAC,
     },
     helpers::{
         bpf_csum_update, bpf_l4_csum_replace, bpf_redirect, bpf_redirect_neigh,
@@ -20,9 +21,16 @@ use lb_common::{
 };
 
 use super::{
-    Packet, Receiver, Segment, Window, offsets::ethernet, parse::has_our_mac, rewrite::address_frame, sockets, steps, window::context,
+    Packet, Receiver, Segment, Window, offsets::ethernet, parse::has_our_mac,
+    rewrite::address_frame, sockets, steps, window::context,
 };
-use crate::{icmp, table::Found, kernel::{self, narrow}, maps::setting, report::{Attempt, Outcome}};
+use crate::{
+    icmp,
+    kernel::{self, narrow},
+    maps::setting,
+    report::{Attempt, Outcome},
+    table::Found,
+};
 
 /// `skb->pkt_type` of a frame that is addressed to this host.
 const PACKET_HOST: usize = 0;

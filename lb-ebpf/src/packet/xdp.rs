@@ -19,10 +19,15 @@ use lb_common::{
 };
 
 use super::{
-    Packet, Receiver, Window, offsets::ethernet, parse::has_our_mac, rewrite::address_frame, sockets, steps,
-    window::context,
+    Packet, Receiver, Window, offsets::ethernet, parse::has_our_mac, rewrite::address_frame,
+    sockets, steps, window::context,
 };
-use crate::{kernel::narrow, maps, report::Attempt, shared::{Shared, field}};
+use crate::{
+    kernel::narrow,
+    maps,
+    report::Attempt,
+    shared::{Shared, field},
+};
 
 /// 1 where a frame can span several buffers. With 0, the verifier skips the helper that is missing there.
 #[unsafe(no_mangle)]

@@ -65,4 +65,3 @@ fn check_files(service: &Service) -> Result<()> {
         .iter()
         .try_for_each(|slices| Kubeconfig::load(&slices.kubeconfig).map(drop))
 }
-

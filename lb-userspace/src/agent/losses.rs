@@ -83,7 +83,9 @@ impl Agent {
 
     fn reset_connections(&mut self, key: BackendKey, loss: Loss, limit: Duration) -> Result<()> {
         let is_its = |connection: &Connection| {
-            connection.server() == key.address && !connection.state.is_opening() && !self.is_standby_for(connection)
+            connection.server() == key.address
+                && !connection.state.is_opening()
+                && !self.is_standby_for(connection)
         };
         let connections: Vec<_> =
             self.datapath.table()?.iter().filter(|(_, found)| is_its(found)).collect();

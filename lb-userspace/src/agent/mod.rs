@@ -13,9 +13,9 @@ use std::{
 };
 
 use anyhow::{Context as _, Result};
+use desired::Desired;
 use futures_util::{FutureExt as _, Stream, StreamExt as _};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use desired::Desired;
 use sd_notify::NotifyState;
 use state::Agent;
 use tokio::{
@@ -70,7 +70,8 @@ pub async fn run(
     getrlimit(Resource::RLIMIT_NOFILE)
         .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most))?;
 
-    let datapath = Datapath::open(pin_dir, state_dir.path(), desired.settings.max_connections, cgroup)?;
+    let datapath =
+        Datapath::open(pin_dir, state_dir.path(), desired.settings.max_connections, cgroup)?;
     let (monitor, mut reports) = Monitor::new();
     let (peers, news) = Peers::new();
     let (asker, questions) = mpsc::channel(1);
@@ -99,9 +100,7 @@ pub async fn run(
         Ok((calls, events)) => Inbox { calls, reports, events, news, questions },
         Err(error) => return agent.withdraw().and(Err(error)),
     };
-    if serve(&mut agent, signals, inbox, changes).await == Stop::Interrupt
-        && agent.withdraw()?
-    {
+    if serve(&mut agent, signals, inbox, changes).await == Stop::Interrupt && agent.withdraw()? {
         log::info!("detached");
     } else {
         log::info!("stopping; the datapath keeps forwarding until `apilb detach`");

@@ -51,14 +51,17 @@ impl Agent {
 
     /// Whether the connection is another node's to carry, and to end.
     pub fn is_standby_for(&self, connection: &Connection) -> bool {
-        connection.state.has(State::SHARED) && self.sharing(connection.frontend()) == Sharing::Standby
+        connection.state.has(State::SHARED)
+            && self.sharing(connection.frontend()) == Sharing::Standby
     }
 
     /// Makes replication follow the plan.
     pub fn follow_peers(&mut self) -> Result<()> {
         let frontends = |wanted: &[Sharing]| -> BTreeSet<_> {
             let all = self.plan.frontends.iter();
-            all.filter(|(_, frontend)| wanted.contains(&frontend.sharing)).map(|(&address, _)| address).collect()
+            all.filter(|(_, frontend)| wanted.contains(&frontend.sharing))
+                .map(|(&address, _)| address)
+                .collect()
         };
         let key = self.desired.peer_key.clone().filter(|_| !self.plan.peers.is_empty());
         self.peers.set_up(key.map(|key| Setup {
@@ -87,7 +90,8 @@ impl Agent {
                 Some(Message::open(connection, now, held))
             } else {
                 // What a standby merely forgets may live on elsewhere.
-                (held || connection.state.is_over()).then_some(Message::Ended { tuples: connection.tuples })
+                (held || connection.state.is_over())
+                    .then_some(Message::Ended { tuples: connection.tuples })
             }
         };
         let shared = reports.iter().filter(|connection| connection.state.has(State::SHARED));
@@ -102,7 +106,10 @@ impl Agent {
     pub async fn hear_peer(&mut self, news: News) {
         let result = match news {
             // The task may have ended.
-            News::WantsTable(answer) => self.datapath.table().map(|table| drop(answer.send((table, self.ledger.held.clone())))),
+            News::WantsTable(answer) => self
+                .datapath
+                .table()
+                .map(|table| drop(answer.send((table, self.ledger.held.clone())))),
             News::Heard(peer, messages) => self.take_in(peer, messages).await,
         };
         if let Err(error) = result {
@@ -128,9 +135,16 @@ impl Agent {
                     }
                 }
                 (Message::Begin, _) => {
-                    self.ledger.tables.insert(peer, TheirTable { began: datapath::now(), held: BTreeSet::new(), ended: None });
+                    self.ledger.tables.insert(
+                        peer,
+                        TheirTable { began: datapath::now(), held: BTreeSet::new(), ended: None },
+                    );
                 }
-                (Message::Holds(frontend), Some(table)) if self.plan.frontends.contains_key(&frontend) => drop(table.held.insert(frontend)),
+                (Message::Holds(frontend), Some(table))
+                    if self.plan.frontends.contains_key(&frontend) =>
+                {
+                    drop(table.held.insert(frontend))
+                }
                 (Message::End, Some(table)) => {
                     table.ended = Some(std::time::Instant::now());
                     self.peers.note_caught_up(peer);
@@ -151,15 +165,30 @@ impl Agent {
     }
 
     /// Says whether the table has the connection now, or knows better.
-    fn open_replica(&mut self, tuples: &[Tuple; 2], age: Duration, from_holder: bool) -> Result<bool> {
+    fn open_replica(
+        &mut self,
+        tuples: &[Tuple; 2],
+        age: Duration,
+        from_holder: bool,
+    ) -> Result<bool> {
         let now = datapath::now();
         let marks = Marks { end: 0, acknowledged: 0, seen: now };
-        let opened = now.before(Ticks::milliseconds(age.as_millis().try_into().unwrap_or(u32::MAX)));
-        let mut replica = Connection { tuples: *tuples, marks: [marks; 2], opened, ..Connection::zeroed() };
-        let Some(frontend) = self.plan.frontends.get(&replica.frontend()).filter(|found| found.sharing != Sharing::None) else {
+        let opened =
+            now.before(Ticks::milliseconds(age.as_millis().try_into().unwrap_or(u32::MAX)));
+        let mut replica =
+            Connection { tuples: *tuples, marks: [marks; 2], opened, ..Connection::zeroed() };
+        let Some(frontend) = self
+            .plan
+            .frontends
+            .get(&replica.frontend())
+            .filter(|found| found.sharing != Sharing::None)
+        else {
             return Ok(false);
         };
-        let (is_holder, backend) = (frontend.sharing == Sharing::Holder, BackendKey { service: frontend.service, address: replica.server() });
+        let (is_holder, backend) = (
+            frontend.sharing == Sharing::Holder,
+            BackendKey { service: frontend.service, address: replica.server() },
+        );
         replica.client_hop = self.way_to_clients(replica.frontend().ip());
 
         for tuple in tuples {
@@ -169,7 +198,9 @@ impl Agent {
                 return Ok(true);
             }
             if is_same && found.state.is_established() {
-                return self.datapath.refresh(slot, Connection { client_hop: replica.client_hop, ..found });
+                return self
+                    .datapath
+                    .refresh(slot, Connection { client_hop: replica.client_hop, ..found });
             }
             if !(found.state.is_over() || (from_holder && self.yields(&found))) {
                 return Ok(false);
@@ -177,7 +208,8 @@ impl Agent {
             self.datapath.release(slot, found)?;
         }
         // The holder may have seen it end, so it gets ten minutes to show a sign of life.
-        replica.state = State(State::SHARED | State::REPLICA | if is_holder { State::DOUBTED } else { 0 });
+        replica.state =
+            State(State::SHARED | State::REPLICA | if is_holder { State::DOUBTED } else { 0 });
         if is_holder {
             self.peers.retell();
         }
@@ -186,15 +218,23 @@ impl Agent {
 
     /// A guess that the kernel's routes complete, and that the client's first segment puts right.
     fn way_to_clients(&self, frontend: IpAddr) -> Hop {
-        let attached = |index: u32| self.plan.interfaces.iter().find(|interface| interface.index == index);
-        let mut likely = self.host.links_with_subnet(frontend).chain(self.host.default_links.iter().copied());
+        let attached =
+            |index: u32| self.plan.interfaces.iter().find(|interface| interface.index == index);
+        let mut likely =
+            self.host.links_with_subnet(frontend).chain(self.host.default_links.iter().copied());
         let interface = likely.find_map(attached).or(self.plan.interfaces.first());
-        interface.map_or(Hop::zeroed(), |found| Hop { interface: found.index, neighbour: Mac::UNKNOWN, own: found.mac })
+        interface.map_or(Hop::zeroed(), |found| Hop {
+            interface: found.index,
+            neighbour: Mac::UNKNOWN,
+            own: found.mac,
+        })
     }
 
     /// Forgets the connections that their holder's table did not have.
     pub fn sweep_replicas(&mut self) -> Result<()> {
-        let is_due = |_: &IpAddr, table: &mut TheirTable| table.ended.is_some_and(|time| time.elapsed() > SWEEP_DELAY);
+        let is_due = |_: &IpAddr, table: &mut TheirTable| {
+            table.ended.is_some_and(|time| time.elapsed() > SWEEP_DELAY)
+        };
         let due: Vec<_> = self.ledger.tables.extract_if(is_due).map(|(_, table)| table).collect();
         for TheirTable { began, held, .. } in due.iter().filter(|table| !table.held.is_empty()) {
             let now = datapath::now();

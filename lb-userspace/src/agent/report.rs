@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use lb_common::{counters::{DropReason, Path}, layout::Connection};
+use lb_common::{
+    counters::{DropReason, Path},
+    layout::Connection,
+};
 
 use super::state::Agent;
 use crate::{
@@ -31,16 +34,34 @@ impl Agent {
             )
         });
         let of_services = self.resolved.iter().flat_map(|owned| owned.service.warnings());
-        let others =
-            self.failure.iter().chain(&self.desired.warnings).chain(&self.plan.warnings).chain(self.datapath.warnings()).cloned();
+        let others = self
+            .failure
+            .iter()
+            .chain(&self.desired.warnings)
+            .chain(&self.plan.warnings)
+            .chain(self.datapath.warnings())
+            .cloned();
         let shares = self.plan.frontends.values().any(|frontend| frontend.sharing != Sharing::None);
-        let replication = match (self.desired.settings.peer_key_file.is_some(), !self.plan.peers.is_empty(), shares) {
+        let replication = match (
+            self.desired.settings.peer_key_file.is_some(),
+            !self.plan.peers.is_empty(),
+            shares,
+        ) {
             (true, false, _) => Some("`peer-key-file` is set, but `peers` names no other node"),
-            (true, true, false) => Some("no service has `nat-source: frontend`, so no connection is replicated"),
-            (false, true, true) if self.desired.peer_key.is_none() => Some("there is no `peer-key-file`, so no connection survives a move of its frontend"),
+            (true, true, false) => {
+                Some("no service has `nat-source: frontend`, so no connection is replicated")
+            }
+            (false, true, true) if self.desired.peer_key.is_none() => Some(
+                "there is no `peer-key-file`, so no connection survives a move of its frontend",
+            ),
             _ => None,
         };
-        others.chain(self.discovery.warnings()).chain(of_services).chain(blind).chain(replication.map(str::to_owned)).collect()
+        others
+            .chain(self.discovery.warnings())
+            .chain(of_services)
+            .chain(blind)
+            .chain(replication.map(str::to_owned))
+            .collect()
     }
 
     /// These come and go with the peers, and are logged where they arise.
@@ -48,7 +69,8 @@ impl Agent {
         let Some(replication) = self.peers.status() else { return Vec::new() };
         let mut warnings = Vec::from_iter(replication.problem);
         for status::Peer { address, problem, ports_overlap, .. } in replication.peers {
-            warnings.extend(problem.map(|problem| format!("cannot replicate to {address}: {problem}")));
+            warnings
+                .extend(problem.map(|problem| format!("cannot replicate to {address}: {problem}")));
             warnings.extend(ports_overlap.then(|| {
                 format!("{address} takes some of the same NAT ports; give every node the same `peers` and `nat-ports`")
             }));
@@ -59,11 +81,15 @@ impl Agent {
     /// Writes the datapath's reports to the connection log, if there is one.
     pub fn log_connections(&self, reports: &[Connection]) {
         let Some(path) = &self.desired.settings.connection_log else { return };
-        let names: BTreeMap<_, _> = self.resolved.iter().map(|owned| (owned.id(), &owned.service.name)).collect();
-        let name = |connection: &Connection| names.get(&self.plan.frontends.get(&connection.frontend())?.service).copied().cloned();
+        let names: BTreeMap<_, _> =
+            self.resolved.iter().map(|owned| (owned.id(), &owned.service.name)).collect();
+        let name = |connection: &Connection| {
+            names.get(&self.plan.frontends.get(&connection.frontend())?.service).copied().cloned()
+        };
         let now = datapath::now();
         let own = reports.iter().filter(|connection| !self.is_standby_for(connection));
-        let rows: Vec<_> = own.map(|connection| Row::new(connection, name(connection), now)).collect();
+        let rows: Vec<_> =
+            own.map(|connection| Row::new(connection, name(connection), now)).collect();
         if !rows.is_empty() {
             self.log.write(path, rows);
         }
@@ -76,7 +102,8 @@ impl Agent {
             note: note.clone(),
             other_programs: self.datapath.other_programs(interface.index),
         };
-        let attachments = |inner| self.datapath.attachments().filter(move |attached| attached.inner == inner);
+        let attachments =
+            |inner| self.datapath.attachments().filter(move |attached| attached.inner == inner);
         let reasons = |refusals| {
             self.counters(
                 DropReason::ALL.iter().filter(|(reason, _)| reason.is_refusal() == refusals),
@@ -86,7 +113,9 @@ impl Agent {
         Ok(Status {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             interfaces: attachments(false).map(interface).collect(),
-            local_interfaces: attachments(true).map(|attached| attached.interface.name.clone()).collect(),
+            local_interfaces: attachments(true)
+                .map(|attached| attached.interface.name.clone())
+                .collect(),
             pin_dir: self.datapath.pin_dir().to_owned(),
             services: self
                 .resolved
@@ -131,7 +160,8 @@ impl Agent {
                 address,
                 state: health.state,
                 reason: health.reason,
-                since: humantime::format_rfc3339_millis(self.monitor.since(address, service)).to_string(),
+                since: humantime::format_rfc3339_millis(self.monitor.since(address, service))
+                    .to_string(),
                 readiness_unknown: health.readiness_unknown,
                 draining: weight == 0 || self.desired.supplied.drained.contains(&address),
                 weight,
@@ -155,7 +185,8 @@ impl Agent {
             );
         }
         let frontends = self.plan.frontends.iter().filter(|(_, frontend)| frontend.service == id);
-        let standby = frontends.clone().filter(|(_, frontend)| frontend.sharing == Sharing::Standby);
+        let standby =
+            frontends.clone().filter(|(_, frontend)| frontend.sharing == Sharing::Standby);
         Ok(status::Service {
             name: service.name.clone(),
             source: owned.source.clone(),

@@ -6,10 +6,7 @@ use anyhow::Result;
 use comfy_table::{Table, presets};
 use lb_common::{layout::Connection, tcp::State};
 
-use super::{
-    filter::Filter,
-    output::print,
-};
+use super::{filter::Filter, output::print};
 use crate::{
     connections::Row,
     control::{self, Request},
@@ -23,7 +20,9 @@ pub fn list(state_dir: &Path, filter: &Filter, all: bool, json: bool) -> Result<
     filter.check(&status)?;
     let is_wanted = |found: &Connection| {
         let parts = [found.client(), found.frontend(), found.nat(), found.server()];
-        (all || found.state.is_established()) && !found.state.has(State::OWN) && filter.admits(parts, &status)
+        (all || found.state.is_established())
+            && !found.state.has(State::OWN)
+            && filter.admits(parts, &status)
     };
     let now = datapath::now();
     let mut rows: Vec<_> = (observe::table(&status.pin_dir)?.iter())
@@ -35,7 +34,9 @@ pub fn list(state_dir: &Path, filter: &Filter, all: bool, json: bool) -> Result<
         return print(serde_json::to_string_pretty(&rows)?);
     }
     let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(["SERVICE", "CLIENT", "FRONTEND", "NAT", "BACKEND", "STATE", "AGE", "IDLE"]);
+    table
+        .load_style(presets::NOTHING)
+        .set_header(["SERVICE", "CLIENT", "FRONTEND", "NAT", "BACKEND", "STATE", "AGE", "IDLE"]);
     for row in rows {
         table.add_row([
             row.service.map_or("-".to_owned(), |name| printable(&name.to_string())),

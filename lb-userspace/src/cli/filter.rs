@@ -32,7 +32,13 @@ impl FromStr for Pattern {
         } else if let Ok(Port(port)) = text.strip_prefix(':').unwrap_or(text).parse() {
             (None, Some(port))
         } else {
-            (Some(text.parse().map_err(|_| "expected an address, a prefix, ADDR:PORT or :PORT")?), None)
+            (
+                Some(
+                    text.parse()
+                        .map_err(|_| "expected an address, a prefix, ADDR:PORT or :PORT")?,
+                ),
+                None,
+            )
         };
         Ok(Self { network, port })
     }
@@ -40,7 +46,8 @@ impl FromStr for Pattern {
 
 impl Pattern {
     fn fits(self, address: SocketAddr) -> bool {
-        self.network.is_none_or(|network| network.contains(&address.ip())) && self.port.is_none_or(|port| port == address.port())
+        self.network.is_none_or(|network| network.contains(&address.ip()))
+            && self.port.is_none_or(|port| port == address.port())
     }
 }
 
@@ -71,14 +78,20 @@ impl Filter {
     /// Fails if it names a service that does not exist.
     pub fn check(&self, status: &Status) -> Result<()> {
         self.service.iter().try_for_each(|name| {
-            ensure!(status.services.iter().any(|service| service.name == *name), "there is no service `{name}`");
+            ensure!(
+                status.services.iter().any(|service| service.name == *name),
+                "there is no service `{name}`"
+            );
             Ok(())
         })
     }
 
     pub fn admits(&self, parts: Parts, status: &Status) -> bool {
         let patterns = [self.client, self.frontend, self.nat, self.backend];
-        patterns.iter().zip(parts).all(|(pattern, part)| pattern.is_none_or(|pattern| pattern.fits(part)))
+        patterns
+            .iter()
+            .zip(parts)
+            .all(|(pattern, part)| pattern.is_none_or(|pattern| pattern.fits(part)))
             && (self.service.is_none() || status.service_at(parts[1]) == self.service.as_ref())
     }
 }

@@ -29,7 +29,13 @@ use crate::{
 #[command(name = "apilb", version)]
 struct Cli {
     /// Holds the lock, the control socket and the applied services
-    #[arg(long, global = true, value_name = "DIR", env = "APILB_STATE_DIR", default_value = "/var/lib/apilb")]
+    #[arg(
+        long,
+        global = true,
+        value_name = "DIR",
+        env = "APILB_STATE_DIR",
+        default_value = "/var/lib/apilb"
+    )]
     state_dir: PathBuf,
     #[command(subcommand)]
     command: Command,
@@ -163,12 +169,18 @@ struct Run {
 /// Runs the command that the process was started with: 0 if done, 1 if failed, 2 on wrong usage.
 pub fn main() -> ExitCode {
     let Cli { state_dir, command } = Cli::parse();
-    logging::start(if let Command::Run(run) = &command { run.log_format } else { logging::Format::Text });
+    logging::start(if let Command::Run(run) = &command {
+        run.log_format
+    } else {
+        logging::Format::Text
+    });
     let result = match command {
         Command::Run(arguments) => lifecycle::run(arguments, &state_dir),
         Command::Status { json, watch: false } => view::status(&state_dir, json),
         Command::Status { json, watch: true } => view::watch(&state_dir, json),
-        Command::Connections { json, all, filter } => connections::list(&state_dir, &filter, all, json),
+        Command::Connections { json, all, filter } => {
+            connections::list(&state_dir, &filter, all, json)
+        }
         Command::Trace(arguments) => block_on(trace::trace(&arguments, &state_dir)),
         Command::Ready { service } => view::ready(&state_dir, &service),
         Command::Check { file } => files::check(&file),

@@ -47,7 +47,8 @@ pub async fn trace(trace: &Trace, state_dir: &Path) -> Result<()> {
         Err(TryLockError::WouldBlock) => bail!("another `apilb trace` is running"),
         locked => locked?,
     }
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let mut tap = Tap::open(&status.pin_dir).context("cannot trace")?;
     let shown = tokio::select! {
         shown = show(trace, &status, &mut tap) => shown,
@@ -56,7 +57,10 @@ pub async fn trace(trace: &Trace, state_dir: &Path) -> Result<()> {
         _ = terminate.recv() => Ok(()),
     };
     if tap.lost > 0 {
-        eprintln!("warning: {} copies were lost, since packets came faster than they were read", tap.lost);
+        eprintln!(
+            "warning: {} copies were lost, since packets came faster than they were read",
+            tap.lost
+        );
     }
     // A reader such as `head` may stop early.
     shown.or_else(|error| match error.downcast_ref::<io::Error>().map(io::Error::kind) {
@@ -79,7 +83,13 @@ async fn show(trace: &Trace, status: &Status, tap: &mut Tap) -> Result<()> {
     eprintln!("tracing; Ctrl-C stops");
     while left > 0 {
         tokio::time::sleep(POLL).await;
-        for event in tap.read()?.into_iter().map(Event::new).filter(|event| is_wanted(event, &trace.filter, status)).take(left) {
+        for event in tap
+            .read()?
+            .into_iter()
+            .map(Event::new)
+            .filter(|event| is_wanted(event, &trace.filter, status))
+            .take(left)
+        {
             pcap.iter_mut().try_for_each(|pcap| pcap.write(&event))?;
             if !is_piped {
                 writeln!(io::stdout(), "{event}")?;
@@ -92,8 +102,10 @@ async fn show(trace: &Trace, status: &Status, tap: &mut Tap) -> Result<()> {
 
 /// A packet does not say which way it goes, so both are tried.
 fn is_wanted(Event { before, after, .. }: &Event, filter: &Filter, status: &Status) -> bool {
-    let ends = |summary: &Option<Summary>| summary.as_ref().map(|summary| [summary.from, summary.to]);
+    let ends =
+        |summary: &Option<Summary>| summary.as_ref().map(|summary| [summary.from, summary.to]);
     let [from, to] = ends(before).unwrap_or([SocketAddr::from(([0; 4], 0)); 2]);
     let [new_from, new_to] = ends(after).unwrap_or([from, to]);
-    filter.admits([from, to, new_from, new_to], status) || filter.admits([new_to, new_from, to, from], status)
+    filter.admits([from, to, new_from, new_to], status)
+        || filter.admits([new_to, new_from, to, from], status)
 }

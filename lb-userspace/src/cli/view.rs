@@ -35,10 +35,16 @@ pub fn status(state_dir: &Path, json: bool) -> Result<()> {
     print(if json {
         serde_json::to_string_pretty(&status)?
     } else {
-        Text { status: &status, colour: wants_colour(), earlier: None }.to_string().trim_end().to_owned()
+        Text { status: &status, colour: wants_colour(), earlier: None }
+            .to_string()
+            .trim_end()
+            .to_owned()
     })?;
     if status.interfaces.is_empty() && !status.services.is_empty() {
-        return Err(help::error("the agent is on no interface, so it forwards nothing", "name one in `interfaces`"));
+        return Err(help::error(
+            "the agent is on no interface, so it forwards nothing",
+            "name one in `interfaces`",
+        ));
     }
     Ok(())
 }

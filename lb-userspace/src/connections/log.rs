@@ -43,7 +43,9 @@ fn open(path: &Path) -> io::Result<File> {
 impl Log {
     /// Fails if the file cannot be written.
     pub fn check(path: &Path) -> Result<()> {
-        open(path).map(drop).with_context(|| format!("cannot open the connection log {}", path.display()))
+        open(path)
+            .map(drop)
+            .with_context(|| format!("cannot open the connection log {}", path.display()))
     }
 
     pub fn start() -> Self {

@@ -7,12 +7,12 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+pub use self::log::Log;
 use lb_common::{
     layout::Connection,
     tcp::{Phase, State},
     time::Instant,
 };
-pub use self::log::Log;
 use serde::Serialize;
 
 use crate::config::Name;

@@ -77,7 +77,10 @@ impl Backends {
             format!("all {MAX_BACKENDS} entries are taken; a removed backend keeps its own until its connections end")
         })?;
         self.loads.set(index.into(), Load::default(), 0)?;
-        self.entries.insert(key, Entry { index, written: Backend::zeroed(), unused_since: None, listed: false });
+        self.entries.insert(
+            key,
+            Entry { index, written: Backend::zeroed(), unused_since: None, listed: false },
+        );
         Ok(index)
     }
 

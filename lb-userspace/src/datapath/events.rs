@@ -5,7 +5,10 @@ use std::{io, time::Duration};
 use anyhow::{Context as _, Result};
 use aya::maps::{Map, MapData, RingBuf};
 use lb_common::{layout::Connection, tcp::State};
-use tokio::{io::{Interest, unix::AsyncFd}, time::Instant};
+use tokio::{
+    io::{Interest, unix::AsyncFd},
+    time::Instant,
+};
 
 use super::Datapath;
 use crate::{config::Settings, plan::Plan};
@@ -37,9 +40,13 @@ impl Datapath {
             let ring = RingBuf::try_from(map)?;
             #[expect(unsafe_code, reason = "tokio cannot know who owns a descriptor")]
             // SAFETY: the ring owns its descriptor, and never changes it.
-            Ok(unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE) }.map_err(io::Error::from)?)
+            Ok(unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE) }
+                .map_err(io::Error::from)?)
         };
-        Ok(Events { ring: open().context("cannot read the datapath's events")?, next_batch: Instant::now() })
+        Ok(Events {
+            ring: open().context("cannot read the datapath's events")?,
+            next_batch: Instant::now(),
+        })
     }
 
     /// How many reports have found the ring full. It wraps.
@@ -52,7 +59,9 @@ impl Events {
     /// Waits for reports: each connection as it was just after it became established, or ceased to be.
     pub async fn next(&mut self) -> Vec<Connection> {
         tokio::time::sleep_until(self.next_batch).await;
-        let Ok(mut ready) = self.ring.readable_mut().await else { return std::future::pending().await };
+        let Ok(mut ready) = self.ring.readable_mut().await else {
+            return std::future::pending().await;
+        };
         let ring = ready.get_inner_mut();
         let read = || Some(bytemuck::pod_read_unaligned(&ring.next()?));
         let batch: Vec<_> = std::iter::from_fn(read).take(BATCH_SIZE).collect();

@@ -10,7 +10,11 @@ use super::{
     pins::Pins,
     programs::Programs,
 };
-use crate::{config::Mode, help, plan::{Attached, Interface, Plan}};
+use crate::{
+    config::Mode,
+    help,
+    plan::{Attached, Interface, Plan},
+};
 
 /// An interface with our programs on it.
 #[derive(Clone)]
@@ -44,7 +48,8 @@ impl Links {
     /// Notes where an earlier agent attached. Its programs run on until [`attach`](Self::attach).
     pub fn adopt(pins: &Pins, is_inner: impl Fn(u32) -> Option<bool>) -> Result<Self> {
         let hooks = Hook::pinned(pins)?;
-        let known = hooks.iter().filter_map(|hook| Some((hook.interface, is_inner(hook.interface)?)));
+        let known =
+            hooks.iter().filter_map(|hook| Some((hook.interface, is_inner(hook.interface)?)));
         Ok(Self { attachments: Vec::new(), indices: indices(known), left_out: BTreeMap::new() })
     }
 
@@ -73,25 +78,34 @@ impl Links {
         self.left_out.clear();
         let outer = plan.interfaces.iter().map(|interface| (interface, false));
         // The inner ones first, since egress on the others hands packets to the loopback interface.
-        for (interface, inner) in plan.inner_interfaces.iter().map(|interface| (interface, true)).chain(outer) {
+        for (interface, inner) in
+            plan.inner_interfaces.iter().map(|interface| (interface, true)).chain(outer)
+        {
             let same = |known: &&Attachment| {
                 (known.interface.index, known.interface.mode) == (interface.index, interface.mode)
             };
             let attached = match self.attachments.iter().find(same) {
-                Some(known) => Ok(Attachment { interface: interface.clone(), inner, ..known.clone() }),
+                Some(known) => {
+                    Ok(Attachment { interface: interface.clone(), inner, ..known.clone() })
+                }
                 None => attach(pins, programs, interface, inner, effort),
             };
             match attached {
                 Ok(attachment) => attachments.push(attachment),
                 // A pod may be gone by now, and must not hold up a reload.
-                Err(error) if inner => drop(self.left_out.insert(interface.index, format!("{error:#}, so its clients are not balanced here"))),
+                Err(error) if inner => drop(self.left_out.insert(
+                    interface.index,
+                    format!("{error:#}, so its clients are not balanced here"),
+                )),
                 Err(error) if effort == Effort::Best => left_out = Some(error),
                 Err(error) => {
                     return detach_unless(pins, |hook| before.contains(hook)).and(Err(error));
                 }
             }
         }
-        self.indices = indices(attachments.iter().map(|attachment| (attachment.interface.index, attachment.inner)));
+        self.indices = indices(
+            attachments.iter().map(|attachment| (attachment.interface.index, attachment.inner)),
+        );
         self.attachments = attachments;
         Ok(left_out)
     }
@@ -110,7 +124,9 @@ impl Links {
                 }
                 is_in_place
             });
-            if !is_whole && nix::net::if_::if_indextoname(interface.index).is_ok_and(|name| !name.is_empty()) {
+            if !is_whole
+                && nix::net::if_::if_indextoname(interface.index).is_ok_and(|name| !name.is_empty())
+            {
                 log::warn!("a program was removed from {}; attaching it again", interface.name);
             }
             is_whole

@@ -16,11 +16,16 @@ mod roles;
 mod sys;
 mod table;
 
-use std::{collections::BTreeSet, hash::{BuildHasher as _, RandomState}, path::Path};
+use std::{
+    collections::BTreeSet,
+    hash::{BuildHasher as _, RandomState},
+    path::Path,
+};
 
 use anyhow::{Context as _, Result};
 use aya::maps::{Array, HashMap, MapData, PerCpuArray};
 use backends::Backends;
+pub use events::Events;
 use frontends::Frontends;
 pub use hook::inspect;
 use lb_common::{
@@ -35,7 +40,6 @@ pub use privilege::check as check_privilege;
 use programs::Programs;
 use roles::RoleMaps;
 pub use table::{Table, now};
-pub use events::Events;
 
 use crate::{
     config::Settings,
@@ -44,8 +48,10 @@ use crate::{
     state_dir::StateDir,
 };
 
-/// The most slots that one call of [`Datapath::tidy`] sweeps, which takes a few milliseconds.
-const SLOTS_PER_SWEEP: u32 = 1 << 17;
+/// Calls of [`Datapath::tidy`] in which the sweep goes round the table, unless that is very large.
+const SWEEPS_PER_ROUND: u32 = 8;
+/// The most slots that one call sweeps, which takes a few milliseconds.
+const SLOTS_PER_SWEEP: u32 = 1 << 16;
 
 type SettingsMap = Array<MapData, layout::Settings>;
 
@@ -66,7 +72,12 @@ pub struct Datapath {
 
 impl Datapath {
     /// Loads the programs, onto the maps in `pin_dir` if there are any. Attaches nothing yet.
-    pub fn open(pin_dir: &Path, state_dir: &Path, max_connections: u32, cgroup: u64) -> Result<Self> {
+    pub fn open(
+        pin_dir: &Path,
+        state_dir: &Path,
+        max_connections: u32,
+        cgroup: u64,
+    ) -> Result<Self> {
         let pins = Pins::claim(pin_dir, state_dir, max_connections + MAX_HANDSHAKES)?;
         Self::load(pins.clone(), cgroup).inspect_err(|_| pins.undo_claim())
     }
@@ -112,8 +123,7 @@ impl Datapath {
     /// Makes the kernel follow the plan.
     pub fn apply(&mut self, settings: &Settings, plan: &Plan, effort: Effort) -> Result<()> {
         Frontends::check(plan)?;
-        let left_out =
-            self.links.attach(&self.pins, &mut self.programs, plan, effort)?;
+        let left_out = self.links.attach(&self.pins, &mut self.programs, plan, effort)?;
         self.write_interfaces().context("cannot update the interface table")?;
         // A table that is too full to shrink keeps its size, under the lower limit.
         if effort == Effort::AllOrNothing
@@ -144,7 +154,8 @@ impl Datapath {
         }
         let (max_connections, cgroup) = (wanted.max_connections.min(self.capacity()), self.cgroup);
         // What egress hands to the loopback interface would be lost without our program there.
-        let local_clients = wanted.local_clients && self.attached().inner.contains(&Hop::LOOPBACK.interface);
+        let local_clients =
+            wanted.local_clients && self.attached().inner.contains(&Hop::LOOPBACK.interface);
         self.change_settings(|settings| {
             *settings = layout::Settings {
                 max_connections,
@@ -153,7 +164,11 @@ impl Datapath {
                 shared_ports: nat.shared_ports,
                 nat_addresses: counts,
                 local_clients: local_clients.into(),
-                has_standby: plan.roles.values().any(|roles| roles.has(layout::Roles::STANDBY)).into(),
+                has_standby: plan
+                    .roles
+                    .values()
+                    .any(|roles| roles.has(layout::Roles::STANDBY))
+                    .into(),
                 cgroup,
                 reported: events::reported(wanted, plan),
                 ..*settings
@@ -169,7 +184,12 @@ impl Datapath {
             }
         }
         for &Attachment { ref interface, xdp, inner, .. } in self.links.attachments() {
-            let entry = layout::Interface { mac: interface.mac, xdp: xdp.into(), inner: inner.into(), mtu: interface.mtu };
+            let entry = layout::Interface {
+                mac: interface.mac,
+                xdp: xdp.into(),
+                inner: inner.into(),
+                mtu: interface.mtu,
+            };
             if self.interfaces.get(&interface.index, 0).ok() != Some(entry) {
                 self.interfaces.insert(interface.index, entry, 0)?;
             }
@@ -192,7 +212,7 @@ impl Datapath {
     /// Frees entries that have timed out, and logs what the programs had to say.
     pub fn tidy(&mut self) -> Result<()> {
         self.programs.flush_log();
-        self.programs.sweep(self.pins.slots().min(SLOTS_PER_SWEEP))?;
+        self.programs.sweep(self.pins.slots().div_ceil(SWEEPS_PER_ROUND).min(SLOTS_PER_SWEEP))?;
         self.backends.forget_unused()
     }
 

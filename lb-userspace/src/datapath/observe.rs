@@ -49,10 +49,16 @@ pub struct Tap {
 
 impl Tap {
     pub fn open(pin_dir: &Path) -> Result<Self> {
-        let mut captures: PerfEventArray<_> = Map::from_map_data(open(pin_dir, "CAPTURES")?)?.try_into()?;
+        let mut captures: PerfEventArray<_> =
+            Map::from_map_data(open(pin_dir, "CAPTURES")?)?.try_into()?;
         let cpus = online_cpus().map_err(|(_, error)| error)?.into_iter();
-        let cpus = cpus.map(|cpu| Ok((captures.open(cpu, Some(PAGES))?, None))).collect::<Result<_>>()?;
-        let mut this = Self { lease: Map::from_map_data(open(pin_dir, "TRACING")?)?.try_into()?, cpus, lost: 0 };
+        let cpus =
+            cpus.map(|cpu| Ok((captures.open(cpu, Some(PAGES))?, None))).collect::<Result<_>>()?;
+        let mut this = Self {
+            lease: Map::from_map_data(open(pin_dir, "TRACING")?)?.try_into()?,
+            cpus,
+            lost: 0,
+        };
         this.renew().map(|()| this)
     }
 

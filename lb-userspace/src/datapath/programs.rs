@@ -4,8 +4,8 @@ use anyhow::{Context as _, Result};
 use aya::{
     Ebpf, EbpfLoader,
     maps::{Map, MapData, MapError},
-    util::KernelVersion,
     programs::{ProgramError, SchedClassifier, TestRun as _, TestRunOptions, Xdp},
+    util::KernelVersion,
 };
 use aya_log::EbpfLogger;
 use lb_common::layout::{COMMAND_OFFSET, Command, SWEEP_BATCH};
@@ -146,7 +146,9 @@ impl Programs {
     pub fn ids(&self) -> impl Iterator<Item = (&'static str, u32)> {
         [(XDP, self.xdp), (INGRESS, INGRESS), (EGRESS, EGRESS), (SWEEP, SWEEP), (COMMAND, COMMAND)]
             .into_iter()
-            .filter_map(|(name, loaded)| Some((name, self.object.program(loaded)?.info().ok()?.id())))
+            .filter_map(|(name, loaded)| {
+                Some((name, self.object.program(loaded)?.info().ok()?.id()))
+            })
     }
 
     /// Has the kernel look for timeouts in the next `slots` slots, by the same code as on a SYN.

@@ -27,7 +27,10 @@ impl RoleMaps {
     pub fn adopt(programs: &mut Programs) -> Result<Self> {
         let roles: HashMap<_, Endpoint, Roles> = programs.take_map("ROLES")?;
         Ok(Self {
-            written: roles.iter().map(|entry| entry.map(|(key, roles)| (key.into(), roles))).collect::<Result<_, _>>()?,
+            written: roles
+                .iter()
+                .map(|entry| entry.map(|(key, roles)| (key.into(), roles)))
+                .collect::<Result<_, _>>()?,
             filter: programs.take_map("PORT_FILTER")?,
             nat_addresses: programs.take_map("NAT_ADDRESSES")?,
             roles,
@@ -48,7 +51,8 @@ impl RoleMaps {
             self.filter.set(0, filter, 0)?;
         }
 
-        let gone: Vec<_> = self.written.keys().filter(|key| !plan.roles.contains_key(key)).copied().collect();
+        let gone: Vec<_> =
+            self.written.keys().filter(|key| !plan.roles.contains_key(key)).copied().collect();
         for key in gone {
             self.roles.remove(&key.into())?;
             self.written.remove(&key);

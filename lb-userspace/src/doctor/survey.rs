@@ -57,8 +57,11 @@ impl Survey {
             health: &|_, _| State::Up,
             recovered: &|_, _| None,
             held: &BTreeSet::new(),
-            attached: &Attached { outer: attached.filter_map(|interface| host.link_index(&interface.name)).collect(), ..Attached::default() },
- peers: &peers,
+            attached: &Attached {
+                outer: attached.filter_map(|interface| host.link_index(&interface.name)).collect(),
+                ..Attached::default()
+            },
+            peers: &peers,
             drained: &BTreeSet::new(),
         });
         Ok(Self { settings, sources, host, plan, status })

@@ -31,7 +31,12 @@ pub enum Outcome {
 }
 
 /// Asks on a connection that an earlier attempt left, or else on a new one.
-pub async fn run(target: &Target, kept: Option<Connection>, pulse: &SharedPulse, dialer: &Dialer) -> Outcome {
+pub async fn run(
+    target: &Target,
+    kept: Option<Connection>,
+    pulse: &SharedPulse,
+    dialer: &Dialer,
+) -> Outcome {
     let limit = target.check.patience().max(LATE);
     let outcome = match kept {
         Some(connection) => timeout(limit, ask(target, connection))
@@ -48,7 +53,8 @@ async fn afresh(target: &Target, pulse: &SharedPulse, dialer: &Dialer) -> Outcom
         target.backend.ip(),
         check.port.map_or(target.backend.port(), |port| port.0),
     );
-    let stream = match timeout(check.patience().max(LATE_HANDSHAKE), dialer.connect(address)).await {
+    let stream = match timeout(check.patience().max(LATE_HANDSHAKE), dialer.connect(address)).await
+    {
         Ok(Ok(stream)) => stream,
         Ok(Err(error)) => return failed(&error),
         Err(_) => return Outcome::Nothing(None),

@@ -27,14 +27,20 @@ impl Dialer {
 
     /// Starts at a random port, since the backend may remember the last one.
     pub async fn connect(&self, to: SocketAddr) -> io::Result<TcpStream> {
-        let (ports, [high, low, ..]) = (*self.ports(), RandomState::new().hash_one(()).to_be_bytes());
+        let (ports, [high, low, ..]) =
+            (*self.ports(), RandomState::new().hash_one(()).to_be_bytes());
         let turn = u16::from_be_bytes([high, low]);
         let in_turn = ports.into_iter().flat_map(|ports| {
-            (0..ports.count()).map(move |step| ports.first + turn.wrapping_add(step) % ports.count())
+            (0..ports.count())
+                .map(move |step| ports.first + turn.wrapping_add(step) % ports.count())
         });
         for port in in_turn {
             match connect_from(port, to).await {
-                Err(error) if matches!(error.kind(), ErrorKind::AddrInUse | ErrorKind::AddrNotAvailable) => {}
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        ErrorKind::AddrInUse | ErrorKind::AddrNotAvailable
+                    ) => {}
                 result => return result,
             }
         }

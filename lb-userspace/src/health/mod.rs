@@ -65,7 +65,13 @@ impl Monitor {
                 let pulse = SharedPulse::new();
                 if target.check.kind == ProbeKind::None {
                     let health = Health::new(State::Up, "not checked");
-                    return Running { health, since: SystemTime::now(), recovered: None, pulse, _task: None };
+                    return Running {
+                        health,
+                        since: SystemTime::now(),
+                        recovered: None,
+                        pulse,
+                        _task: None,
+                    };
                 }
                 let probe = Probe {
                     target: target.clone(),
@@ -110,7 +116,10 @@ impl Monitor {
     /// When the backend entered the state that [`health`](Self::health) gives.
     pub fn since(&self, backend: SocketAddr, service: &Service) -> SystemTime {
         let state = self.health(backend, service).state;
-        let alike = service.checks().filter_map(|check| self.find(backend, check)).filter(|found| found.health.state == state);
+        let alike = service
+            .checks()
+            .filter_map(|check| self.find(backend, check))
+            .filter(|found| found.health.state == state);
         alike.map(|found| found.since).max().unwrap_or_else(SystemTime::now)
     }
 

@@ -12,8 +12,8 @@ use std::{
 
 use anyhow::{Context as _, Result};
 use ipnet::IpNet;
-use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
 pub use netlink::{Change, Netlink, Sighting};
+use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
 
 use crate::{config::PortRange, help};
 
@@ -112,8 +112,11 @@ impl Host {
 pub fn cgroup_id(directory: &Path) -> Result<u64> {
     let context = || format!("cannot use --cgroup {}", directory.display());
     let metadata = fs::metadata(directory).with_context(context)?;
-    if !metadata.is_dir() || statfs(directory).with_context(context)?.filesystem_type() != CGROUP2_SUPER_MAGIC {
-        return Err(help::error("it is not a cgroup2 directory", "name one below /sys/fs/cgroup")).with_context(context);
+    if !metadata.is_dir()
+        || statfs(directory).with_context(context)?.filesystem_type() != CGROUP2_SUPER_MAGIC
+    {
+        return Err(help::error("it is not a cgroup2 directory", "name one below /sys/fs/cgroup"))
+            .with_context(context);
     }
     Ok(Some(metadata.ino()).filter(|&inode| inode != 1).unwrap_or(0))
 }

@@ -68,8 +68,9 @@ impl Netlink {
                     }),
                 NetlinkPayload::InnerMessage(Message::DelNeighbour(message)) => neighbour(&message)
                     .map(|(neighbour, _)| Change::Neighbour(neighbour, Sighting::Forgotten)),
-                NetlinkPayload::InnerMessage(Message::NewAddress(message) | Message::DelAddress(message))
-                    if message.header.scope == AddressScope::Universe => Some(Change::Address),
+                NetlinkPayload::InnerMessage(
+                    Message::NewAddress(message) | Message::DelAddress(message),
+                ) if message.header.scope == AddressScope::Universe => Some(Change::Address),
                 _ => Some(Change::Topology),
             })
         });
@@ -137,7 +138,9 @@ fn link(message: LinkMessage) -> Link {
                 link.mac = mac.try_into().ok();
             }
             LinkAttribute::LinkInfo(info) => {
-                kind = info.into_iter().find_map(|info| if let LinkInfo::Kind(kind) = info { Some(kind) } else { None });
+                kind = info.into_iter().find_map(|info| {
+                    if let LinkInfo::Kind(kind) = info { Some(kind) } else { None }
+                });
             }
             _ => {}
         }
@@ -145,7 +148,9 @@ fn link(message: LinkMessage) -> Link {
     link.kind = match (kind, parent) {
         (Some(InfoKind::Veth), _) => LinkKind::Veth,
         (Some(InfoKind::Bond), _) => LinkKind::Bond,
-        (Some(InfoKind::Vlan | InfoKind::MacVlan), Some(parent)) if !is_elsewhere => LinkKind::StackedOn(parent),
+        (Some(InfoKind::Vlan | InfoKind::MacVlan), Some(parent)) if !is_elsewhere => {
+            LinkKind::StackedOn(parent)
+        }
         _ => LinkKind::Other,
     };
     link

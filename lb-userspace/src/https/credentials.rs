@@ -14,7 +14,10 @@ use rustls::{
 use super::Kubeconfig;
 use crate::config::HealthCheck;
 
-#[expect(deprecated, reason = "ring has no post-quantum key exchange, but is far smaller than aws-lc")]
+#[expect(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, but is far smaller than aws-lc"
+)]
 pub fn provider() -> Arc<crypto::CryptoProvider> {
     Arc::new(crypto::ring::default_provider())
 }

@@ -31,7 +31,11 @@ use model::{CONSUMERS, Model, databag};
 use options::Options;
 use tenancy::Tenancy;
 
-use crate::{config::{Name, NatSource}, help, machine::Machine};
+use crate::{
+    config::{Name, NatSource},
+    help,
+    machine::Machine,
+};
 
 /// Where the charm's agent keeps its things.
 pub struct Paths {
@@ -90,7 +94,8 @@ fn reconcile(model: &Model, options: &Options, paths: &Paths, just_started: bool
     let machine = Machine::inspect()?;
     let certificate = certificates::store(model, &paths.state_dir)?;
     let decision = provider::decide(model, options, &machine, &sources, certificate.as_deref());
-    let is_shared = decision.services.iter().any(|service| service.nat_source == NatSource::Frontend);
+    let is_shared =
+        decision.services.iter().any(|service| service.nat_source == NatSource::Frontend);
     let key = replication::key(model)?.filter(|_| is_shared);
     replication::store(key.as_deref(), &paths.state_dir)?;
     // Served before it is answered, so that no consumer learns of an address that does not work.

@@ -19,7 +19,8 @@ pub fn key(model: &Model) -> Result<Option<String>> {
     if shared.is_some() || !model.leader {
         return Ok(shared);
     }
-    let random: [u8; 32] = rand::generate(&SystemRandom::new()).ok().context("cannot make a key")?.expose();
+    let random: [u8; 32] =
+        rand::generate(&SystemRandom::new()).ok().context("cannot make a key")?.expose();
     Ok(Some(BASE64_STANDARD.encode(random)))
 }
 
@@ -28,7 +29,9 @@ pub fn store(key: Option<&str>, state_dir: &Path) -> Result<()> {
     let path = state_dir.join(PEER_KEY);
     match key {
         Some(key) => replace_file(&path, key.as_bytes(), 0o600),
-        None if path.exists() => fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display())),
+        None if path.exists() => {
+            fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))
+        }
         None => Ok(()),
     }
 }

@@ -14,7 +14,9 @@ use rustls::{
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
     },
     crypto::{self, WebPkiSupportedAlgorithms},
-    pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, SubjectPublicKeyInfoDer, UnixTime},
+    pki_types::{
+        CertificateDer, PrivatePkcs8KeyDer, ServerName, SubjectPublicKeyInfoDer, UnixTime,
+    },
     server::{
         AlwaysResolvesServerRawPublicKeys, NoServerSessionStorage,
         danger::{ClientCertVerified, ClientCertVerifier},
@@ -31,7 +33,8 @@ use crate::{help, https};
 const SHORTEST: usize = 16;
 const LONGEST: u64 = 4096;
 /// What precedes an Ed25519 seed in PKCS #8 (RFC 8410).
-const PKCS8_PREFIX: [u8; 16] = [0x30, 0x2e, 2, 1, 0, 0x30, 5, 6, 3, 0x2b, 0x65, 0x70, 4, 0x22, 4, 0x20];
+const PKCS8_PREFIX: [u8; 16] =
+    [0x30, 0x2e, 2, 1, 0, 0x30, 5, 6, 3, 0x2b, 0x65, 0x70, 4, 0x22, 4, 0x20];
 
 /// The seed of the key pair.
 #[derive(Clone, PartialEq)]
@@ -67,14 +70,18 @@ impl Key {
             .with_protocol_versions(&[&TLS13])?
             .dangerous()
             .with_custom_certificate_verifier(same.clone())
-            .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(own.clone())));
-        (client.alpn_protocols, client.resumption) = (vec![PROTOCOL.to_vec()], Resumption::disabled());
+            .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(
+                own.clone(),
+            )));
+        (client.alpn_protocols, client.resumption) =
+            (vec![PROTOCOL.to_vec()], Resumption::disabled());
         let mut server = ServerConfig::builder_with_provider(provider)
             .with_protocol_versions(&[&TLS13])?
             .with_client_cert_verifier(same)
             .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(own)));
         server.alpn_protocols = vec![PROTOCOL.to_vec()];
-        (server.session_storage, server.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
+        (server.session_storage, server.send_tls13_tickets) =
+            (Arc::new(NoServerSessionStorage {}), 0);
         Ok((Arc::new(client).into(), Arc::new(server).into()))
     }
 }
@@ -84,14 +91,23 @@ struct SameKey(SubjectPublicKeyInfoDer<'static>, WebPkiSupportedAlgorithms);
 
 impl SameKey {
     fn check(&self, shown: &CertificateDer) -> Result<(), Error> {
-        if shown[..] == self.0[..] { Ok(()) } else { Err(Error::General("it has another key".to_owned())) }
+        if shown[..] == self.0[..] {
+            Ok(())
+        } else {
+            Err(Error::General("it has another key".to_owned()))
+        }
     }
 }
 
 /// What the verifiers of both sides have in common.
 macro_rules! signatures {
     () => {
-        fn verify_tls12_signature(&self, _: &[u8], _: &CertificateDer, _: &DigitallySignedStruct) -> Result<HandshakeSignatureValid, Error> {
+        fn verify_tls12_signature(
+            &self,
+            _: &[u8],
+            _: &CertificateDer,
+            _: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
             Err(Error::General("it speaks TLS 1.2".to_owned()))
         }
 
@@ -115,7 +131,14 @@ macro_rules! signatures {
 }
 
 impl ServerCertVerifier for SameKey {
-    fn verify_server_cert(&self, shown: &CertificateDer, _: &[CertificateDer], _: &ServerName, _: &[u8], _: UnixTime) -> Result<ServerCertVerified, Error> {
+    fn verify_server_cert(
+        &self,
+        shown: &CertificateDer,
+        _: &[CertificateDer],
+        _: &ServerName,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
         self.check(shown).map(|()| ServerCertVerified::assertion())
     }
 
@@ -127,7 +150,12 @@ impl ClientCertVerifier for SameKey {
         &[]
     }
 
-    fn verify_client_cert(&self, shown: &CertificateDer, _: &[CertificateDer], _: UnixTime) -> Result<ClientCertVerified, Error> {
+    fn verify_client_cert(
+        &self,
+        shown: &CertificateDer,
+        _: &[CertificateDer],
+        _: UnixTime,
+    ) -> Result<ClientCertVerified, Error> {
         self.check(shown).map(|()| ClientCertVerified::assertion())
     }
 
@@ -157,9 +185,11 @@ mod tests {
         let (connector, acceptor) = right.tls().unwrap();
         for (identity, is_accepted) in [(&right, true), (&wrong, false)] {
             let mut config = ClientConfig::clone(connector.config());
-            config.client_auth_cert_resolver = identity.tls().unwrap().0.config().client_auth_cert_resolver.clone();
+            config.client_auth_cert_resolver =
+                identity.tls().unwrap().0.config().client_auth_cert_resolver.clone();
             let (near, far) = tokio::io::duplex(1 << 16);
-            let connecting = TlsConnector::from(Arc::new(config)).connect(ServerName::try_from("peer").unwrap(), near);
+            let connecting = TlsConnector::from(Arc::new(config))
+                .connect(ServerName::try_from("peer").unwrap(), near);
             let (_client, accepted) = tokio::join!(connecting, acceptor.accept(far));
             assert_eq!(accepted.is_ok(), is_accepted);
         }

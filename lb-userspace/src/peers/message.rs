@@ -13,12 +13,21 @@ pub const SIZE: usize = 80;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Message {
     /// The first. `node` is random, by which a node knows its own messages.
-    Hello { node: u32, ports: Ports },
+    Hello {
+        node: u32,
+        ports: Ports,
+    },
     /// Nothing has happened for a while.
     Beat,
     /// A connection is established. `held` if the sender has its frontend's address.
-    Open { tuples: [Tuple; 2], age: Duration, held: bool },
-    Ended { tuples: [Tuple; 2] },
+    Open {
+        tuples: [Tuple; 2],
+        age: Duration,
+        held: bool,
+    },
+    Ended {
+        tuples: [Tuple; 2],
+    },
     /// All of the sender's connections follow.
     Begin,
     /// Those are all that this frontend has, since the sender has its address.
@@ -46,8 +55,13 @@ impl Message {
         let first = |tuple| [tuple, Tuple::zeroed()];
         bytemuck::must_cast(match self {
             Self::Hello { node, ports } => {
-                let [source_port, destination_port] = [ports.first, ports.count].map(lb_common::net::Port::new);
-                Record { number: node.to_be_bytes(), tuples: first(Tuple { source_port, destination_port, ..Tuple::zeroed() }), ..of(1) }
+                let [source_port, destination_port] =
+                    [ports.first, ports.count].map(lb_common::net::Port::new);
+                Record {
+                    number: node.to_be_bytes(),
+                    tuples: first(Tuple { source_port, destination_port, ..Tuple::zeroed() }),
+                    ..of(1)
+                }
             }
             Self::Beat => of(2),
             Self::Open { tuples, age, held } => {
@@ -56,7 +70,9 @@ impl Message {
             }
             Self::Ended { tuples } => Record { tuples, ..of(4) },
             Self::Begin => of(5),
-            Self::Holds(frontend) => Record { tuples: first(Tuple::new(&Zeroable::zeroed(), &frontend.into())), ..of(6) },
+            Self::Holds(frontend) => {
+                Record { tuples: first(Tuple::new(&Zeroable::zeroed(), &frontend.into())), ..of(6) }
+            }
             Self::End => of(7),
         })
     }
@@ -65,7 +81,13 @@ impl Message {
         let Record { kind, held, number, tuples, .. } = bytemuck::pod_read_unaligned(bytes);
         let (number, [first, _]) = (u32::from_be_bytes(number), tuples);
         Ok(match kind {
-            1 => Self::Hello { node: number, ports: Ports { first: first.source_port.number(), count: first.destination_port.number() } },
+            1 => Self::Hello {
+                node: number,
+                ports: Ports {
+                    first: first.source_port.number(),
+                    count: first.destination_port.number(),
+                },
+            },
             2 => Self::Beat,
             3 => Self::Open { tuples, age: Duration::from_millis(number.into()), held: held != 0 },
             4 => Self::Ended { tuples },
@@ -87,7 +109,8 @@ mod tests {
     fn the_format_is_fixed() {
         let endpoint = |text: &str| text.parse::<SocketAddr>().unwrap().into();
         let tuple = Tuple::new(&endpoint("192.0.2.10:258"), &endpoint("192.0.2.100:6443"));
-        let bytes = Message::Open { tuples: [tuple; 2], age: Duration::from_secs(1), held: true }.encode();
+        let bytes =
+            Message::Open { tuples: [tuple; 2], age: Duration::from_secs(1), held: true }.encode();
         let mapped = |last| [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 255, 255, 192, 0, 2, last];
         let tuple = [&mapped(10)[..], &mapped(100), &[1, 2, 0x19, 0x2b]].concat();
         assert_eq!(bytes[..], [&[3, 1, 0, 0, 0, 0, 3, 232][..], &tuple, &tuple].concat());

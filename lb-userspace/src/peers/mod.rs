@@ -92,8 +92,21 @@ impl Peers {
     pub fn new() -> (Self, mpsc::Receiver<News>) {
         let (news, receiver) = mpsc::channel(4);
         let node = (RandomState::new().hash_one(()) >> 32) as u32;
-        let shared = Shared { node, news, bulletins: broadcast::Sender::new(BACKLOG), board: Mutex::default() };
-        (Self { shared: Arc::new(shared), setup: None, tasks: JoinSet::new(), newcomer_until: Instant::now() }, receiver)
+        let shared = Shared {
+            node,
+            news,
+            bulletins: broadcast::Sender::new(BACKLOG),
+            board: Mutex::default(),
+        };
+        (
+            Self {
+                shared: Arc::new(shared),
+                setup: None,
+                tasks: JoinSet::new(),
+                newcomer_until: Instant::now(),
+            },
+            receiver,
+        )
     }
 
     /// Starts, changes or, with `None`, ends replication.
@@ -104,13 +117,22 @@ impl Peers {
         (self.tasks, self.setup) = (JoinSet::new(), None);
         let mut board = self.shared.board();
         board.problem = None;
-        board.peers = setup.iter().flat_map(|setup| &setup.peers).map(|&address| Peer::new(address)).collect();
+        board.peers = setup
+            .iter()
+            .flat_map(|setup| &setup.peers)
+            .map(|&address| Peer::new(address))
+            .collect();
         let Some(setup) = setup else { return Ok(()) };
         let (connector, acceptor) = setup.key.tls()?;
         self.tasks.spawn(receive::listen(self.shared.clone(), setup.clone(), acceptor));
         for &peer in &setup.peers {
             let peer = SocketAddr::new(peer, setup.port);
-            self.tasks.spawn(send::keep_informed(self.shared.clone(), peer, setup.ports, connector.clone()));
+            self.tasks.spawn(send::keep_informed(
+                self.shared.clone(),
+                peer,
+                setup.ports,
+                connector.clone(),
+            ));
         }
         self.setup = Some(setup);
         Ok(())
@@ -119,7 +141,10 @@ impl Peers {
     pub fn tell(&self, messages: &[Message]) {
         for batch in messages.chunks(BATCH) {
             // It fails while no peer is connected, and each gets the whole table when it is.
-            let _ = self.shared.bulletins.send(Bulletin::Messages(batch.iter().map(|message| message.encode()).collect()));
+            let _ = self
+                .shared
+                .bulletins
+                .send(Bulletin::Messages(batch.iter().map(|message| message.encode()).collect()));
         }
     }
 
@@ -144,7 +169,8 @@ impl Peers {
     /// Whether a newcomer still waits for a peer's table. One that has begun to come is waited for longer.
     pub fn is_catching_up(&self) -> bool {
         let is_awaited = |peer: &Peer| {
-            !peer.caught_up && Instant::now() < self.newcomer_until + PATIENCE * 15 * u32::from(peer.receiving)
+            !peer.caught_up
+                && Instant::now() < self.newcomer_until + PATIENCE * 15 * u32::from(peer.receiving)
         };
         self.shared.board().peers.iter().any(is_awaited)
     }

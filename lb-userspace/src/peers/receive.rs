@@ -33,7 +33,8 @@ type Stream = BufReader<TlsStream<TcpStream>>;
 
 pub(super) async fn listen(shared: Arc<Shared>, setup: Setup, tls: TlsAcceptor) {
     let listener = bind(&shared, &setup).await;
-    let (mut handshakes, mut sessions, mut logged) = (JoinSet::new(), HashMap::new(), None::<Instant>);
+    let (mut handshakes, mut sessions, mut logged) =
+        (JoinSet::new(), HashMap::new(), None::<Instant>);
     let mut refuse = |from: IpAddr, why: anyhow::Error| {
         shared.board().refused += 1;
         if logged.is_none_or(|time| time.elapsed() > LOG_INTERVAL) {
@@ -71,14 +72,20 @@ pub(super) async fn listen(shared: Arc<Shared>, setup: Setup, tls: TlsAcceptor) 
 
 /// The last listener may still be closing.
 async fn bind(shared: &Shared, Setup { peers, port, .. }: &Setup) -> TcpListener {
-    let any = if peers.iter().all(IpAddr::is_ipv4) { IpAddr::from([0_u8; 4]) } else { IpAddr::from([0_u8; 16]) };
+    let any = if peers.iter().all(IpAddr::is_ipv4) {
+        IpAddr::from([0_u8; 4])
+    } else {
+        IpAddr::from([0_u8; 16])
+    };
     loop {
         match TcpListener::bind(SocketAddr::new(any, *port)).await {
             Ok(listener) => {
                 shared.board().problem = None;
                 return listener;
             }
-            Err(error) => shared.board().problem = Some(format!("cannot listen on peer-port {port}: {error}")),
+            Err(error) => {
+                shared.board().problem = Some(format!("cannot listen on peer-port {port}: {error}"))
+            }
         }
         sleep(RETRY).await;
     }
@@ -90,10 +97,13 @@ fn overlap(one: Ports, other: Ports) -> bool {
 }
 
 async fn greet(tls: TlsAcceptor, socket: TcpStream, own: u32) -> Result<(Stream, Ports)> {
-    let stream = tls.accept(socket).await.context("it lacks the key, or speaks another protocol")?;
+    let stream =
+        tls.accept(socket).await.context("it lacks the key, or speaks another protocol")?;
     ensure!(stream.get_ref().1.alpn_protocol() == Some(PROTOCOL), "it names no version");
     let mut stream = BufReader::with_capacity(BATCH * SIZE, stream);
-    let Message::Hello { node, ports } = Message::decode(&read(&mut stream).await?)? else { bail!("it says no hello") };
+    let Message::Hello { node, ports } = Message::decode(&read(&mut stream).await?)? else {
+        bail!("it says no hello")
+    };
     ensure!(node != own, "it is this node");
     Ok((stream, ports))
 }
@@ -118,15 +128,20 @@ async fn pass_on(shared: &Shared, peer: IpAddr, stream: &mut Stream) -> Result<(
         let mut batch = Vec::new();
         loop {
             match timeout(PATIENCE, read(stream)).await {
-                Ok(Ok(bytes)) => batch.extend(Some(Message::decode(&bytes)?).filter(|message| *message != Message::Beat)),
-                Ok(Err(error)) if error.kind() == io::ErrorKind::InvalidData => return Err(error.into()),
+                Ok(Ok(bytes)) => batch.extend(
+                    Some(Message::decode(&bytes)?).filter(|message| *message != Message::Beat),
+                ),
+                Ok(Err(error)) if error.kind() == io::ErrorKind::InvalidData => {
+                    return Err(error.into());
+                }
                 _ => return Ok(()),
             }
             if stream.buffer().len() < SIZE {
                 break;
             }
         }
-        let is_change = |message: &&Message| matches!(message, Message::Open { .. } | Message::Ended { .. });
+        let is_change =
+            |message: &&Message| matches!(message, Message::Open { .. } | Message::Ended { .. });
         shared.board().received += batch.iter().filter(is_change).count() as u64;
         if !batch.is_empty() {
             shared.news.send(News::Heard(peer, batch)).await?;

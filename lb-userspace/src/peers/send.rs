@@ -27,7 +27,12 @@ const TABLE_INTERVAL: Duration = Duration::from_mins(5);
 /// Slots that are read before other tasks get their turn.
 const SLOTS_AT_ONCE: u32 = 4096;
 
-pub(super) async fn keep_informed(shared: Arc<Shared>, peer: SocketAddr, ports: Ports, tls: TlsConnector) {
+pub(super) async fn keep_informed(
+    shared: Arc<Shared>,
+    peer: SocketAddr,
+    ports: Ports,
+    tls: TlsConnector,
+) {
     let mut last = None;
     loop {
         let Err(error) = inform(&shared, peer, ports, &tls).await;
@@ -43,11 +48,22 @@ pub(super) async fn keep_informed(shared: Arc<Shared>, peer: SocketAddr, ports: 
     }
 }
 
-async fn inform(shared: &Shared, peer: SocketAddr, ports: Ports, tls: &TlsConnector) -> Result<Infallible> {
-    let socket = timeout(CONNECT_PATIENCE, TcpStream::connect(peer)).await.ok().context("it does not answer")??;
+async fn inform(
+    shared: &Shared,
+    peer: SocketAddr,
+    ports: Ports,
+    tls: &TlsConnector,
+) -> Result<Infallible> {
+    let socket = timeout(CONNECT_PATIENCE, TcpStream::connect(peer))
+        .await
+        .ok()
+        .context("it does not answer")??;
     socket.set_nodelay(true)?;
     SockRef::from(&socket).set_tcp_user_timeout(Some(PATIENCE))?;
-    let stream = timeout(PATIENCE, tls.connect(peer.ip().into(), socket)).await.ok().context("its agent does not answer")??;
+    let stream = timeout(PATIENCE, tls.connect(peer.ip().into(), socket))
+        .await
+        .ok()
+        .context("its agent does not answer")??;
     let mut link = Link { stream, shared };
     link.write(&[Message::Hello { node: shared.node, ports }.encode()]).await?;
     shared.note(peer.ip(), |peer| (peer.sending, peer.problem) = (true, None));

@@ -3,7 +3,10 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use lb_common::{layout::MAX_INTERFACES, net::{Hop, Mac}};
+use lb_common::{
+    layout::MAX_INTERFACES,
+    net::{Hop, Mac},
+};
 
 use super::{Inputs, exact_frontends};
 use crate::{
@@ -70,12 +73,19 @@ pub(super) fn choose(inputs: &Inputs, warnings: &mut BTreeSet<String>) -> Vec<In
         let link = inputs.host.links.get(&index)?;
         // Native XDP on a veth turns off its peer's TSO, and its frames vanish unless the peer is set up for it.
         // On a bond it runs on the ports, and under a VLAN it may see frames whose tag the NIC took off.
-        let prefers_tc = matches!(link.kind, LinkKind::Veth | LinkKind::Bond) || inputs.host.is_parent(index);
+        let prefers_tc =
+            matches!(link.kind, LinkKind::Veth | LinkKind::Bond) || inputs.host.is_parent(index);
         let mode = match inputs.settings.datapath {
             Mode::Auto if prefers_tc => Mode::Tc,
             mode => mode,
         };
-        Some(Interface { index, name: link.name.clone(), mac: link.mac?.into(), mtu: link.mtu, mode })
+        Some(Interface {
+            index,
+            name: link.name.clone(),
+            mac: link.mac?.into(),
+            mtu: link.mtu,
+            mode,
+        })
     };
     let interfaces: Vec<_> = indices.into_iter().filter_map(describe).collect();
     if interfaces.is_empty() && inputs.sources.iter().next().is_some() {
@@ -111,7 +121,11 @@ fn by_default(Inputs { host, sources, attached, .. }: &Inputs) -> BTreeSet<u32> 
 }
 
 /// The ways to the host itself and to its pods. One that is attached stays so, for its connections.
-pub(super) fn inner(inputs: &Inputs, outer: &[Interface], warnings: &mut BTreeSet<String>) -> Vec<Interface> {
+pub(super) fn inner(
+    inputs: &Inputs,
+    outer: &[Interface],
+    warnings: &mut BTreeSet<String>,
+) -> Vec<Interface> {
     let Inputs { host, settings, sources, attached, .. } = inputs;
     let is_outer = |index| outer.iter().any(|interface| interface.index == index);
     let serves_clients = settings.local_clients && sources.iter().next().is_some();
@@ -123,12 +137,21 @@ pub(super) fn inner(inputs: &Inputs, outer: &[Interface], warnings: &mut BTreeSe
         let is_chosen = if index == Hop::LOOPBACK.interface {
             is_wanted || shares
         } else {
-            is_wanted && !is_outer(index) && !link.master.is_some_and(is_outer) && leads_to_pod(host, index)
+            is_wanted
+                && !is_outer(index)
+                && !link.master.is_some_and(is_outer)
+                && leads_to_pod(host, index)
         };
         if is_chosen {
             let owner = link.master.and_then(|master| host.links.get(&master)).unwrap_or(link);
             let mac = owner.mac.map_or(Mac::UNKNOWN, Mac::from);
-            chosen.push(Interface { index, name: link.name.clone(), mac, mtu: link.mtu, mode: Mode::Tc });
+            chosen.push(Interface {
+                index,
+                name: link.name.clone(),
+                mac,
+                mtu: link.mtu,
+                mode: Mode::Tc,
+            });
         }
     }
     let room = (MAX_INTERFACES as usize).saturating_sub(outer.len());
@@ -146,5 +169,8 @@ fn leads_to_pod(host: &Host, index: u32) -> bool {
         && link.addresses.iter().all(|net| net.prefix_len() == net.max_prefix_len())
         && !host.default_links.contains(&index)
         && !host.is_parent(index)
-        && link.master.and_then(|master| host.links.get(&master)).is_none_or(|master| master.kind != LinkKind::Bond)
+        && link
+            .master
+            .and_then(|master| host.links.get(&master))
+            .is_none_or(|master| master.kind != LinkKind::Bond)
 }

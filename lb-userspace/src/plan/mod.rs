@@ -13,12 +13,12 @@ use std::{
 };
 
 pub use interfaces::{Attached, Interface, check_names};
-pub use nat::{Nat, probe_ports};
 use ipnet::IpNet;
 use lb_common::{
     layout::{Policy, Roles},
     net::{Hop, Mac},
 };
+pub use nat::{Nat, probe_ports};
 
 use crate::{
     config::{self, Algorithm, NatSource, Service, Settings},
@@ -115,11 +115,19 @@ pub enum Reach {
 }
 
 /// The addresses whose routes [`plan`] needs in [`Host::routes`].
-pub fn routes_needed(sources: &Sources, held: &BTreeSet<BackendKey>, peers: &BTreeSet<IpAddr>) -> BTreeSet<IpAddr> {
+pub fn routes_needed(
+    sources: &Sources,
+    held: &BTreeSet<BackendKey>,
+    peers: &BTreeSet<IpAddr>,
+) -> BTreeSet<IpAddr> {
     let of_services = sources
         .iter()
         .flat_map(|owned| exact_frontends(owned.service).chain(owned.service.addresses()));
-    of_services.chain(held.iter().map(|key| key.address)).map(|address| address.ip()).chain(peers.iter().copied()).collect()
+    of_services
+        .chain(held.iter().map(|key| key.address))
+        .map(|address| address.ip())
+        .chain(peers.iter().copied())
+        .collect()
 }
 
 pub fn plan(inputs: &Inputs) -> Plan {
@@ -191,7 +199,10 @@ impl Plan {
                     .collect()
             });
             // With no peer to float to, an address off our links can only be one that is routed here.
-            let is_routed = || self.peers.is_empty() && inputs.host.links_with_subnet(address.ip()).next().is_none();
+            let is_routed = || {
+                self.peers.is_empty()
+                    && inputs.host.links_with_subnet(address.ip()).next().is_none()
+            };
             let sharing = match service.nat_source {
                 NatSource::Node => Sharing::None,
                 NatSource::Frontend if local || is_routed() => Sharing::Holder,
@@ -199,7 +210,14 @@ impl Plan {
             };
             self.frontends.insert(
                 address,
-                Frontend { service: id, policy: policy(service), local, sharing, allow, candidates },
+                Frontend {
+                    service: id,
+                    policy: policy(service),
+                    local,
+                    sharing,
+                    allow,
+                    candidates,
+                },
             );
         }
     }

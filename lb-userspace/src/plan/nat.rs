@@ -28,17 +28,26 @@ pub struct Nat {
 
 /// The ports that probes come from, unless they are left to the kernel.
 pub fn probe_ports(all: PortRange) -> Option<PortRange> {
-    (all.count() >= SMALLEST_WITH_PROBES).then(|| PortRange { first: all.last - (PROBE_PORTS - 1), last: all.last })
+    (all.count() >= SMALLEST_WITH_PROBES)
+        .then(|| PortRange { first: all.last - (PROBE_PORTS - 1), last: all.last })
 }
 
 /// The listed peers without this node's own addresses.
 pub(super) fn other_nodes(inputs: &Inputs) -> BTreeSet<IpAddr> {
-    inputs.peers.iter().copied().filter(|&peer| inputs.host.route(peer) != Some(Route::Local)).collect()
+    inputs
+        .peers
+        .iter()
+        .copied()
+        .filter(|&peer| inputs.host.route(peer) != Some(Route::Local))
+        .collect()
 }
 
 pub(super) fn choose(inputs: &Inputs) -> Nat {
     let all = inputs.settings.nat_ports;
-    let node_ports = Ports { first: all.first, count: all.count() - probe_ports(all).map_or(0, PortRange::count) };
+    let node_ports = Ports {
+        first: all.first,
+        count: all.count() - probe_ports(all).map_or(0, PortRange::count),
+    };
     let (place, nodes) = place_among_peers(inputs);
     let share = node_ports.count / nodes;
     Nat {
@@ -51,7 +60,8 @@ pub(super) fn choose(inputs: &Inputs) -> Nat {
 
 /// Every node sorts the same addresses, whether or not its own is in its list.
 fn place_among_peers(Inputs { peers, host, .. }: &Inputs) -> (u16, u16) {
-    let mut own: BTreeSet<_> = peers.iter().copied().filter(|&peer| host.route(peer) == Some(Route::Local)).collect();
+    let mut own: BTreeSet<_> =
+        peers.iter().copied().filter(|&peer| host.route(peer) == Some(Route::Local)).collect();
     if own.is_empty() {
         own.extend(peers.iter().filter_map(|&peer| match host.route(peer)? {
             Route::Remote { source, .. } => Some(source),
@@ -67,7 +77,8 @@ fn place_among_peers(Inputs { peers, host, .. }: &Inputs) -> (u16, u16) {
 /// What each endpoint is to the datapath, and with port 0, each address.
 pub(super) fn roles(plan: &Plan) -> BTreeMap<SocketAddr, Roles> {
     let mut roles = BTreeMap::<_, Roles>::new();
-    let mut add = |address, port, role| roles.entry(SocketAddr::new(address, port)).or_default().0 |= role;
+    let mut add =
+        |address, port, role| roles.entry(SocketAddr::new(address, port)).or_default().0 |= role;
     for (key, backend) in &plan.backends {
         add(key.address.ip(), key.address.port(), Roles::BACKEND);
         add(key.address.ip(), 0, Roles::KIN);
@@ -95,13 +106,16 @@ pub(super) fn roles(plan: &Plan) -> BTreeMap<SocketAddr, Roles> {
 
 pub(super) fn warnings(inputs: &Inputs, plan: &Plan) -> Vec<String> {
     let (mut warnings, nat) = (Vec::new(), inputs.settings.nat_ports);
-    if let Some(own) = inputs.host.ephemeral_ports.filter(|own| own.first <= nat.last && nat.first <= own.last) {
+    if let Some(own) =
+        inputs.host.ephemeral_ports.filter(|own| own.first <= nat.last && nat.first <= own.last)
+    {
         warnings.push(format!(
             "nat-ports {nat} overlaps net.ipv4.ip_local_port_range {own}, so another apilb may take this host's clients for balanced connections"
         ));
     }
     if probe_ports(nat).is_none()
-        && let Some(key) = plan.backends.keys().find(|key| plan.frontends.contains_key(&key.address))
+        && let Some(key) =
+            plan.backends.keys().find(|key| plan.frontends.contains_key(&key.address))
     {
         warnings.push(format!(
             "nat-ports {nat} has fewer than {SMALLEST_WITH_PROBES} ports and so none for probes, which {} may balance to another backend",

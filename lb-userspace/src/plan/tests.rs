@@ -62,7 +62,7 @@ impl Case {
             recovered: None,
             held: [].into(),
             attached: Attached::default(),
- peers: [].into(),
+            peers: [].into(),
         }
     }
 
@@ -86,7 +86,7 @@ impl Case {
             recovered: &|backend, _| self.recovered.filter(|_| backend == address(BACKENDS[0])),
             held,
             attached,
- peers: &self.peers,
+            peers: &self.peers,
             drained: &[].into(),
         })
     }

@@ -14,7 +14,13 @@ struct Sheet(Registry);
 
 impl Sheet {
     /// Adds a metric, which is a counter if its name ends as one must.
-    fn add<const N: usize>(&self, name: &str, help: &str, labels: [&str; N], samples: impl IntoIterator<Item = ([String; N], u64)>) -> Result<()> {
+    fn add<const N: usize>(
+        &self,
+        name: &str,
+        help: &str,
+        labels: [&str; N],
+        samples: impl IntoIterator<Item = ([String; N], u64)>,
+    ) -> Result<()> {
         let options = Opts::new(format!("apilb_{name}"), help);
         #[expect(clippy::cast_precision_loss, reason = "Prometheus has no other numbers")]
         let samples = samples.into_iter().map(|(labels, value)| (labels, value as f64));
@@ -45,31 +51,82 @@ impl Status {
     }
 
     fn add_datapath(&self, sheet: &Sheet) -> Result<()> {
-        let by_name = |counters: &BTreeMap<String, u64>| -> Vec<_> { counters.iter().map(|(name, &count)| ([name.clone()], count)).collect() };
-        let interfaces = self.interfaces.iter().map(|interface| ([interface.name.clone(), interface.datapath.to_string()], 1));
-        sheet.add("build_info", "The agent's version.", ["version"], [([self.version.clone()], 1)])?;
-        sheet.add("interface_info", "The hook that balances on each interface.", ["interface", "datapath"], interfaces)?;
+        let by_name = |counters: &BTreeMap<String, u64>| -> Vec<_> {
+            counters.iter().map(|(name, &count)| ([name.clone()], count)).collect()
+        };
+        let interfaces = self
+            .interfaces
+            .iter()
+            .map(|interface| ([interface.name.clone(), interface.datapath.to_string()], 1));
+        sheet.add(
+            "build_info",
+            "The agent's version.",
+            ["version"],
+            [([self.version.clone()], 1)],
+        )?;
+        sheet.add(
+            "interface_info",
+            "The hook that balances on each interface.",
+            ["interface", "datapath"],
+            interfaces,
+        )?;
         sheet.one("ready", "1 if this node can serve.", self.check_ready(&[]).is_ok().into())?;
         sheet.one("warnings", "Warnings in the status.", self.warnings.len() as u64)?;
         sheet.one("connections", "Established connections.", self.connections)?;
-        sheet.one("max_connections", "The limit on established connections.", self.max_connections.into())?;
-        sheet.add("packets_total", "Packets by the way that they went.", ["path"], by_name(&self.packets))?;
-        sheet.add("refused_packets_total", "Packets that were answered with a RST.", ["reason"], by_name(&self.refused))?;
-        sheet.add("dropped_packets_total", "Packets that were dropped.", ["reason"], by_name(&self.dropped))?;
-        sheet.one("lost_events_total", "Reports for peers and the connection log that found no room.", self.lost_events)
+        sheet.one(
+            "max_connections",
+            "The limit on established connections.",
+            self.max_connections.into(),
+        )?;
+        sheet.add(
+            "packets_total",
+            "Packets by the way that they went.",
+            ["path"],
+            by_name(&self.packets),
+        )?;
+        sheet.add(
+            "refused_packets_total",
+            "Packets that were answered with a RST.",
+            ["reason"],
+            by_name(&self.refused),
+        )?;
+        sheet.add(
+            "dropped_packets_total",
+            "Packets that were dropped.",
+            ["reason"],
+            by_name(&self.dropped),
+        )?;
+        sheet.one(
+            "lost_events_total",
+            "Reports for peers and the connection log that found no room.",
+            self.lost_events,
+        )
     }
 
     fn add_services(&self, sheet: &Sheet) -> Result<()> {
         let names = |service: &Service| [service.source.to_string(), service.name.to_string()];
         let serving = self.services.iter().map(|service| (names(service), service.serving.into()));
-        sheet.add("service_serving", "1 if the service has a backend for a new connection.", ["source", "service"], serving)?;
+        sheet.add(
+            "service_serving",
+            "1 if the service has a backend for a new connection.",
+            ["source", "service"],
+            serving,
+        )?;
         let active = self.services.iter().flat_map(|service| {
             service.frontends.iter().map(move |frontend| {
                 let [source, name] = names(service);
-                ([source, name, frontend.to_string()], service.standby_frontends.contains(frontend).into())
+                (
+                    [source, name, frontend.to_string()],
+                    service.standby_frontends.contains(frontend).into(),
+                )
             })
         });
-        sheet.add("frontend_standby", "1 if the frontend waits for its address.", ["source", "service", "frontend"], active)?;
+        sheet.add(
+            "frontend_standby",
+            "1 if the frontend waits for its address.",
+            ["source", "service", "frontend"],
+            active,
+        )?;
 
         let backends = || {
             self.services.iter().flat_map(|service| {
@@ -80,31 +137,77 @@ impl Status {
             })
         };
         let add = |name, help, value: fn(&Backend) -> u64| {
-            sheet.add(name, help, BACKEND, backends().map(|(labels, backend)| (labels, value(backend))))
+            sheet.add(
+                name,
+                help,
+                BACKEND,
+                backends().map(|(labels, backend)| (labels, value(backend))),
+            )
         };
-        add("backend_connections", "The backend's established connections.", |it| it.connections.into())?;
-        add("backend_opened_connections_total", "Connections that the backend has had.", |it| it.connections_total)?;
-        add("backend_weight", "The backend's weight.", |it| it.weight.into())?;
-        add("backend_draining", "1 if the operator has stopped the backend's new connections.", |it| it.draining.into())?;
-        add("backend_state_change_timestamp_seconds", "When the backend entered its state.", |it| {
-            let since = humantime::parse_rfc3339(&it.since).unwrap_or(UNIX_EPOCH);
-            since.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+        add("backend_connections", "The backend's established connections.", |it| {
+            it.connections.into()
         })?;
+        add("backend_opened_connections_total", "Connections that the backend has had.", |it| {
+            it.connections_total
+        })?;
+        add("backend_weight", "The backend's weight.", |it| it.weight.into())?;
+        add(
+            "backend_draining",
+            "1 if the operator has stopped the backend's new connections.",
+            |it| it.draining.into(),
+        )?;
+        add(
+            "backend_state_change_timestamp_seconds",
+            "When the backend entered its state.",
+            |it| {
+                let since = humantime::parse_rfc3339(&it.since).unwrap_or(UNIX_EPOCH);
+                since.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+            },
+        )?;
         let states = backends().flat_map(|([source, service, address], backend)| {
             [State::Up, State::Unready, State::Hung, State::Down, State::Unknown].map(|state| {
-                ([source.clone(), service.clone(), address.clone(), state.to_string()], (backend.state == state).into())
+                (
+                    [source.clone(), service.clone(), address.clone(), state.to_string()],
+                    (backend.state == state).into(),
+                )
             })
         });
-        sheet.add("backend_state", "1 for the state that the backend is in.", ["source", "service", "backend", "state"], states)
+        sheet.add(
+            "backend_state",
+            "1 for the state that the backend is in.",
+            ["source", "service", "backend", "state"],
+            states,
+        )
     }
 
     fn add_replication(&self, sheet: &Sheet) -> Result<()> {
         let Some(replication) = &self.replication else { return Ok(()) };
-        let peers = replication.peers.iter().map(|peer| ([peer.address.to_string()], peer.is_in_step().into()));
-        sheet.add("peer_in_step", "1 if connections are replicated to and from the peer.", ["peer"], peers)?;
-        let messages = [("sent", replication.sent), ("received", replication.received), ("skipped", replication.skipped)];
+        let peers = replication
+            .peers
+            .iter()
+            .map(|peer| ([peer.address.to_string()], peer.is_in_step().into()));
+        sheet.add(
+            "peer_in_step",
+            "1 if connections are replicated to and from the peer.",
+            ["peer"],
+            peers,
+        )?;
+        let messages = [
+            ("sent", replication.sent),
+            ("received", replication.received),
+            ("skipped", replication.skipped),
+        ];
         let messages = messages.map(|(outcome, count)| ([outcome.to_owned()], count));
-        sheet.add("replication_messages_total", "Starts and ends of connections that peers exchanged.", ["outcome"], messages)?;
-        sheet.one("replication_refused_total", "Conversations with whoever lacks the key or is no peer.", replication.refused)
+        sheet.add(
+            "replication_messages_total",
+            "Starts and ends of connections that peers exchanged.",
+            ["outcome"],
+            messages,
+        )?;
+        sheet.one(
+            "replication_refused_total",
+            "Conversations with whoever lacks the key or is no peer.",
+            replication.refused,
+        )
     }
 }

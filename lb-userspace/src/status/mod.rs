@@ -10,8 +10,8 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-pub use text::{Text, brief};
 use serde::{Deserialize, Serialize};
+pub use text::{Text, brief};
 
 use crate::{
     config::{Algorithm, Mode, Name},
@@ -87,7 +87,14 @@ impl Peer {
     }
 
     pub fn new(address: IpAddr) -> Self {
-        Self { address, sending: false, receiving: false, caught_up: false, ports_overlap: false, problem: None }
+        Self {
+            address,
+            sending: false,
+            receiving: false,
+            caught_up: false,
+            ports_overlap: false,
+            problem: None,
+        }
     }
 }
 
@@ -170,13 +177,19 @@ impl Status {
             ensure!(named.peek().is_some(), "there is no service `{name}`");
             ensure!(named.all(|service| service.serving), "service `{name}` has no usable backend");
         }
-        ensure!(self.services.iter().any(|service| service.serving), "no service has a usable backend");
+        ensure!(
+            self.services.iter().any(|service| service.serving),
+            "no service has a usable backend"
+        );
         Ok(())
     }
 
     /// The name of the service that has this frontend.
     pub fn service_at(&self, frontend: SocketAddr) -> Option<&Name> {
-        self.services.iter().find(|service| service.frontends.contains(&frontend)).map(|service| &service.name)
+        self.services
+            .iter()
+            .find(|service| service.frontends.contains(&frontend))
+            .map(|service| &service.name)
     }
 
     /// The connections to a backend, over all services.
@@ -197,4 +210,3 @@ impl Status {
         self.services.iter().map(of_service).sum()
     }
 }
-

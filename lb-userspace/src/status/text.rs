@@ -48,10 +48,11 @@ fn rate(now: u64, before: u64, time: Duration) -> u128 {
 impl fmt::Display for Text<'_> {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let status = self.status;
-        let interfaces = status.interfaces.iter().map(|Interface { name, datapath, note, .. }| match note {
-            Some(note) => format!("{name} ({datapath}; {note})"),
-            None => format!("{name} ({datapath})"),
-        });
+        let interfaces =
+            status.interfaces.iter().map(|Interface { name, datapath, note, .. }| match note {
+                Some(note) => format!("{name} ({datapath}; {note})"),
+                None => format!("{name} ({datapath})"),
+            });
         line(out, "interfaces", list(interfaces))?;
         if !status.local_interfaces.is_empty() {
             let more = status.local_interfaces.len().saturating_sub(SHOWN);
@@ -62,16 +63,28 @@ impl fmt::Display for Text<'_> {
             for OtherProgram { hook, name: program, id, ahead } in other_programs {
                 let id = id.map(|id| format!(" (id {id})")).unwrap_or_default();
                 let place = if *ahead { "before" } else { "after" };
-                line(out, "shared", format_args!("{name} with {program}{id} at {hook}, {place} apilb"))?;
+                line(
+                    out,
+                    "shared",
+                    format_args!("{name} with {program}{id} at {hook}, {place} apilb"),
+                )?;
             }
         }
-        line(out, "connections", format_args!("{} of {}", status.connections, status.max_connections))?;
+        line(
+            out,
+            "connections",
+            format_args!("{} of {}", status.connections, status.max_connections),
+        )?;
         line(out, "packets", self.counters(|status| &status.packets))?;
         line(out, "refused", self.counters(|status| &status.refused))?;
         line(out, "dropped", self.counters(|status| &status.dropped))?;
         if let Some(replication) = &status.replication {
             let peer = |peer: &Peer| {
-                format!("{} ({})", peer.address, if peer.is_in_step() { "in step" } else { "not in step" })
+                format!(
+                    "{} ({})",
+                    peer.address,
+                    if peer.is_in_step() { "in step" } else { "not in step" }
+                )
             };
             line(out, "peers", list(replication.peers.iter().map(peer)))?;
         } else if !status.peers.is_empty() {
@@ -88,7 +101,10 @@ impl fmt::Display for Text<'_> {
 impl Text<'_> {
     fn counters(&self, of: fn(&Status) -> &BTreeMap<String, u64>) -> String {
         list(of(self.status).iter().filter(|(_, count)| **count > 0).map(|(name, &count)| {
-            match self.earlier.and_then(|(earlier, time)| Some(rate(count, *of(earlier).get(name)?, time))) {
+            match self
+                .earlier
+                .and_then(|(earlier, time)| Some(rate(count, *of(earlier).get(name)?, time)))
+            {
                 Some(rate) => format!("{name} {count} ({rate}/s)"),
                 None => format!("{name} {count}"),
             }
@@ -98,17 +114,31 @@ impl Text<'_> {
     /// New connections a second.
     fn rate(&self, service: &Service, backend: &Backend) -> Option<u128> {
         let (earlier, time) = self.earlier?;
-        let then = earlier.services.iter().find(|then| (&then.source, &then.name) == (&service.source, &service.name))?;
+        let then = earlier
+            .services
+            .iter()
+            .find(|then| (&then.source, &then.name) == (&service.source, &service.name))?;
         let then = then.backends.iter().find(|then| then.address == backend.address)?;
         Some(rate(backend.connections_total, then.connections_total, time))
     }
 
     fn service(&self, out: &mut fmt::Formatter, service: &Service) -> fmt::Result {
-        let policy = if service.sticky { "sticky".to_owned() } else { service.algorithm.to_string() };
+        let policy =
+            if service.sticky { "sticky".to_owned() } else { service.algorithm.to_string() };
         let frontends = list(service.frontends.iter().map(|frontend| {
-            format!("{frontend}{}", if service.standby_frontends.contains(frontend) { " (standby)" } else { "" })
+            format!(
+                "{frontend}{}",
+                if service.standby_frontends.contains(frontend) { " (standby)" } else { "" }
+            )
         }));
-        writeln!(out, "\n{}", printable(&format!("{} (from {}, {policy}): {frontends}", service.name, service.source)))?;
+        writeln!(
+            out,
+            "\n{}",
+            printable(&format!(
+                "{} (from {}, {policy}): {frontends}",
+                service.name, service.source
+            ))
+        )?;
         let mut table = Table::new();
         table.load_style(presets::NOTHING).force_no_tty();
         if self.colour {
@@ -122,17 +152,30 @@ impl Text<'_> {
                 State::Hung | State::Down => Color::Red,
                 _ => Color::Yellow,
             };
-            let since = humantime::parse_rfc3339(&backend.since).ok().and_then(|time| SystemTime::now().duration_since(time).ok());
+            let since = humantime::parse_rfc3339(&backend.since)
+                .ok()
+                .and_then(|time| SystemTime::now().duration_since(time).ok());
             let cells = [
-                Cell::new(format!("{}{}", backend.address, if backend.local { " (local)" } else { "" })),
-                Cell::new(format!("{}{}", backend.state, if backend.draining { ", draining" } else { "" })).fg(colour),
+                Cell::new(format!(
+                    "{}{}",
+                    backend.address,
+                    if backend.local { " (local)" } else { "" }
+                )),
+                Cell::new(format!(
+                    "{}{}",
+                    backend.state,
+                    if backend.draining { ", draining" } else { "" }
+                ))
+                .fg(colour),
                 Cell::new(since.map(brief).unwrap_or_default()),
                 Cell::new(backend.weight),
                 Cell::new(backend.connections),
                 Cell::new(backend.connections_total),
             ];
             let rate = self.earlier.map(|_| Cell::new(self.rate(service, backend).unwrap_or(0)));
-            table.add_row(cells.into_iter().chain(rate).chain([Cell::new(printable(&backend.reason))]));
+            table.add_row(
+                cells.into_iter().chain(rate).chain([Cell::new(printable(&backend.reason))]),
+            );
         }
         for RemovedBackend { address, connections } in &service.removed_backends {
             table.add_row([&address.to_string(), "removed", "", "", &connections.to_string()]);

@@ -31,29 +31,56 @@ pub struct Summary {
 
 impl Summary {
     fn of(frame: &Frame) -> Option<Self> {
-        let (from, to, payload): (IpAddr, IpAddr, _) = match LaxSlicedPacket::from_ethernet(&frame.bytes).ok()?.net? {
-            LaxNetSlice::Ipv4(ip) => (ip.header().source_addr().into(), ip.header().destination_addr().into(), ip.payload().clone()),
-            LaxNetSlice::Ipv6(ip) => (ip.header().source_addr().into(), ip.header().destination_addr().into(), ip.payload().clone()),
-            LaxNetSlice::Arp(_) => return None,
-        };
+        let (from, to, payload): (IpAddr, IpAddr, _) =
+            match LaxSlicedPacket::from_ethernet(&frame.bytes).ok()?.net? {
+                LaxNetSlice::Ipv4(ip) => (
+                    ip.header().source_addr().into(),
+                    ip.header().destination_addr().into(),
+                    ip.payload().clone(),
+                ),
+                LaxNetSlice::Ipv6(ip) => (
+                    ip.header().source_addr().into(),
+                    ip.header().destination_addr().into(),
+                    ip.payload().clone(),
+                ),
+                LaxNetSlice::Arp(_) => return None,
+            };
         let is_tcp = payload.ip_number == etherparse::IpNumber::TCP;
         let (ports, detail) = match (TcpHeaderSlice::from_slice(payload.payload), payload.payload) {
             (Ok(tcp), _) if is_tcp => {
-                let flags = [(tcp.syn(), 'S'), (tcp.fin(), 'F'), (tcp.rst(), 'R'), (tcp.psh(), 'P'), (tcp.ack(), '.')];
-                let flags: String = flags.iter().filter(|(is_set, _)| *is_set).map(|(_, letter)| letter).collect();
-                ([tcp.source_port(), tcp.destination_port()], format!("[{flags}] seq {}", tcp.sequence_number()))
+                let flags = [
+                    (tcp.syn(), 'S'),
+                    (tcp.fin(), 'F'),
+                    (tcp.rst(), 'R'),
+                    (tcp.psh(), 'P'),
+                    (tcp.ack(), '.'),
+                ];
+                let flags: String =
+                    flags.iter().filter(|(is_set, _)| *is_set).map(|(_, letter)| letter).collect();
+                (
+                    [tcp.source_port(), tcp.destination_port()],
+                    format!("[{flags}] seq {}", tcp.sequence_number()),
+                )
             }
-            (_, &[a, b, c, d, ..]) if is_tcp => ([[a, b], [c, d]].map(u16::from_be_bytes), "[?]".to_owned()),
+            (_, &[a, b, c, d, ..]) if is_tcp => {
+                ([[a, b], [c, d]].map(u16::from_be_bytes), "[?]".to_owned())
+            }
             (_, [kind, code, ..]) if !is_tcp => ([0; 2], format!("ICMP type {kind} code {code}")),
             _ => ([0; 2], "[?]".to_owned()),
         };
-        Some(Self { from: SocketAddr::new(from, ports[0]), to: SocketAddr::new(to, ports[1]), detail })
+        Some(Self {
+            from: SocketAddr::new(from, ports[0]),
+            to: SocketAddr::new(to, ports[1]),
+            detail,
+        })
     }
 }
 
 impl fmt::Display for Summary {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let end = |address: SocketAddr| if address.port() == 0 { address.ip().to_string() } else { address.to_string() };
+        let end = |address: SocketAddr| {
+            if address.port() == 0 { address.ip().to_string() } else { address.to_string() }
+        };
         write!(out, "{} > {} {}", end(self.from), end(self.to), self.detail)
     }
 }
@@ -69,8 +96,10 @@ pub struct Event {
 
 impl Event {
     pub fn new(passage: Passage) -> Self {
-        let uptime = clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default();
-        let time = SystemTime::now() - uptime.saturating_sub(Duration::from_nanos(passage.before.about.time));
+        let uptime =
+            clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default();
+        let time = SystemTime::now()
+            - uptime.saturating_sub(Duration::from_nanos(passage.before.about.time));
         let before = Summary::of(&passage.before);
         let after = Summary::of(&passage.after).filter(|after| Some(after) != before.as_ref());
         Self { passage, time, before, after }
@@ -105,7 +134,12 @@ impl fmt::Display for Event {
         let Capture { interface, hook, length, .. } = self.passage.before.about;
         let interface = nix::net::if_::if_indextoname(interface).unwrap_or_default();
         let time = humantime::format_rfc3339_micros(self.time);
-        write!(out, "{time} {} {} ", printable(&interface.to_string_lossy()), name(Hook::ALL, hook))?;
+        write!(
+            out,
+            "{time} {} {} ",
+            printable(&interface.to_string_lossy()),
+            name(Hook::ALL, hook)
+        )?;
         match &self.before {
             Some(before) => write!(out, "{before}, {length} bytes")?,
             None => write!(out, "{length} unreadable bytes")?,

@@ -18,7 +18,14 @@ pub struct Pcap<W>(W);
 
 impl<W: Write> Pcap<W> {
     pub fn start(mut out: W) -> io::Result<Self> {
-        out.write_all(bytemuck::bytes_of(&[MAGIC, bytemuck::cast(VERSION), 0, 0, narrow(Capture::BYTES as u64), ETHERNET]))?;
+        out.write_all(bytemuck::bytes_of(&[
+            MAGIC,
+            bytemuck::cast(VERSION),
+            0,
+            0,
+            narrow(Capture::BYTES as u64),
+            ETHERNET,
+        ]))?;
         out.flush().map(|()| Self(out))
     }
 
@@ -26,7 +33,12 @@ impl<W: Write> Pcap<W> {
     pub fn write(&mut self, event: &Event) -> io::Result<()> {
         let time = event.time.duration_since(UNIX_EPOCH).unwrap_or_default();
         for frame in event.frames() {
-            let header = [narrow(time.as_secs()), time.subsec_micros(), narrow(frame.bytes.len() as u64), frame.about.length];
+            let header = [
+                narrow(time.as_secs()),
+                time.subsec_micros(),
+                narrow(frame.bytes.len() as u64),
+                frame.about.length,
+            ];
             self.0.write_all(&[bytemuck::bytes_of(&header), &frame.bytes[..]].concat())?;
         }
         self.0.flush()

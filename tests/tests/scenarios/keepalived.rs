@@ -9,7 +9,9 @@ use std::{
 };
 
 use nix::sys::signal::Signal;
-use testbed::{Agent, Cluster, DEPLOY, Family, Host, Lab, MIB, PATIENCE, Process, Subnet, Wire, wait_until};
+use testbed::{
+    Agent, Cluster, DEPLOY, Family, Host, Lab, MIB, PATIENCE, Process, Subnet, Wire, wait_until,
+};
 
 struct Node {
     host: Host,
@@ -22,7 +24,11 @@ impl Node {
         lab.sandbox.write("peer.key", "a key for the testbed alone");
         let config = fs::read_to_string(format!("{DEPLOY}/keepalived/apilb.yaml")).unwrap();
         let agent = lab.start_on(host, &format!("{config}datapath: {}\n", lab.wire.datapath()));
-        Self { host: host.clone(), agent, keepalived: host.keepalived(&format!("{DEPLOY}/keepalived/keepalived.conf")) }
+        Self {
+            host: host.clone(),
+            agent,
+            keepalived: host.keepalived(&format!("{DEPLOY}/keepalived/keepalived.conf")),
+        }
     }
 
     fn power_off(&mut self, lab: &Lab) {
@@ -30,12 +36,18 @@ impl Node {
     }
 
     fn await_standby(&self) {
-        wait_until("keepalived stands by", || self.keepalived.log().contains("Entering BACKUP STATE"));
+        wait_until("keepalived stands by", || {
+            self.keepalived.log().contains("Entering BACKUP STATE")
+        });
     }
 }
 
 fn hosts(lab: &Lab) -> [Host; 3] {
-    [lab.balancer.clone(), lab.add_host("lb2", Subnet::Near, 2), lab.add_host("lb3", Subnet::Near, 3)]
+    [
+        lab.balancer.clone(),
+        lab.add_host("lb2", Subnet::Near, 2),
+        lab.add_host("lb3", Subnet::Near, 3),
+    ]
 }
 
 /// The first has the VIP.
@@ -57,7 +69,9 @@ fn start(lab: &Lab, hosts: &[Host; 3]) -> ([Node; 3], SocketAddr) {
 fn idle_and_busy_connections_outlive_a_power_cut_and_the_move_back() {
     let lab = Lab::alone(Wire::Xdp, Family::V4);
     let hosts = hosts(&lab);
-    let _backends = [0, 1, 2].map(|node| lab.serve(&hosts[usize::from(node)], SocketAddr::new(lab.address(node + 1), 6443)));
+    let _backends = [0, 1, 2].map(|node| {
+        lab.serve(&hosts[usize::from(node)], SocketAddr::new(lab.address(node + 1), 6443))
+    });
     let ([mut first, mut second, mut third], vip) = start(&lab, &hosts);
     let [doomed, idle, busy] = ["lb", "lb2", "lb3"].map(|name| lab.client.connect_to(vip, name));
     let kubelet = hosts[1].connect_to(vip, "lb3");
@@ -102,12 +116,17 @@ fn kubectl_watches_on_one_connection_across_a_failover() {
     let cluster = Cluster::start_on(&lab, hosts.clone());
     let ([mut first, second, _third], vip) = start(&lab, &hosts);
     first.host.apilb(&["drain", &lab.node(6443).to_string()]).expect_success();
-    let mut watch = lab.client.spawn(&mut cluster.kubectl_command(vip, "get configmaps --watch --output name"));
+    let mut watch =
+        lab.client.spawn(&mut cluster.kubectl_command(vip, "get configmaps --watch --output name"));
     let create = |name: &str| {
         cluster.kubectl(cluster.addresses()[1], &format!("create configmap {name}"));
         wait_until("the watch reports it", || watch.log().contains(&format!("configmap/{name}")));
-        let sockets = lab.client.run(&format!("ss --no-header --tcp --numeric state established dst {vip}"));
-        sockets.lines().map(|line| line.split_whitespace().nth(2).unwrap().to_owned()).collect::<Vec<_>>()
+        let sockets =
+            lab.client.run(&format!("ss --no-header --tcp --numeric state established dst {vip}"));
+        sockets
+            .lines()
+            .map(|line| line.split_whitespace().nth(2).unwrap().to_owned())
+            .collect::<Vec<_>>()
     };
     let before = create("before");
     assert_eq!(before.len(), 1);

@@ -17,7 +17,9 @@ on_two_wires!(
 /// The host, and a pod of each kind, made after the agent has started.
 fn clients(lab: &Lab, agent: &Agent) -> [Host; 3] {
     let clients = [lab.balancer.clone(), lab.add_pod(2, false), lab.add_pod(3, true)];
-    wait_until("the pods are served", || agent.status()["local_interfaces"] == serde_json::json!(["lo", "pod2", "pod3"]));
+    wait_until("the pods are served", || {
+        agent.status()["local_interfaces"] == serde_json::json!(["lo", "pod2", "pod3"])
+    });
     // The agent may not have seen the last pod join its bridge yet. A reload reads the host's network.
     lab.balancer.apilb(&["reload"]).expect_success();
     clients
@@ -28,12 +30,18 @@ fn the_host_and_its_pods_are_balanced(lab: &Lab) {
     let ([b1, b2], local) = (lab.add_backends(), lab.serve(&lab.balancer, lab.node(6443)));
     // `allow` is for others, and the host is not in it.
     let allow = format!("allow: ['{}']", Subnet::Routed.prefix(lab.family, 0));
-    let agent = lab.start(&lab.config(lab.node(443), &[local.address, b1.address, b2.address], &allow));
+    let agent =
+        lab.start(&lab.config(lab.node(443), &[local.address, b1.address, b2.address], &allow));
     agent.await_all_up();
     let clients = clients(lab, &agent);
     lab.add_kube_proxy(b1.address, "1024-65535");
     for client in clients {
-        assert_eq!(client.spread(lab.node(443), 9), shares([("lb", 3), ("b1", 3), ("b2", 3)]), "{}", client.name);
+        assert_eq!(
+            client.spread(lab.node(443), 9),
+            shares([("lb", 3), ("b1", 3), ("b2", 3)]),
+            "{}",
+            client.name
+        );
         for backend in ["lb", "b1"] {
             let stream = client.connect_to(lab.node(443), backend);
             assert_eq!(stream.socket.peer_addr().unwrap(), lab.node(443));
@@ -49,7 +57,11 @@ fn the_local_apiserver_keeps_its_address_while_it_listens(lab: &Lab) {
     let ([remote], mut local) = (lab.add_backends(), lab.serve(&lab.balancer, lab.frontend()));
     let agent = lab.start(&lab.config(lab.frontend(), &[local.address, remote.address], ""));
     agent.await_all_up();
-    let loopback: IpAddr = if lab.family == Family::V4 { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
+    let loopback: IpAddr = if lab.family == Family::V4 {
+        Ipv4Addr::LOCALHOST.into()
+    } else {
+        Ipv6Addr::LOCALHOST.into()
+    };
     let (loopback, clients) = (SocketAddr::new(loopback, 6443), clients(lab, &agent));
     assert_eq!(lab.balancer.spread(loopback, 4), shares([("lb", 4)]));
     for client in &clients {
@@ -79,7 +91,11 @@ fn local_clients_are_retried_and_reset(lab: &Lab) {
         watch.await_reset();
     }
 
-    let unchecked = lab.config(lab.frontend(), &[backends[1].address, backends[2].address], "health: {kind: none}");
+    let unchecked = lab.config(
+        lab.frontend(),
+        &[backends[1].address, backends[2].address],
+        "health: {kind: none}",
+    );
     agent.reload(&unchecked).expect_success();
     backends[1].kill();
     for client in clients {
@@ -113,10 +129,17 @@ fn kube_proxys_connections_share_the_nat_ports(lab: &Lab) {
 
     let mut streams = Vec::new();
     for _ in 0..16 {
-        streams.extend([lab.client.connect(lab.frontend()), pod.connect(service), host.connect(service)]);
+        streams.extend([
+            lab.client.connect(lab.frontend()),
+            pod.connect(service),
+            host.connect(service),
+        ]);
     }
     for stream in &streams {
-        assert!(stream.seen_as.ip() == lab.frontend().ip() && (2000..2064).contains(&stream.seen_as.port()));
+        assert!(
+            stream.seen_as.ip() == lab.frontend().ip()
+                && (2000..2064).contains(&stream.seen_as.port())
+        );
         stream.assert_echoes(MIB / 8);
     }
     assert_eq!(agent.each_backend("connections"), [16]);
@@ -161,10 +184,16 @@ fn turned_off_it_leaves_new_connections_alone_and_open_ones_whole() {
 fn a_cgroup_limits_which_processes_are_balanced() {
     let lab = any_lab();
     let ([backend], cgroup) = (lab.add_backends(), lab.add_cgroup());
-    let config = lab.sandbox.write("apilb.yaml", &lab.config(lab.frontend(), &[backend.address], ""));
-    lab.balancer.apilb(&["run", "--config", &config, "--cgroup", "/tmp"]).expect_error("not a cgroup2 directory");
+    let config =
+        lab.sandbox.write("apilb.yaml", &lab.config(lab.frontend(), &[backend.address], ""));
+    lab.balancer
+        .apilb(&["run", "--config", &config, "--cgroup", "/tmp"])
+        .expect_error("not a cgroup2 directory");
 
-    let _agent = Agent::start(&lab.balancer, &["--config", &config, "--cgroup", cgroup.path.to_str().unwrap()]);
+    let _agent = Agent::start(
+        &lab.balancer,
+        &["--config", &config, "--cgroup", cgroup.path.to_str().unwrap()],
+    );
     assert!(cgroup.connect(&lab.balancer, lab.frontend()).starts_with("b1 "));
     lab.balancer.assert_refused(lab.frontend());
 }

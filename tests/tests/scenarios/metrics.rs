@@ -32,18 +32,26 @@ fn promtool_accepts_the_metrics_and_our_files_use_no_others() {
     let lab = any_lab();
     let [backend] = lab.add_backends();
     lab.sandbox.write("peer.key", "a key for the testbed alone");
-    let config = lab.config(lab.frontend(), &[backend.address], "").replace("name: api", r#"name: 'a"}\n é'"#);
-    let _agent = lab.start(&format!("{config}metrics: {ADDRESS}\npeers: [192.0.2.2]\npeer-key-file: peer.key\n"));
+    let config = lab
+        .config(lab.frontend(), &[backend.address], "")
+        .replace("name: api", r#"name: 'a"}\n é'"#);
+    let _agent = lab.start(&format!(
+        "{config}metrics: {ADDRESS}\npeers: [192.0.2.2]\npeer-key-file: peer.key\n"
+    ));
     let _stream = lab.client.connect(lab.frontend());
 
     let (code, metrics) = get(&lab, "/metrics");
     assert_eq!(code, 200);
-    let line = format!(r#"apilb_backend_connections{{backend="{}",service="a\"}}\\n é",source="config"}} 1"#, backend.address);
+    let line = format!(
+        r#"apilb_backend_connections{{backend="{}",service="a\"}}\\n é",source="config"}} 1"#,
+        backend.address
+    );
     assert!(metrics.lines().any(|found| found == line), "{line} in {metrics}");
     let file = File::open(lab.sandbox.write("metrics", &metrics)).unwrap();
     Output::of(promtool(&["check", "metrics"]).stdin(file)).expect_success();
 
-    let (rules, dashboard) = (format!("{DEPLOY}/monitoring/alerts.yaml"), format!("{DEPLOY}/monitoring/dashboard.json"));
+    let (rules, dashboard) =
+        (format!("{DEPLOY}/monitoring/alerts.yaml"), format!("{DEPLOY}/monitoring/dashboard.json"));
     for file in [&rules, &dashboard] {
         let text = fs::read_to_string(file).unwrap();
         let words = text.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_');
@@ -53,13 +61,22 @@ fn promtool_accepts_the_metrics_and_our_files_use_no_others() {
             assert!(metrics.contains(&format!("# TYPE {name} ")), "{file} uses {name}");
         }
     }
-    let dashboard: serde_json::Value = serde_json::from_slice(&fs::read(dashboard).unwrap()).unwrap();
-    let targets = dashboard["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap());
+    let dashboard: serde_json::Value =
+        serde_json::from_slice(&fs::read(dashboard).unwrap()).unwrap();
+    let targets = dashboard["panels"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .flat_map(|panel| panel["targets"].as_array().unwrap());
     let queries: Vec<_> = targets
         .map(|target| serde_json::json!({"record": "query", "expr": target["expr"].as_str().unwrap().replace("$__rate_interval", "1m")}))
         .collect();
-    let queries = lab.sandbox.write("queries.yaml", &serde_json::json!({"groups": [{"name": "all", "rules": queries}]}).to_string());
-    Output::of(&mut promtool(&["check", "rules", "--lint=none", &rules, &queries])).expect_success();
+    let queries = lab.sandbox.write(
+        "queries.yaml",
+        &serde_json::json!({"groups": [{"name": "all", "rules": queries}]}).to_string(),
+    );
+    Output::of(&mut promtool(&["check", "rules", "--lint=none", &rules, &queries]))
+        .expect_success();
 }
 
 #[test]
@@ -71,10 +88,16 @@ fn readyz_follows_the_backends_and_a_reload_moves_the_port() {
     agent.reload(&format!("{config}metrics: {ADDRESS}\n")).expect_success();
     assert_eq!(["/livez", "/readyz", "/other"].map(|path| get(&lab, path).0), [200, 200, 404]);
 
-    agent.reload(&format!("{config}metrics: 192.0.2.1:6443\ninterfaces: [gone]\n")).expect_error("gone");
-    agent.reload(&format!("{config}metrics: 192.0.2.99:9643\n")).expect_error("cannot serve metrics on 192.0.2.99:9643");
+    agent
+        .reload(&format!("{config}metrics: 192.0.2.1:6443\ninterfaces: [gone]\n"))
+        .expect_error("gone");
+    agent
+        .reload(&format!("{config}metrics: 192.0.2.99:9643\n"))
+        .expect_error("cannot serve metrics on 192.0.2.99:9643");
     backend.kill();
-    wait_until("it is not ready", || get(&lab, "/readyz") == (503, "no service has a usable backend\n".to_owned()));
+    wait_until("it is not ready", || {
+        get(&lab, "/readyz") == (503, "no service has a usable backend\n".to_owned())
+    });
     assert_eq!(get(&lab, "/livez").0, 200);
 
     agent.reload(&config).expect_success();

@@ -1,6 +1,9 @@
 //! Paths whose MTUs differ. An echo is large in both directions.
 
-use std::{io::{self, Write as _}, net::{SocketAddr, TcpStream}};
+use std::{
+    io::{self, Write as _},
+    net::{SocketAddr, TcpStream},
+};
 
 use testbed::{Agent, Host, Lab, MIB, PATIENCE, Subnet, wait_until};
 
@@ -14,11 +17,17 @@ on_two_wires!(
 
 /// The ends' own links stay wide, so only ICMP can tell them.
 fn narrow_route(lab: &Lab, router: &Host, far_host: u8) {
-    router.run(&format!("ip route add {} dev eth1 mtu lock 1300", Subnet::Far.address(lab.family, far_host)));
+    router.run(&format!(
+        "ip route add {} dev eth1 mtu lock 1300",
+        Subnet::Far.address(lab.family, far_host)
+    ));
 }
 
 fn far_backend(lab: &Lab) -> testbed::Backend {
-    lab.serve(&lab.add_host("far", Subnet::Far, 14), SocketAddr::new(Subnet::Far.address(lab.family, 14), 6443))
+    lab.serve(
+        &lab.add_host("far", Subnet::Far, 14),
+        SocketAddr::new(Subnet::Far.address(lab.family, 14), 6443),
+    )
 }
 
 fn a_narrow_link_towards_the_backend(lab: &Lab) {

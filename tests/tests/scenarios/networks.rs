@@ -1,6 +1,10 @@
 //! Networks that change, and packets that are out of the ordinary.
 
-use std::{io::{Read as _, Write as _}, net::SocketAddr, os::fd::AsRawFd as _};
+use std::{
+    io::{Read as _, Write as _},
+    net::SocketAddr,
+    os::fd::AsRawFd as _,
+};
 
 use testbed::{Family, Lab, MIB, Stream, Subnet, wait_until};
 
@@ -18,9 +22,14 @@ on_two_wires!(
 
 fn a_vip_comes_and_goes(lab: &Lab) {
     let [backend] = lab.add_backends();
-    let (exact, any) = (SocketAddr::new(lab.address(100), 6443), SocketAddr::new(lab.address(100), 443));
-    let agent = lab.start(&lab.config_of(&format!("{{name: api, frontends: ['{exact}', ':443'], backends: ['{}']}}", backend.address)));
-    let has_vip = || agent.status()["services"][0]["frontends"].to_string().contains(&any.to_string());
+    let (exact, any) =
+        (SocketAddr::new(lab.address(100), 6443), SocketAddr::new(lab.address(100), 443));
+    let agent = lab.start(&lab.config_of(&format!(
+        "{{name: api, frontends: ['{exact}', ':443'], backends: ['{}']}}",
+        backend.address
+    )));
+    let has_vip =
+        || agent.status()["services"][0]["frontends"].to_string().contains(&any.to_string());
     let on_node = lab.client.connect(lab.node(443));
     for _ in 0..2 {
         let vip = lab.add_vip();
@@ -35,7 +44,8 @@ fn a_vip_comes_and_goes(lab: &Lab) {
 }
 
 fn a_gateways_mac_address_changes(lab: &Lab) {
-    let (server, client) = (lab.add_host("far", Subnet::Far, 14), lab.add_host("away", Subnet::Far, 15));
+    let (server, client) =
+        (lab.add_host("far", Subnet::Far, 14), lab.add_host("away", Subnet::Far, 15));
     let router = lab.add_router(&[&server, &client]);
     let backend = lab.serve(&server, SocketAddr::new(Subnet::Far.address(lab.family, 14), 6443));
     let _agent = lab.balance(&[backend], "");
@@ -55,7 +65,10 @@ fn the_address_is_on_a_bridge(lab: &Lab) {
     host.run("ip link set eth0 master br0");
     host.run(&format!("ip address add {} dev br0", Subnet::Near.prefix(lab.family, 1)));
     let ([remote], local) = (lab.add_backends(), lab.serve(host, lab.node(6443)));
-    let agent = lab.start(&lab.config(lab.node(443), &[remote.address, local.address], "").replace("datapath: xdp", ""));
+    let agent = lab.start(
+        &lab.config(lab.node(443), &[remote.address, local.address], "")
+            .replace("datapath: xdp", ""),
+    );
     agent.await_all_up();
     assert_eq!(agent.status()["interfaces"].as_array().unwrap().len(), 1);
     assert_eq!(agent.status()["interfaces"][0]["name"], "br0");
@@ -70,7 +83,9 @@ fn the_address_is_on_a_bridge(lab: &Lab) {
 fn set_option(stream: &Stream, level: i32, name: i32, value: &[u8]) {
     let length = value.len().try_into().unwrap();
     // SAFETY: the value has the length that is given with it.
-    let status = unsafe { libc::setsockopt(stream.socket.as_raw_fd(), level, name, value.as_ptr().cast(), length) };
+    let status = unsafe {
+        libc::setsockopt(stream.socket.as_raw_fd(), level, name, value.as_ptr().cast(), length)
+    };
     assert_eq!(status, 0, "{}", std::io::Error::last_os_error());
 }
 
@@ -99,7 +114,12 @@ fn fragments_are_dropped_and_counted() {
     let (router, backends) = (lab.add_router(&[&client]), lab.add_backends::<1>());
     let agent = lab.balance(&backends, "");
     let stream = client.connect(lab.frontend());
-    set_option(&stream, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, &libc::IP_PMTUDISC_DONT.to_ne_bytes());
+    set_option(
+        &stream,
+        libc::IPPROTO_IP,
+        libc::IP_MTU_DISCOVER,
+        &libc::IP_PMTUDISC_DONT.to_ne_bytes(),
+    );
     router.run("ip route add 192.0.2.1 dev eth0 mtu lock 600");
     (&stream.socket).write_all(&[7; 1000]).unwrap();
     wait_until("a fragment is counted", || agent.counter("dropped/fragment") > 0);
@@ -119,7 +139,9 @@ fn ports_are_reused_against_time_wait(lab: &Lab) {
     for client in [&lab.client, &other].into_iter().cycle().take(6) {
         client.inside(|| {
             for _ in 0..16 {
-                let mut socket = std::net::TcpStream::connect_timeout(&lab.frontend(), testbed::PATIENCE).unwrap();
+                let mut socket =
+                    std::net::TcpStream::connect_timeout(&lab.frontend(), testbed::PATIENCE)
+                        .unwrap();
                 socket.set_read_timeout(Some(testbed::PATIENCE)).unwrap();
                 socket.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
                 assert!(std::io::read_to_string(socket).unwrap().ends_with("b1\n"));
@@ -134,18 +156,37 @@ fn an_unreachable_backend_is_passed_over_at_once(lab: &Lab) {
     let (router, [near]) = (lab.add_router(&[]), lab.add_backends());
     let far = SocketAddr::new(Subnet::Far.address(lab.family, 14), 6443);
     router.run(&format!("ip route add unreachable {}", far.ip()));
-    let agent = lab.start(&lab.config(lab.frontend(), &[near.address, far], "algorithm: round-robin, health: {kind: none}"));
+    let agent = lab.start(&lab.config(
+        lab.frontend(),
+        &[near.address, far],
+        "algorithm: round-robin, health: {kind: none}",
+    ));
     assert_eq!(lab.client.spread(lab.frontend(), 2), shares([("b1", 2)]));
-    assert_eq!((agent.counter("packets/retried"), lab.client.statistic("TcpExtTCPSynRetrans")), (1, 0));
+    assert_eq!(
+        (agent.counter("packets/retried"), lab.client.statistic("TcpExtTCPSynRetrans")),
+        (1, 0)
+    );
 }
 
 fn nat_addresses_multiply_the_ports(lab: &Lab) {
     let [backend] = lab.add_backends();
     // One that the host has, and two that are routed to it.
-    let pool = [lab.add_vip(), Subnet::Routed.address(lab.family, 1), Subnet::Routed.address(lab.family, 2)];
-    backend.host.run(&format!("ip route add {} via {}", Subnet::Routed.prefix(lab.family, 0), lab.frontend().ip()));
-    let config = format!("nat-ports: 2000-2009\n{}", lab.config(lab.frontend(), &[backend.address], "health: {kind: none}"));
-    let agent = lab.start(&format!("nat-addresses: {:?}\n{config}", pool.map(|address| address.to_string())));
+    let pool = [
+        lab.add_vip(),
+        Subnet::Routed.address(lab.family, 1),
+        Subnet::Routed.address(lab.family, 2),
+    ];
+    backend.host.run(&format!(
+        "ip route add {} via {}",
+        Subnet::Routed.prefix(lab.family, 0),
+        lab.frontend().ip()
+    ));
+    let config = format!(
+        "nat-ports: 2000-2009\n{}",
+        lab.config(lab.frontend(), &[backend.address], "health: {kind: none}")
+    );
+    let agent = lab
+        .start(&format!("nat-addresses: {:?}\n{config}", pool.map(|address| address.to_string())));
     let streams = [(); 30].map(|()| lab.client.connect(lab.frontend()));
     lab.client.assert_refused(lab.frontend());
     for address in pool {

@@ -6,7 +6,10 @@ use testbed::{Lab, MIB, Subnet};
 
 use crate::shares;
 
-on_two_wires!(a_backends_host_is_sent_back_to_itself, three_nodes_each_balance_on_their_apiservers_address);
+on_two_wires!(
+    a_backends_host_is_sent_back_to_itself,
+    three_nodes_each_balance_on_their_apiservers_address
+);
 
 fn a_backends_host_is_sent_back_to_itself(lab: &Lab) {
     let backends = lab.add_backends::<2>();
@@ -16,11 +19,19 @@ fn a_backends_host_is_sent_back_to_itself(lab: &Lab) {
 }
 
 fn three_nodes_each_balance_on_their_apiservers_address(lab: &Lab) {
-    let hosts = [lab.balancer.clone(), lab.add_host("lb2", Subnet::Near, 2), lab.add_host("lb3", Subnet::Near, 3)];
+    let hosts = [
+        lab.balancer.clone(),
+        lab.add_host("lb2", Subnet::Near, 2),
+        lab.add_host("lb3", Subnet::Near, 3),
+    ];
     let addresses = [1, 2, 3].map(|number| SocketAddr::new(lab.address(number), 6443));
     let mut backends = [0, 1, 2].map(|node| lab.serve(&hosts[node], addresses[node]));
-    let agents = [0, 1, 2].map(|node| lab.start_on(&hosts[node], &lab.config(addresses[node], &addresses, "slow-start: never")));
-    let totals = || agents.each_ref().map(|agent| agent.each_backend("connections_total").iter().sum::<u64>());
+    let agents = [0, 1, 2].map(|node| {
+        lab.start_on(&hosts[node], &lab.config(addresses[node], &addresses, "slow-start: never"))
+    });
+    let totals = || {
+        agents.each_ref().map(|agent| agent.each_backend("connections_total").iter().sum::<u64>())
+    };
     for agent in &agents {
         agent.await_all_up();
     }

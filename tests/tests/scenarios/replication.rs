@@ -29,7 +29,9 @@ impl<'a> Pair<'a> {
     fn new(lab: &'a Lab) -> Self {
         let hosts = [lab.balancer.clone(), lab.add_host("lb2", Subnet::Near, 2)];
         let [apart] = lab.add_backends();
-        let serve = |node: usize, number| lab.serve(&hosts[node], SocketAddr::new(lab.address(number), 6443));
+        let serve = |node: usize, number| {
+            lab.serve(&hosts[node], SocketAddr::new(lab.address(number), 6443))
+        };
         let backends = [serve(0, 1), serve(1, 2), apart];
         lab.sandbox.write("peer.key", KEY);
         Self { lab, vip: SocketAddr::new(lab.add_vip(), 6443), hosts, backends }
@@ -38,7 +40,8 @@ impl<'a> Pair<'a> {
     fn config(&self, settings: &str) -> String {
         let backends = self.backends.each_ref().map(|backend| backend.address);
         let peers = [1, 2].map(|number| self.lab.address(number).to_string());
-        let services = self.lab.config(self.vip, &backends, "nat-source: frontend, algorithm: round-robin");
+        let services =
+            self.lab.config(self.vip, &backends, "nat-source: frontend, algorithm: round-robin");
         format!("peers: {peers:?}\n{settings}\n{services}")
     }
 
@@ -70,7 +73,11 @@ impl<'a> Pair<'a> {
     /// What a gratuitous ARP does.
     fn announce(&self, node: usize, listeners: &[&Host]) {
         for host in listeners {
-            host.run(&format!("ip neighbour replace {} lladdr 02:00:00:00:00:0{} dev eth0", self.vip.ip(), node + 1));
+            host.run(&format!(
+                "ip neighbour replace {} lladdr 02:00:00:00:00:0{} dev eth0",
+                self.vip.ip(),
+                node + 1
+            ));
         }
     }
 
@@ -92,7 +99,9 @@ fn is_standby(agent: &Agent) -> bool {
 fn await_peer(agent: &Agent) {
     wait_until("the peer is in step", || {
         let status = agent.status();
-        ["sending", "receiving", "caught_up"].iter().all(|field| status["replication"]["peers"][0][field] == true)
+        ["sending", "receiving", "caught_up"]
+            .iter()
+            .all(|field| status["replication"]["peers"][0][field] == true)
     });
 }
 
@@ -103,7 +112,10 @@ fn connections_follow_the_vip_there_and_back(lab: &Lab) {
         let new = pair.connect();
         for stream in &new {
             // Each node has its half of the ports.
-            assert_eq!((stream.seen_as.ip(), usize::from(stream.seen_as.port() >= 15_480)), (pair.vip.ip(), holder));
+            assert_eq!(
+                (stream.seen_as.ip(), usize::from(stream.seen_as.port() >= 15_480)),
+                (pair.vip.ip(), holder)
+            );
         }
         streams.extend(new);
         agents[next].await_connections(streams.len() as u64);
@@ -127,13 +139,19 @@ fn a_node_that_joins_or_restarts_catches_up() {
     let (early, ending) = (pair.connect(), pair.connect());
     let mut standby = pair.start(1);
     wait_until("it is ready", || pair.hosts[1].apilb(&["ready"]).code == Some(0));
-    assert_eq!(standby.each_backend("connections"), [2; 3], "it is not ready before it has caught up");
+    assert_eq!(
+        standby.each_backend("connections"),
+        [2; 3],
+        "it is not ready before it has caught up"
+    );
 
     standby.process.stop(Signal::SIGKILL);
     ending.into_iter().for_each(Stream::close);
     let late = [pair.connect(), pair.connect()];
     let standby = pair.start(1);
-    wait_until("it has forgotten those that ended", || standby.each_backend("connections") == [3; 3]);
+    wait_until("it has forgotten those that ended", || {
+        standby.each_backend("connections") == [3; 3]
+    });
     pair.move_vip(1, &[active, standby]);
     for stream in early.iter().chain(late.as_flattened()) {
         stream.assert_echoes(1000);
@@ -151,7 +169,11 @@ fn a_node_without_the_vip_never_sends_from_it() {
     // The client has the wrong node in its cache.
     pair.announce(1, &[&lab.client]);
     (&streams[0].socket).write_all(b"x").unwrap();
-    assert!(lab.client.inside(|| Stream::open(None, pair.vip, std::time::Duration::from_millis(300))).is_err());
+    assert!(
+        lab.client
+            .inside(|| Stream::open(None, pair.vip, std::time::Duration::from_millis(300)))
+            .is_err()
+    );
     wait_until("both are dropped", || agents[1].counter("dropped/standby") >= 2);
     assert_eq!(agents[1].counter("packets/xdp") + agents[1].counter("packets/tc"), 0);
 
@@ -180,7 +202,9 @@ fn a_stalled_peer_holds_nothing_up_and_what_it_missed_is_reset() {
 
     standby.process.signal(Signal::SIGSTOP);
     assert_eq!(lab.client.spread(pair.vip, 600).len(), 3);
-    pair.hosts[0].add_rules("table ip t { chain c { type filter hook output priority 0; tcp dport 9644 drop; }; }");
+    pair.hosts[0].add_rules(
+        "table ip t { chain c { type filter hook output priority 0; tcp dport 9644 drop; }; }",
+    );
     let missed = lab.client.connect_to(pair.vip, "b1");
     lab.power_off(&pair.hosts[0], &mut [&mut active.process]);
     standby.process.signal(Signal::SIGCONT);
@@ -200,14 +224,18 @@ fn a_split_brain_heals_with_every_stream_whole() {
     let common = pair.connect();
     agents[1].await_connections(3);
     for host in &pair.hosts {
-        host.add_rules("table ip t { chain c { type filter hook input priority 0; tcp dport 9644 drop; }; }");
+        host.add_rules(
+            "table ip t { chain c { type filter hook input priority 0; tcp dport 9644 drop; }; }",
+        );
     }
     pair.take_vip(1, &agents[1]);
     // Each side of the split has a client and a backend. They use the same ports, if they may.
     pair.announce(0, &[&lab.client]);
     pair.announce(1, &[&other]);
     for (host, drained) in [(0, 1), (0, 2), (1, 0)] {
-        pair.hosts[host].apilb(&["drain", &pair.backends[drained].address.to_string()]).expect_success();
+        pair.hosts[host]
+            .apilb(&["drain", &pair.backends[drained].address.to_string()])
+            .expect_success();
     }
     let apart = [&lab.client, &other].map(|client| [(); 4].map(|()| client.connect(pair.vip)));
 
@@ -238,7 +266,8 @@ fn a_wrong_key_garbage_and_a_replay_change_nothing() {
     let lab = any_lab();
     let pair = Pair::new(&lab);
     let (mut active, standby) = (pair.start(0), pair.start(1));
-    let (port, relay) = (SocketAddr::new(lab.address(2), 9644), SocketAddr::new(lab.address(1), 9000));
+    let (port, relay) =
+        (SocketAddr::new(lab.address(2), 9644), SocketAddr::new(lab.address(1), 9000));
 
     // A relay on the active node records one whole conversation.
     active.process.stop(Signal::SIGTERM);
@@ -250,7 +279,9 @@ fn a_wrong_key_garbage_and_a_replay_change_nothing() {
     let mut active = pair.start(0);
     let (mut near, mut recorded) = (listener.accept().unwrap().0, Vec::new());
     let far = pair.hosts[0].inside(|| Socket::new(Domain::IPV4, Type::STREAM, None)).unwrap();
-    far.bind(&SocketAddr::new(relay.ip(), 9001).into()).and_then(|()| far.connect(&port.into())).unwrap();
+    far.bind(&SocketAddr::new(relay.ip(), 9001).into())
+        .and_then(|()| far.connect(&port.into()))
+        .unwrap();
     let far = TcpStream::from(far);
     let (mut back, mut forth) = (far.try_clone().unwrap(), near.try_clone().unwrap());
     thread::spawn(move || std::io::copy(&mut back, &mut forth));
@@ -266,13 +297,19 @@ fn a_wrong_key_garbage_and_a_replay_change_nothing() {
     drop(listener);
     pair.hosts[0].run("nft delete table ip t");
     let client = streams[0].socket.local_addr().unwrap();
-    assert!(!recorded.windows(6).any(|bytes| bytes == [255, 255, 192, 0, 2, 10]), "{client} is in the clear");
+    assert!(
+        !recorded.windows(6).any(|bytes| bytes == [255, 255, 192, 0, 2, 10]),
+        "{client} is in the clear"
+    );
     streams.into_iter().for_each(Stream::close);
     standby.await_connections(0);
     active.process.stop(Signal::SIGTERM);
-    wait_until("the conversation is over", || standby.status()["replication"]["peers"][0]["receiving"] == false);
+    wait_until("the conversation is over", || {
+        standby.status()["replication"]["peers"][0]["receiving"] == false
+    });
 
-    let (refused, received) = (standby.counter("replication/refused"), standby.counter("replication/received"));
+    let (refused, received) =
+        (standby.counter("replication/refused"), standby.counter("replication/received"));
     knock(&pair.hosts[0], port, &recorded);
     knock(&pair.hosts[0], port, &[0x16; 5000]);
     knock(&pair.hosts[0], port, b"");
@@ -284,7 +321,10 @@ fn a_wrong_key_garbage_and_a_replay_change_nothing() {
     let _streams = pair.connect();
     wait_until("the key is refused", || standby.counter("replication/refused") > refused + 5);
     active.await_log("it has another key");
-    assert_eq!((standby.counter("connections"), standby.counter("replication/received")), (0, received));
+    assert_eq!(
+        (standby.counter("connections"), standby.counter("replication/received")),
+        (0, received)
+    );
 }
 
 #[test]

@@ -10,47 +10,68 @@ use std::{
 use nix::sys::signal::Signal;
 use testbed::{Host, Lab, Process, Subnet, wait_until};
 
-/// A single process that listens on port 6443. It has a host of its own, so that its packets do
+/// A server that listens on port 6443. It has a host of its own, so that its packets do
 /// not pay for passing our programs.
 pub struct Peer {
     pub host: Host,
     pub address: SocketAddr,
     command: Command,
-    process: Process,
+    file: String,
+    preamble: String,
+    pub process: Process,
 }
 
 impl Peer {
     /// Adds the host with this name and number, and starts `haproxy` there.
     pub fn haproxy(lab: &Lab, name: &str, number: u8, config: &str) -> Self {
-        let config = lab.sandbox.write(&format!("{name}.cfg"), config);
         let mut command = Command::new("haproxy");
-        command.args(["-db", "-n", "2000", "-f", &config]);
-        Self::start(lab, name, number, command)
+        command.args(["-W", "-db", "-n", "2000", "-f"]);
+        Self::start(lab, name, number, command, String::new(), config)
     }
 
     /// Likewise `nginx`. `config` needs its `events` block.
     pub fn nginx(lab: &Lab, name: &str, number: u8, config: &str) -> Self {
         let pid = lab.sandbox.path(&format!("{name}.pid"));
-        let config = format!(
-            "daemon off; master_process off; pid {}; error_log stderr;\n{config}",
-            pid.display()
-        );
-        let config = lab.sandbox.write(&format!("{name}.conf"), &config);
+        let preamble = format!("daemon off; user root; pid {}; error_log stderr;\n", pid.display());
         let mut command = Command::new("nginx");
-        command.args(["-e", "stderr", "-c", &config]);
-        Self::start(lab, name, number, command)
+        command.args(["-e", "stderr", "-c"]);
+        Self::start(lab, name, number, command, preamble, config)
     }
 
-    fn start(lab: &Lab, name: &str, number: u8, mut command: Command) -> Self {
-        let host = lab.add_host(name, Subnet::Near, number);
-        let process = host.spawn(&mut command);
-        let mut this = Self { host, address: (lab.address(number), 6443).into(), command, process };
+    fn start(
+        lab: &Lab,
+        name: &str,
+        number: u8,
+        mut command: Command,
+        preamble: String,
+        config: &str,
+    ) -> Self {
+        let (host, file) = (
+            lab.add_host(name, Subnet::Near, number),
+            lab.sandbox.write(&format!("{name}.conf"), &format!("{preamble}{config}")),
+        );
+        let process = host.spawn(command.arg(&file));
+        let mut this = Self {
+            host,
+            address: (lab.address(number), 6443).into(),
+            command,
+            process,
+            file,
+            preamble,
+        };
         this.await_listener();
         this
     }
 
+    /// Replaces its config file.
+    pub fn rewrite(&self, config: &str) {
+        std::fs::write(&self.file, format!("{}{config}", self.preamble))
+            .expect("cannot write a config");
+    }
+
     pub fn kill(&mut self) {
-        self.process.stop(Signal::SIGKILL);
+        self.process.signal_group(Signal::SIGKILL);
+        self.process.wait();
     }
 
     pub fn restart(&mut self) {

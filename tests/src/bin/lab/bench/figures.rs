@@ -19,6 +19,13 @@ impl Series {
         (extreme(f64::min as fn(f64, f64) -> f64), extreme(f64::max))
     }
 
+    /// Each round's difference.
+    pub fn less(&self, other: &Self) -> Self {
+        let samples =
+            self.samples.iter().zip(&other.samples).map(|(own, other)| own - other).collect();
+        Self { name: self.name.clone(), samples }
+    }
+
     /// The median of the rounds' ratios, from which the machine's slow drift cancels.
     pub fn over(&self, other: &Self) -> f64 {
         median(self.samples.iter().zip(&other.samples).map(|(own, other)| own / other))

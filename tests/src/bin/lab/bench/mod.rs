@@ -1,24 +1,46 @@
 //! `cargo xtask bench`: apilb's speed and size, beside other ways to a backend, against its targets.
 
+mod change;
 mod chart;
 mod figures;
+mod forwarding;
 mod packets;
+mod paths;
 mod report;
-mod requests;
 mod rig;
 mod segment;
+mod size;
+mod tools;
+mod traffic;
 
-use std::{fs, path::PathBuf};
+use std::{fs, net::IpAddr, path::PathBuf};
 
 use clap::ValueEnum;
 use figures::Findings;
+pub use figures::{median, number};
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 enum Measure {
-    /// The XDP program's time for one packet
-    Packets,
     /// Requests per second on kept-alive connections
     Requests,
+    /// New connections per second
+    Connections,
+    /// One large transfer
+    Bulk,
+    /// A request's time on one connection
+    Latency,
+    /// HTTP/2 requests to a real apiserver
+    Kubernetes,
+    /// Small packets on one core
+    Forwarding,
+    /// The XDP program's time for one packet
+    Packets,
+    /// From a change of endpoints to its effect
+    Change,
+    /// Memory and processor time at the defaults
+    Footprint,
+    /// The same at the limits
+    Scale,
 }
 
 #[derive(clap::Args)]
@@ -35,16 +57,48 @@ pub struct Options {
     /// Where bench.md, bench.json and bench.svg go
     #[arg(long, value_name = "DIR", default_value = "target/bench")]
     out: PathBuf,
+    /// Measure from this machine to real hosts instead: `direct`, `apilb, XDP`, `HAProxy` or any name
+    #[arg(long, value_name = "NAME=ADDR", value_parser = named_address)]
+    path: Vec<(String, IpAddr)>,
+}
+
+fn named_address(text: &str) -> Result<(String, IpAddr), &'static str> {
+    let split = text
+        .rsplit_once('=')
+        .and_then(|(name, address)| Some((name.to_owned(), address.parse().ok()?)));
+    split.ok_or("expected a name and an IP address, as in direct=192.0.2.11")
+}
+
+impl Options {
+    fn wants(&self, measure: Measure) -> bool {
+        self.only.is_empty() || self.only.contains(&measure)
+    }
+}
+
+fn in_labs(options: &Options, findings: &mut Findings) {
+    use Measure::{Bulk, Connections, Latency, Requests};
+    if [Requests, Connections, Bulk, Latency].into_iter().any(|measure| options.wants(measure)) {
+        traffic::run(options, findings);
+    }
+    for &measure in Measure::value_variants().iter().filter(|&&measure| options.wants(measure)) {
+        match measure {
+            Requests | Connections | Bulk | Latency => {}
+            Measure::Kubernetes => traffic::kubernetes(options, findings),
+            Measure::Forwarding => forwarding::run(options, findings),
+            Measure::Packets => packets::run(options, findings),
+            Measure::Change => change::run(options, findings),
+            Measure::Footprint => size::footprint(findings),
+            Measure::Scale => size::scale(findings),
+        }
+    }
 }
 
 pub fn run(options: &Options) {
     let mut findings = Findings::default();
-    let measures = if options.only.is_empty() { Measure::value_variants() } else { &options.only };
-    for measure in measures {
-        match measure {
-            Measure::Packets => packets::run(options, &mut findings),
-            Measure::Requests => requests::run(options),
-        }
+    if options.path.is_empty() {
+        in_labs(options, &mut findings)
+    } else {
+        traffic::remote(options, &mut findings)
     }
     let setting = format!("{}; {} rounds.", report::machine(), options.rounds);
     let markdown = report::markdown(&findings, &setting);

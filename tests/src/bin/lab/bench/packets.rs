@@ -69,7 +69,7 @@ pub fn run(options: &Options, findings: &mut Findings) {
         interleave(options.rounds, &bench.cases(), |case| [bench.measure(case)])
     });
 
-    let [bare, v4, v6, many, foreign, _, few_backends, many_backends] = &rows[..] else {
+    let [bare, v4, v6, _, many, foreign, _, few_backends, many_backends] = &rows[..] else {
         unreachable!("there is a row for each case")
     };
     findings.target(
@@ -115,6 +115,10 @@ impl<'a> Bench<'a> {
             Case("established, IPv4", established(Family::V4, ESTABLISHED, 1)),
             Case("established, IPv6", established(Family::V6, ESTABLISHED + 1, 1)),
             Case(
+                "established, IPv4, 1,000 connections",
+                established(Family::V4, ESTABLISHED, 1000),
+            ),
+            Case(
                 "established, IPv4, 100,000 connections",
                 established(Family::V4, ESTABLISHED, MANY),
             ),
@@ -123,7 +127,7 @@ impl<'a> Bench<'a> {
             Case("SYN, 3 backends", Work::SetUp(FEW_BACKENDS)),
             Case("SYN, 256 backends", Work::SetUp(MANY_BACKENDS)),
         ];
-        self.agent.await_connections(u64::from(MANY) + 2);
+        self.agent.await_connections(u64::from(MANY) + 1002);
         // Fills the table of handshakes, so that every measured SYN displaces one.
         self.set_up(FEW_BACKENDS);
         cases

@@ -6,6 +6,7 @@ mod events;
 mod measure;
 mod report;
 mod tap;
+mod vip;
 
 use balancers::Balancer;
 use clap::builder::PossibleValuesParser;
@@ -20,7 +21,7 @@ const APISERVER_FLAGS: &str =
 pub struct Options {
     /// Measure only this event
     #[arg(long, value_name = "EVENT")]
-    #[arg(value_parser = PossibleValuesParser::new(EVENTS.iter().map(|event| event.name)))]
+    #[arg(value_parser = PossibleValuesParser::new(EVENTS.iter().map(|event| event.name).chain([vip::NAME])))]
     only: Option<String>,
 }
 
@@ -33,6 +34,16 @@ struct Stage {
 }
 
 pub fn run(options: &Options) {
+    let only = options.only.as_deref();
+    if only != Some(vip::NAME) {
+        on_one_node(options);
+    }
+    if only.is_none_or(|only| only == vip::NAME) {
+        vip::run();
+    }
+}
+
+fn on_one_node(options: &Options) {
     eprintln!("starting etcd, three apiservers and four balancers");
     let lab = Lab::new(Wire::Xdp, Family::V4);
     let cluster = Cluster::start_apart(&lab, APISERVER_FLAGS);
