@@ -24,6 +24,12 @@ pub struct Input {
 }
 
 impl Input {
+    /// Reads a file that another file names, and that so must not be a pipe or a device.
+    pub fn read_file(path: &Path) -> Result<Self> {
+        ensure!(path.is_file(), "{} is not a file", path.display());
+        Self::read(path)
+    }
+
     /// Reads a file, or standard input for `-`.
     pub fn read(path: &Path) -> Result<Self> {
         let (name, source, directory): (_, io::Result<Box<dyn Read>>, _) = if path == Path::new("-")
@@ -43,17 +49,37 @@ impl Input {
             .and_then(|source| source.take(MAX_BYTES + 1).read_to_end(&mut bytes))
             .with_context(|| format!("cannot read {name}"))?;
         ensure!(bytes.len() as u64 <= MAX_BYTES, "{name} is larger than {} MiB", MAX_BYTES >> 20);
-        let text = String::from_utf8(bytes).map_err(|error| {
-            let line = error.as_bytes()[..error.utf8_error().valid_up_to()]
-                .split(|&byte| byte == b'\n')
-                .count();
-            help::error(
-                format!("{name}: line {line}: the text is not UTF-8"),
-                "save the file as UTF-8",
-            )
-        })?;
+        let text =
+            from_utf16(&bytes).map_or_else(|| String::from_utf8(bytes), Ok).map_err(|error| {
+                let line = error.as_bytes()[..error.utf8_error().valid_up_to()]
+                    .split(|&byte| byte == b'\n')
+                    .count();
+                help::error(
+                    format!("{name}: line {line}: the text is not UTF-8"),
+                    "save the file as UTF-8",
+                )
+            })?;
         Ok(Self { name, directory, text })
     }
+}
+
+/// As Windows saves "Unicode": with a byte order mark.
+fn from_utf16(bytes: &[u8]) -> Option<String> {
+    let ([mark, units @ ..], []) = bytes.as_chunks() else { return None };
+    let read =
+        [u16::from_le_bytes, u16::from_be_bytes].into_iter().find(|read| read(*mark) == 0xfeff)?;
+    String::from_utf16(&units.iter().copied().map(read).collect::<Vec<_>>()).ok()
+}
+
+/// The key that was most likely meant.
+fn suggest<'a>(written: &str, keys: &[&'a str]) -> Option<&'a str> {
+    let written: String =
+        written.trim().chars().take(64).collect::<String>().to_lowercase().replace('_', "-");
+    let scored = keys.iter().map(|key| (strsim::jaro_winkler(&written, key), *key));
+    scored
+        .filter(|(score, _)| *score > 0.75)
+        .max_by(|one, other| one.0.total_cmp(&other.0))
+        .map(|(_, key)| key)
 }
 
 /// Parses YAML, of which JSON is a part.
@@ -70,5 +96,14 @@ fn describe(error: &serde_saphyr::Error) -> anyhow::Error {
         .replace("expected mapping start", "expected keys and values, such as {key: value}");
     let Some(location) = error.location() else { return anyhow!(message) };
     let place = format!(" at line {}, column {}", location.line(), location.column());
-    anyhow!("line {}: {}", location.line(), message.replace(&place, ""))
+    let message = format!("line {}: {}", location.line(), message.replace(&place, ""));
+    if let serde_saphyr::Error::SerdeUnknownField { field, expected, .. } = error.without_snippet()
+        && let Some(key) = suggest(field, expected)
+    {
+        return help::error(
+            format!("line {}: unknown field `{field}`", location.line()),
+            format!("did you mean `{key}`?"),
+        );
+    }
+    anyhow!(message)
 }

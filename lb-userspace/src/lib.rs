@@ -12,6 +12,7 @@ mod health;
 mod help;
 mod host;
 mod https;
+mod import;
 mod input;
 mod juju;
 mod machine;

@@ -60,3 +60,28 @@ fn wrong_usage_is_status_2() {
         assert_eq!(apilb("", arguments).0, 2, "{arguments}");
     }
 }
+
+#[test]
+fn import_prints_a_config_and_warns_of_the_rest() {
+    let (status, output) = apilb(include_str!("fixtures/haproxy.cfg"), "import a.yaml");
+    assert!(status == 0 && output.starts_with("warning: line "), "{output}");
+    let config: Vec<_> = output.lines().filter(|line| !line.starts_with("warning: ")).collect();
+    assert_eq!(
+        apilb(&config.join("\n"), "check a.yaml").1,
+        "valid: 1 service, 1 frontend, 3 backends\n"
+    );
+}
+
+#[test]
+fn a_key_cannot_command_the_terminal() {
+    let (status, output) = apilb(r#""\e[2J\nerror: forged": 1"#, "check a.yaml");
+    assert!(status == 1 && !output.contains('\x1b') && output.lines().count() == 1, "{output:?}");
+}
+
+#[test]
+fn completions_and_the_man_page_name_the_commands() {
+    for arguments in ["completions bash", "completions zsh", "completions fish", "man"] {
+        let (status, output) = apilb("", arguments);
+        assert!(status == 0 && output.contains("undrain"), "{arguments}: {output}");
+    }
+}

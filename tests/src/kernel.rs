@@ -19,8 +19,6 @@ const BPF_LINK_CREATE: libc::c_int = 28;
 const XDP_FLAGS_DRV_MODE: u32 = 1 << 2;
 const BPF_PROG_TYPE_XDP: u32 = 6;
 const BPF_XDP: u32 = 37;
-/// Sends what the program returns with `XDP_TX`.
-const LIVE_FRAMES: u32 = 1 << 1;
 /// Gives the frame its sum as some NICs do, and fails the run if the program leaves that wrong.
 pub const CHECKSUM_COMPLETE: u32 = 1 << 2;
 
@@ -144,12 +142,6 @@ impl Program {
         let result = self.test(frame, &xdp_context(frame, interface), 0, repeat, Some(&mut out));
         let result = result.expect("cannot run an XDP program");
         (result.action, out, Duration::from_nanos(result.duration.into()))
-    }
-
-    /// Runs an XDP program `repeat` times, and has `interface` send what it returns with `XDP_TX`.
-    pub fn transmit(&self, frame: &[u8], interface: u32, repeat: u32) {
-        self.test(frame, &xdp_context(frame, interface), LIVE_FRAMES, repeat, None)
-            .expect("cannot send live frames, which need Linux 5.18");
     }
 
     fn test(

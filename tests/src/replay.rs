@@ -50,11 +50,6 @@ impl Replay {
         let (action, _, time) = self.wrapper.time(&self.first, interface, count);
         (action, time)
     }
-
-    /// The same with [`Program::transmit`].
-    pub fn transmit(&self, interface: u32, count: u32) {
-        self.wrapper.transmit(&self.first, interface, count);
-    }
 }
 
 /// `last` is the offset of the ring's last frame. Register 1 holds the context throughout.

@@ -3,6 +3,7 @@
 #[path = "../../lb-userspace/build/ebpf.rs"]
 mod ebpf;
 mod guest;
+mod install;
 mod package;
 mod python;
 mod shell;
@@ -27,7 +28,7 @@ enum Task {
     BuildEbpf,
     /// Build target/release/apilb
     Build,
-    /// Build the Juju charm in target/package
+    /// Build the .deb, the tarball and the Juju charm in target/package
     Package,
     /// Show apilb at work in network namespaces
     Demo {
@@ -51,6 +52,9 @@ enum Task {
         /// Run only the soak test, for this long, such as 10m
         #[arg(long, value_name = "DURATION", conflicts_with_all = ["filter", "kernel"])]
         soak: Option<String>,
+        /// Only try `cargo install --git` on the last commit, which takes a release build
+        #[arg(long, conflicts_with_all = ["filter", "kernel", "soak"])]
+        install: bool,
         /// The soak test's seed; by default a new one
         #[arg(long, requires = "soak")]
         seed: Option<u64>,
@@ -83,12 +87,25 @@ fn perform(task: Task) -> Result<()> {
         Task::Build => {
             say(format!("built {}", build()?.display()));
         }
-        Task::Package => say(format!("built {}", package::charm(&build()?)?.display())),
+        Task::Package => {
+            tools::install(tools::PACKAGING)?;
+            let (binary, directory) = (build()?, target_dir().join("package"));
+            let packages = package::build(&binary, &directory)?;
+            for path in packages.into_iter().chain([package::charm::build(&binary, &directory)?]) {
+                say(format!("built {}", path.display()));
+            }
+        }
         Task::Demo { kubernetes, keep, down } => {
             let tools = [tools::LAB, if kubernetes { tools::KUBERNETES } else { &[] }].concat();
             let flags = [("--kubernetes", kubernetes), ("--keep", keep), ("--down", down)];
             let flags = flags.into_iter().filter_map(|(flag, set)| set.then_some(flag));
             lab(&tools, ["demo"].into_iter().chain(flags))?;
+        }
+        Task::Test { install: true, .. } => {
+            tools::install(tools::LAB)?;
+            install::prepare()?;
+            cargo("build --locked --workspace --all-targets").run()?;
+            privileged("--test install")?.run()?;
         }
         Task::Test { soak: Some(length), seed, .. } => soak::run(&length, seed)?,
         Task::Test { filter, kernel: None, .. } => test(filter.as_deref())?,
@@ -127,7 +144,9 @@ fn lab<'a>(tools: &[Tool], arguments: impl IntoIterator<Item = &'a str>) -> Resu
 }
 
 fn test(filter: Option<&str>) -> Result<()> {
-    tools::install(&[tools::LAB, tools::KUBERNETES, tools::TESTS, tools::PARTNERS].concat())?;
+    tools::install(
+        &[tools::LAB, tools::KUBERNETES, tools::TESTS, tools::PARTNERS, tools::PACKAGING].concat(),
+    )?;
     python::install()?;
     if filter.is_none() {
         toolchain::install_lints()?;
@@ -140,10 +159,15 @@ fn test(filter: Option<&str>) -> Result<()> {
     // Built apart, since only the testbed's tests need root, and they run both binaries.
     cargo("build --locked --workspace --all-targets").run()?;
     cargo("test --locked --workspace --lib --bin xtask --test cli").args(filter).run()?;
-    let mut privileged =
-        cargo("test --locked --workspace --test packets --test scenarios --no-fail-fast");
+    package::build(&target_dir().join("debug/apilb"), &target_dir().join("debug/package"))?;
+    privileged("--test packets --test scenarios")?.args(filter).run()
+}
+
+/// A `cargo test` of the testbed's `suites`, which run as root.
+fn privileged(suites: &str) -> Result<std::process::Command> {
+    let mut test = cargo(&format!("test --locked --workspace {suites} --no-fail-fast"));
     if let Some(sudo) = shell::sudo("to make network namespaces and load eBPF")? {
-        privileged.arg("--config").arg(format!("target.'cfg(unix)'.runner={sudo:?}"));
+        test.arg("--config").arg(format!("target.'cfg(unix)'.runner={sudo:?}"));
     }
-    privileged.args(filter).run()
+    Ok(test)
 }

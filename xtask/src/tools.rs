@@ -37,6 +37,8 @@ pub const PARTNERS: &[Tool] = &[
     Tool("promtool", Source::AptServer, "prometheus"),
     Tool("tcpdump", Source::Apt, "tcpdump"),
 ];
+pub const PACKAGING: &[Tool] =
+    &[Tool("dpkg-deb", Source::Apt, "dpkg"), Tool("strip", Source::Apt, "binutils")];
 pub const KUBERNETES: &[Tool] = &[
     Tool("etcd", Source::AptServer, "etcd-server"),
     Tool("kube-apiserver", Source::Conda, "kubernetes-server=1.34.3"),
@@ -46,6 +48,7 @@ pub const BENCH: &[Tool] = &[
     Tool("wrk", Source::Apt, "wrk"),
     Tool("h2load", Source::Apt, "nghttp2-client"),
     Tool("nft", Source::Apt, "nftables"),
+    Tool("trafgen", Source::Apt, "netsniff-ng"),
     Tool("iperf3", Source::AptServer, "iperf3"),
     Tool("keepalived", Source::AptServer, "keepalived"),
     Tool("haproxy", Source::AptServer, "haproxy"),

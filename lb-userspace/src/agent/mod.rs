@@ -8,6 +8,7 @@ mod state;
 
 use std::{
     collections::{BTreeSet, HashMap},
+    net::SocketAddr,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -55,6 +56,7 @@ pub async fn run(
     state_dir: &Path,
     pin_dir: &Path,
     cgroup: Option<&Path>,
+    default_metrics: Option<SocketAddr>,
 ) -> Result<()> {
     datapath::check_privilege()?;
     let cgroup = cgroup.map_or(Ok(0), host::cgroup_id)?;
@@ -94,6 +96,7 @@ pub async fn run(
         ledger: replicas::Ledger::default(),
         log: Log::start(),
         web: None,
+        default_metrics,
         questions: asker,
     };
     let inbox = match start(&mut agent, &mut reports).await {

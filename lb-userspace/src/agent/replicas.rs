@@ -143,7 +143,7 @@ impl Agent {
                 (Message::Holds(frontend), Some(table))
                     if self.plan.frontends.contains_key(&frontend) =>
                 {
-                    drop(table.held.insert(frontend))
+                    table.held.insert(frontend);
                 }
                 (Message::End, Some(table)) => {
                     table.ended = Some(std::time::Instant::now());

@@ -51,6 +51,8 @@ pub struct Agent {
     pub ledger: Ledger,
     pub log: Log,
     pub web: Option<Web>,
+    /// From the command line.
+    pub default_metrics: Option<SocketAddr>,
     /// Where that asks for the status.
     pub questions: mpsc::Sender<Question>,
 }
@@ -100,6 +102,7 @@ impl Agent {
     }
 
     pub async fn serve_metrics(&mut self, address: Option<SocketAddr>) -> Result<()> {
+        let address = address.or(self.default_metrics);
         if self.web.as_ref().map(|web| web.address) != address {
             // The old one may have the same port.
             if let Some(old) = self.web.take() {

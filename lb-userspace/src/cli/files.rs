@@ -5,15 +5,26 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::output::{count, done};
-use crate::config::Config;
+use crate::{
+    config::Config,
+    import::{self, Imported},
+    input::Input,
+    sources::{self, Sources},
+};
 
 pub fn check(file: &Path) -> Result<()> {
     let config = Config::load(file)?;
     let services = config.services.as_deref().unwrap_or_default();
+    Sources::default().replace(&sources::config(), services.to_vec())?;
     let frontends = count(services.iter().map(|service| service.frontends.len()).sum(), "frontend");
     let backends = count(services.iter().map(|service| service.backends.len()).sum(), "backend");
     done(
         config.all_warnings(),
         format!("valid: {}, {frontends}, {backends}", count(services.len(), "service")),
     )
+}
+
+pub fn import(file: &Path) -> Result<()> {
+    let Imported { config, notes } = import::import(&Input::read(file)?)?;
+    done(notes, config.trim_end())
 }

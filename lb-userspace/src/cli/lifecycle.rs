@@ -8,7 +8,7 @@ use super::{Run, output::print};
 use crate::{agent, config::Config, datapath};
 
 pub fn run(
-    Run { config: path, frontend, backend, pins, cgroup, .. }: Run,
+    Run { config: path, frontend, backend, pins, cgroup, metrics, .. }: Run,
     state_dir: &Path,
 ) -> Result<()> {
     let config = match &path {
@@ -17,7 +17,14 @@ pub fn run(
         None => Config::single(frontend, backend)?,
     };
     let reloadable = path.filter(|path| path != Path::new("-"));
-    super::block_on(agent::run(config, reloadable, state_dir, &pins.pin_dir, cgroup.as_deref()))
+    super::block_on(agent::run(
+        config,
+        reloadable,
+        state_dir,
+        &pins.pin_dir,
+        cgroup.as_deref(),
+        metrics,
+    ))
 }
 
 pub fn detach(state_dir: &Path, pin_dir: &Path) -> Result<()> {

@@ -7,6 +7,7 @@ mod files;
 mod filter;
 mod lifecycle;
 mod logging;
+mod manual;
 mod output;
 mod trace;
 mod view;
@@ -86,6 +87,11 @@ enum Command {
     /// Without --config, it examines the running agent's services and settings, or else the
     /// services that were last applied. It changes nothing, and fails only if it finds an error.
     Doctor(Doctor),
+    /// Turn an haproxy.cfg or an nginx config into ours, and list what cannot be carried over
+    Import {
+        /// The file, or - for standard input
+        file: PathBuf,
+    },
     /// Make the agent read its config file again
     Reload,
     /// Replace all services of one source with those in a file
@@ -116,6 +122,14 @@ enum Command {
     },
     /// With the agent stopped, remove everything that apilb put in the kernel
     Detach(PinDir),
+    /// Print the script that completes commands in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Print the man page
+    Man {
+        /// Write it, and one for each command, to this directory instead
+        #[arg(long, value_name = "DIR")]
+        out: Option<PathBuf>,
+    },
     /// Handle the Juju hook that the environment names
     JujuHook {
         #[command(flatten)]
@@ -129,7 +143,7 @@ enum Command {
 #[derive(Args)]
 struct PinDir {
     /// Where maps and links are pinned, on a BPF filesystem
-    #[arg(long, value_name = "DIR", default_value = "/sys/fs/bpf/apilb")]
+    #[arg(long, value_name = "DIR", env = "APILB_PIN_DIR", default_value = "/sys/fs/bpf/apilb")]
     pin_dir: PathBuf,
 }
 
@@ -161,6 +175,9 @@ struct Run {
     /// The processes that count as this host's own clients [default: all]
     #[arg(long, value_name = "DIR")]
     cgroup: Option<PathBuf>,
+    /// Where to serve /metrics, /livez and /readyz, unless the config says
+    #[arg(long, value_name = "ADDR:PORT")]
+    metrics: Option<SocketAddr>,
     /// How the log on standard error is written
     #[arg(long, value_name = "FORMAT", env = "APILB_LOG_FORMAT", default_value = "text")]
     log_format: logging::Format,
@@ -185,6 +202,9 @@ pub fn main() -> ExitCode {
         Command::Ready { service } => view::ready(&state_dir, &service),
         Command::Check { file } => files::check(&file),
         Command::Doctor(arguments) => doctor::doctor(&arguments, &state_dir),
+        Command::Import { file } => files::import(&file),
+        Command::Completions { shell } => manual::completions(shell),
+        Command::Man { out } => manual::man(out.as_deref()),
         Command::Reload => change::reload(&state_dir),
         Command::Apply { source, frontend_address, file } => {
             change::apply(&state_dir, source, &frontend_address, &file)

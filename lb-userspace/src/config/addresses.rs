@@ -10,6 +10,22 @@ use ipnet::IpNet;
 
 use super::values::{Port, as_text, wrapper};
 
+/// Takes a URL, as a kubeconfig has it, for its host and port.
+fn without_scheme(text: &str) -> String {
+    let schemes = [("https", ":443"), ("http", ":80"), ("tcp", "")];
+    let split = text.split_once("://").and_then(|(scheme, rest)| {
+        Some((
+            rest.strip_suffix('/').unwrap_or(rest),
+            schemes.iter().find(|(known, _)| scheme.eq_ignore_ascii_case(known))?.1,
+        ))
+    });
+    match split {
+        Some((host, port)) if host.ends_with(']') || !host.contains(':') => format!("{host}{port}"),
+        Some((address, _)) => address.to_owned(),
+        None => text.to_owned(),
+    }
+}
+
 /// Parses `ADDRESS:PORT`, where the address must be one that a packet from another host can have.
 fn unicast(text: &str) -> Result<SocketAddr, String> {
     let written: SocketAddr = text.parse().map_err(|_| match text.rsplit_once(':').map(|(_, port)| port.parse::<Port>()) {
@@ -68,6 +84,7 @@ fn is_host_name(text: &str) -> bool {
 impl FromStr for BackendAddress {
     type Err = String;
     fn from_str(text: &str) -> Result<Self, String> {
+        let text = &*without_scheme(text);
         match text.rsplit_once(':') {
             Some((name, port)) if is_host_name(name) => {
                 Ok(Self::Named(name.to_ascii_lowercase(), port.parse::<Port>()?.0))
@@ -116,6 +133,7 @@ impl Frontend {
 impl FromStr for Frontend {
     type Err = String;
     fn from_str(text: &str) -> Result<Self, String> {
+        let text = &*without_scheme(text);
         match text.strip_prefix(':') {
             Some(port) if !port.contains(':') => {
                 port.parse().map(|Port(port)| Self::Everywhere(port))

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use hyper::http::uri::PathAndQuery;
 use serde::{Deserialize, Serialize};
 
-use super::values::{Bounded, Limit, Period, Port, keywords};
+use super::values::{Bounded, Limit, Period, Port, flag, keywords, trimmed, trimmed_option};
 
 keywords! {
     /// What a probe does.
@@ -27,6 +27,7 @@ keywords! {
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct HealthCheck {
     pub kind: ProbeKind,
+    #[serde(deserialize_with = "trimmed")]
     pub path: String,
     /// `None` means the backend's own.
     pub port: Option<Port>,
@@ -35,13 +36,18 @@ pub struct HealthCheck {
     pub rise: Bounded<1, 100>,
     pub fall: Bounded<1, 100>,
     pub reset_after: Option<Limit>,
+    #[serde(deserialize_with = "trimmed_option")]
     pub ca: Option<PathBuf>,
+    #[serde(deserialize_with = "trimmed_option")]
     pub cert: Option<PathBuf>,
+    #[serde(deserialize_with = "trimmed_option")]
     pub key: Option<PathBuf>,
+    #[serde(deserialize_with = "trimmed_option")]
     pub token_file: Option<PathBuf>,
+    #[serde(deserialize_with = "trimmed_option")]
     pub kubeconfig: Option<PathBuf>,
     /// Whether 401 and 403 mean alive even though there are credentials.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    #[serde(deserialize_with = "flag", skip_serializing_if = "std::ops::Not::not")]
     pub accept_denial: bool,
 }
 

@@ -22,6 +22,7 @@ use serde_saphyr::Spanned;
 pub use service::{Algorithm, Backend, NatSource, Service};
 pub use settings::{Mode, Settings};
 pub use slices::EndpointSlices;
+use values::Trimmed;
 pub use values::{Bounded, Name, Period, Port, PortRange};
 
 use crate::{
@@ -42,20 +43,24 @@ pub struct Config {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 struct Document {
-    interfaces: Option<Spanned<Vec<String>>>,
+    interfaces: Option<Spanned<Vec<Trimmed<String>>>>,
     datapath: Option<Mode>,
     max_connections: Option<Bounded<1, { 1 << 24 }>>,
     nat_ports: Option<PortRange>,
-    nat_addresses: Option<Vec<IpAddr>>,
-    local_clients: Option<bool>,
-    peers: Option<Vec<IpAddr>>,
+    nat_addresses: Option<Vec<Trimmed<IpAddr>>>,
+    local_clients: Option<Flag>,
+    peers: Option<Vec<Trimmed<IpAddr>>>,
     peer_port: Option<Port>,
-    peer_key_file: Option<PathBuf>,
-    metrics: Option<SocketAddr>,
-    connection_log: Option<PathBuf>,
+    peer_key_file: Option<Trimmed<PathBuf>>,
+    metrics: Option<Trimmed<SocketAddr>>,
+    connection_log: Option<Trimmed<PathBuf>>,
     #[serde(default, deserialize_with = "values::list")]
     services: Option<Vec<Spanned<Service>>>,
 }
+
+#[derive(Deserialize)]
+#[serde(transparent)]
+struct Flag(#[serde(deserialize_with = "values::flag")] bool);
 
 impl Config {
     /// Reads a file, or standard input for `-`.
@@ -84,19 +89,19 @@ impl Config {
         }
         let defaults = Settings::default();
         let settings = Settings {
-            interfaces: document.interfaces.map(|interfaces| interfaces.value),
+            interfaces: document.interfaces.map(|interfaces| values(interfaces.value)),
             datapath: document.datapath.unwrap_or_default(),
             max_connections: document
                 .max_connections
                 .map_or(defaults.max_connections, |limit| limit.0),
             nat_ports: document.nat_ports.unwrap_or(defaults.nat_ports),
-            nat_addresses: document.nat_addresses.unwrap_or_default(),
-            local_clients: document.local_clients.unwrap_or(defaults.local_clients),
-            peers: document.peers.unwrap_or_default(),
+            nat_addresses: values(document.nat_addresses.unwrap_or_default()),
+            local_clients: document.local_clients.map_or(defaults.local_clients, |flag| flag.0),
+            peers: values(document.peers.unwrap_or_default()),
             peer_port: document.peer_port.map_or(defaults.peer_port, |port| port.0),
-            peer_key_file: document.peer_key_file.map(|path| directory.join(path)),
-            metrics: document.metrics,
-            connection_log: document.connection_log.map(|path| directory.join(path)),
+            peer_key_file: document.peer_key_file.map(|path| directory.join(path.0)),
+            metrics: document.metrics.map(|address| address.0),
+            connection_log: document.connection_log.map(|path| directory.join(path.0)),
         };
         settings.validate()?;
         Ok(Self {
@@ -121,6 +126,10 @@ impl Config {
             .chain(self.services.iter().flatten().flat_map(Service::warnings))
             .collect()
     }
+}
+
+fn values<T>(list: Vec<Trimmed<T>>) -> Vec<T> {
+    list.into_iter().map(|Trimmed(value)| value).collect()
 }
 
 fn accept(written: Vec<Spanned<Service>>, directory: &Path) -> Result<Vec<Service>> {

@@ -3,12 +3,12 @@
 use std::{collections::HashSet, fmt, net::SocketAddr, path::Path, time::Duration};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use lb_common::layout::MAX_CANDIDATES;
+use lb_common::layout::{MAX_CANDIDATES, MAX_FRONTENDS};
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::{
     BackendAddress, EndpointSlices, Frontend, HealthCheck, Prefix,
-    values::{Bounded, Limit, Name, keywords, list},
+    values::{Bounded, Limit, Name, flag, keywords, list},
 };
 
 const MAX_EXTRA_CHECKS: usize = 7;
@@ -41,7 +41,7 @@ pub struct Service {
     pub backends: Vec<Backend>,
     #[serde(default)]
     pub algorithm: Algorithm,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "flag")]
     pub sticky: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub slow_start: Option<Limit>,
@@ -84,6 +84,13 @@ impl Service {
 
     fn check(&self, earlier: &[Self]) -> Result<()> {
         ensure!(!self.frontends.is_empty(), "it has no frontend");
+        // First, since the comparisons that follow take the square of this.
+        let count: usize =
+            earlier.iter().chain([self]).map(|service| service.frontends.len()).sum();
+        ensure!(
+            count <= MAX_FRONTENDS as usize,
+            "that makes {count} frontends in all, and the limit is {MAX_FRONTENDS}"
+        );
         for (index, frontend) in self.frontends.iter().enumerate() {
             if let Some(other) =
                 self.frontends[..index].iter().find(|other| other.overlaps(*frontend))

@@ -5,16 +5,19 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::values::{trimmed, trimmed_option};
+
 /// Takes a service's backends from those of a Kubernetes service.
 #[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct EndpointSlices {
+    #[serde(deserialize_with = "trimmed")]
     pub kubeconfig: PathBuf,
     /// `NAMESPACE/NAME`.
-    #[serde(default = "apiservers")]
+    #[serde(default = "apiservers", deserialize_with = "trimmed")]
     pub service: String,
     /// The name of the port. `None` means the first for TCP.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "trimmed_option")]
     pub port: Option<String>,
 }
 

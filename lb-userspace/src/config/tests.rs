@@ -61,7 +61,11 @@ fn each_mistake_gets_its_line_and_cause() {
         ("datapath: auto", "datapath: fast", "line 3: \"fast\" is not one of auto, xdp, tc"),
         ("65536", "0", "line 4: \"0\" is not a whole number from 1 to"),
         ("1024-29999", "9-3", "line 5: the range \"9-3\" runs backwards"),
-        ("local-clients", "local_clients", "line 6: unknown field `local_clients`"),
+        (
+            "local-clients",
+            "local_clients",
+            "line 6: unknown field `local_clients`\n  help: did you mean `local-clients`?",
+        ),
         ("\":443\"", "\"0.0.0.0:443\"", "line 12: \"0.0.0.0:443\" names no host"),
         (
             "\":443\"",
@@ -96,6 +100,11 @@ fn each_mistake_gets_its_line_and_cause() {
             "line 11: service `api`: \"api\" is not NAMESPACE/NAME",
         ),
         ("weight: 2", "weight: -2", "line 16: \"-2\" is not a whole number"),
+        (
+            "backends",
+            "backend",
+            "line 13: unknown field `backend`\n  help: did you mean `backends`?",
+        ),
         ("weight: 2", "wait: 2", "line 16: unknown field `wait`"),
         ("0/24]", "0/33]", "line 19: \"192.0.2.0/33\" is not an address or a prefix"),
         ("250ms", "250", "line 21: \"250\" is not a duration with a unit"),
@@ -142,13 +151,38 @@ fn a_blank_list_is_refused() {
 fn spelling_that_means_the_same_gives_the_same() {
     let variants = [
         format!("\u{feff}{}", FULL.replace('\n', "\r\n")),
-        FULL.replace("least-connections", "Least-Connections"),
+        FULL.replace("least-connections", "Least-Connections")
+            .replace("false", "' No '")
+            .replace("true", "\"true\""),
+        FULL.replace("192.0.2.11:6443", "https://192.0.2.11:6443/")
+            .replace("192.0.2.100", "HTTPS://192.0.2.100"),
+        FULL.replace("[eth0]", "[' eth0 ']")
+            .replace("[192.0.2.2]", "[' 192.0.2.2']")
+            .replace("/readyz", "' /readyz'")
+            .replace("ca.crt", "'ca.crt '"),
+        FULL.replace('\n', " # a comment\n"),
+        serde_json::to_string_pretty(&input::yaml::<serde_json::Value>(FULL).unwrap())
+            .unwrap()
+            .replace("  ", "\t"),
         FULL.replace("65536", "\"65536\"").replace("192.0.2.11:6443", "' 192.0.2.11:6443 '"),
         FULL.replace("192.0.2.11:6443", "'[::ffff:192.0.2.11]:6443'"),
     ];
     for variant in variants {
         assert_eq!(parse(&variant).unwrap(), parse(FULL).unwrap(), "{variant}");
     }
+}
+
+#[test]
+fn bombs_are_refused() {
+    let level =
+        |number| format!("- &a{} [{}]\n", number + 1, vec![format!("*a{number}"); 9].join(", "));
+    let aliases = format!("- &a0 [x]\n{}", (0..30).map(level).collect::<String>());
+    let frontends: Vec<_> = (1..60_000).map(|port| format!("':{port}'")).collect();
+    let many =
+        format!("services: [{{name: a, backends: [], frontends: [{}]}}]", frontends.join(","));
+    assert!(input::yaml::<serde_json::Value>(&aliases).is_err());
+    assert!(input::yaml::<serde_json::Value>(&"[".repeat(1 << 20)).is_err());
+    assert!(format!("{:#}", parse(&many).unwrap_err()).contains("the limit is 1024"));
 }
 
 #[test]

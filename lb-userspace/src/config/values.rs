@@ -65,7 +65,7 @@ macro_rules! keywords {
         impl std::str::FromStr for $name {
             type Err = String;
             fn from_str(text: &str) -> Result<Self, String> {
-                match text.to_ascii_lowercase().as_str() {
+                match text.to_ascii_lowercase().replace(['_', ' '], "-").as_str() {
                     $($word => Ok(Self::$variant),)*
                     _ => Err(format!("{text:?} is not one of {}", [$($word),*].join(", "))),
                 }
@@ -95,6 +95,56 @@ macro_rules! wrapper {
     };
 }
 pub(super) use wrapper;
+
+/// A type of the standard library, read without the spaces around it.
+pub struct Trimmed<T>(pub T);
+
+impl<T: FromStr<Err: Display>> FromStr for Trimmed<T> {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.parse().map(Self).map_err(|error| format!("{text:?}: {error}"))
+    }
+}
+
+impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Trimmed<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        parse(deserializer)
+    }
+}
+
+pub fn trimmed<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
+    deserializer: D,
+) -> Result<T, D::Error> {
+    Trimmed::deserialize(deserializer).map(|Trimmed(value)| value)
+}
+
+pub fn trimmed_option<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
+    Ok(Option::deserialize(deserializer)?.map(|Trimmed(value)| value))
+}
+
+/// Reads `true` or `false`, also in quotes or as one of YAML's other words for them.
+pub fn flag<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
+    struct Flag;
+    impl de::Visitor<'_> for Flag {
+        type Value = bool;
+        fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+            formatter.write_str("true or false")
+        }
+        fn visit_bool<E>(self, value: bool) -> Result<bool, E> {
+            Ok(value)
+        }
+        fn visit_str<E: de::Error>(self, text: &str) -> Result<bool, E> {
+            match &*text.trim().to_ascii_lowercase() {
+                "true" | "yes" | "on" => Ok(true),
+                "false" | "no" | "off" => Ok(false),
+                _ => Err(E::custom(format!("{text:?} is not true or false"))),
+            }
+        }
+    }
+    deserializer.deserialize_any(Flag)
+}
 
 /// A whole number within limits.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]

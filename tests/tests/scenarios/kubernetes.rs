@@ -30,6 +30,13 @@ fn kubectl_works_through_xdp_on_an_apiservers_own_address_and_port() {
     let totals = agent.each_backend("connections_total");
     assert!(totals.iter().all(|&total| total >= 2), "{totals:?}");
     assert!(cluster.kubectl(frontend, "get --raw /openapi/v2").len() > 1_000_000);
+    let manifest = format!("{}/kubernetes/apilb.yaml", testbed::DEPLOY);
+    let mut dry_run =
+        cluster.kubectl_command(frontend, "create --dry-run=server --validate=strict --filename");
+    cluster.kubectl(frontend, "create serviceaccount default --namespace kube-system");
+    assert!(
+        lab.client.output(dry_run.arg(manifest)).expect_success().contains("pod/apilb created")
+    );
 
     // One watch on each apiserver.
     agent.await_connections(0);

@@ -55,6 +55,7 @@ mod networks;
 mod nodes;
 mod observing;
 mod overload;
+mod packages;
 mod pins;
 mod repair;
 mod replication;

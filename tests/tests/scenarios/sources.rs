@@ -124,3 +124,24 @@ fn a_bare_port_follows_the_hosts_addresses_in_both_families() {
     });
     lab.client.connect(vip).assert_echoes(1000);
 }
+
+#[test]
+fn the_control_socket_refuses_oversized_and_deeply_nested_requests() {
+    use std::io::Write as _;
+
+    let lab = any_lab();
+    let _agent = lab.balance(&lab.add_backends::<1>(), "");
+    let nested = format!(r#"{{"apply": {{"other": {}"#, "[".repeat(1 << 20));
+    for (request, complaint) in
+        [(" ".repeat((16 << 20) + 1), "larger than 16 MiB"), (nested, "cannot read the request")]
+    {
+        let mut socket =
+            std::os::unix::net::UnixStream::connect(lab.sandbox.path("lb-state/control.sock"))
+                .unwrap();
+        socket.write_all(request.as_bytes()).unwrap();
+        socket.shutdown(std::net::Shutdown::Write).unwrap();
+        let answer = std::io::read_to_string(socket).unwrap();
+        assert!(answer.contains(complaint), "{answer}");
+    }
+    lab.balancer.apilb(&["status"]).expect_success();
+}

@@ -1,5 +1,5 @@
-//! Small packets that one core forwards. A generator and a sink share one end of a veth, and the
-//! balancer has the other. All three run on one core, so the figure errs on the low side.
+//! Small packets that one core forwards. trafgen and a sink share one end of a veth, and the
+//! balancer has the other. All three run on one core, and trafgen's own time is measured apart.
 
 use std::{
     fmt,
@@ -9,34 +9,31 @@ use std::{
     time::Instant,
 };
 
-use nix::{
-    ifaddrs::getifaddrs,
-    net::if_::if_nametoindex,
-    sched::{CpuSet, sched_getcpu, sched_setaffinity},
-    sys::socket::bind,
-    unistd::Pid,
-};
+use nix::{ifaddrs::getifaddrs, net::if_::if_nametoindex, sys::socket::bind};
 use socket2::{Domain, Socket, Type};
-use testbed::{Family, Host, Lab, PATIENCE, Program, Replay, Wire};
+use testbed::{Family, Host, Lab, PATIENCE, Program, Wire};
 
 use super::{
     Options,
-    figures::{Bound::AtLeast, Findings, Table, interleave},
+    figures::{Bound::AtLeast, Findings, Series, Table, interleave},
     paths::{self, HTTP, NFTABLES, SERVER, TC, XDP},
-    rig::{self, XDP_TX},
+    rig,
     segment::{Segment, client},
 };
 
 const FLOWS: u32 = 64;
-const PACKETS: u32 = 1_000_000;
+const PACKETS: u32 = 2_000_000;
 const BALANCER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 const BACKEND: Ipv4Addr = Ipv4Addr::new(192, 0, 2, SERVER);
+const XDP_DROP: i32 = 1;
 
 struct Cable {
     name: &'static str,
     generator: Host,
-    interface: u32,
-    frames: Replay,
+    /// trafgen's list of frames.
+    frames: String,
+    /// The host whose driver counts the packets that arrive.
+    counter: Host,
     _sink: OwnedFd,
 }
 
@@ -58,23 +55,33 @@ pub fn run(options: &Options, findings: &mut Findings) {
         ));
     };
     let cables = [
-        Cable::new(&lab, XDP, "xdp", |host| apilb(host, "xdp")),
-        Cable::new(&lab, TC, "tc", |host| apilb(host, "tc")),
-        Cable::new(&lab, NFTABLES, "nft", |host| paths::nftables(host, BACKEND.into())),
+        Cable::new(&lab, XDP, "xdp", Some(&|host| apilb(host, "xdp"))),
+        Cable::new(&lab, TC, "tc", Some(&|host| apilb(host, "tc"))),
+        Cable::new(&lab, NFTABLES, "nft", Some(&|host| paths::nftables(host, BACKEND.into()))),
+        Cable::new(&lab, "trafgen alone", "none", None),
     ];
-    let [rows] = interleave(options.rounds, &cables, |cable| [cable.measure()]);
+    let [times] = interleave(options.rounds, &cables, |cable| [cable.measure()]);
+    let rate = |time: &Series| Series {
+        name: time.name.clone(),
+        samples: time.samples.iter().map(|nanoseconds| 1e9 / nanoseconds).collect(),
+    };
+    let gross: Vec<_> = times.iter().map(rate).collect();
+    let net: Vec<_> = times[..3].iter().map(|time| rate(&time.less(&times[3]))).collect();
     findings.target(
-        "Small packets on one core: apilb, XDP, of nftables NAT",
+        "Small packets on one core, less trafgen's time: apilb, XDP, of nftables NAT",
         AtLeast(3.0),
-        rows[0].over(&rows[2]),
+        net[0].over(&net[2]),
     );
-    findings.tables.push(
-        Table::new("Small packets on one core", "packets/s", rows.clone()).against([&rows[2]]),
-    );
+    for (title, rows) in
+        [("Small packets on one core", gross), ("The same, less trafgen's time", net)]
+    {
+        findings.tables.push(Table::new(title, "packets/s", rows.clone()).against([&rows[2]]));
+    }
 }
 
 impl Cable {
-    fn new(lab: &Lab, name: &'static str, host: &str, start: impl Fn(&Host)) -> Self {
+    /// With no balancer to `start`, the far end drops each frame at XDP.
+    fn new(lab: &Lab, name: &'static str, host: &str, start: Option<&dyn Fn(&Host)>) -> Self {
         let (generator, balancer) =
             (lab.add_bare_host(&format!("to-{host}")), lab.add_bare_host(host));
         generator.run(&format!(
@@ -93,42 +100,50 @@ impl Cable {
                 "ip neighbour add 192.0.2.{number} lladdr 02:00:00:00:00:{number:02x} dev eth0"
             ));
         }
-        start(&balancer);
-        let (interface, frames, sink) = generator.inside(|| {
-            let interface = if_nametoindex("eth0").expect("it has no eth0");
-            (
-                interface,
-                Replay::new(&Program::bare(XDP_TX), &open_flows()),
-                Program::sink(BALANCER, BACKEND).attach(interface),
-            )
-        });
-        Self { name, generator, interface, frames, _sink: sink }
+        let (frames, counter, program) = if let Some(start) = start {
+            start(&balancer);
+            (generator.inside(open_flows), generator.clone(), Program::sink(BALANCER, BACKEND))
+        } else {
+            (vec![syn(0).bytes()], balancer, Program::bare(XDP_DROP))
+        };
+        let frames: String = frames
+            .iter()
+            .map(|frame| format!("{frame:?}\n").replace('[', "{").replace(']', "}"))
+            .collect();
+        let sink =
+            counter.inside(|| program.attach(if_nametoindex("eth0").expect("it has no eth0")));
+        Self {
+            name,
+            generator,
+            frames: lab.sandbox.write(&format!("{host}.frames"), &frames),
+            counter,
+            _sink: sink,
+        }
     }
 
-    /// Counts only what came back with both addresses translated.
+    /// Nanoseconds for each packet that came back with both addresses translated.
     fn measure(&self) -> f64 {
         let arrived = || -> f64 {
-            let statistics = self.generator.run("ethtool --statistics eth0");
+            let statistics = self.counter.run("ethtool --statistics eth0");
             statistics
                 .lines()
                 .filter_map(|line| line.split_once("_xdp_drops: ")?.1.parse::<f64>().ok())
                 .sum()
         };
-        let before = arrived();
-        let time = self.generator.inside(|| {
-            let mut core = CpuSet::new();
-            sched_getcpu()
-                .and_then(|own| core.set(own))
-                .and_then(|()| sched_setaffinity(Pid::from_raw(0), &core))
-                .expect("cannot keep to one core");
-            let start = Instant::now();
-            self.frames.transmit(self.interface, PACKETS);
-            start.elapsed()
-        });
-        let count = arrived() - before;
+        let (before, start) = (arrived(), Instant::now());
+        // Without the last two options it would tune this machine.
+        self.generator.run(&format!(
+            "trafgen --dev eth0 --conf {} --cpus 1 --num {PACKETS} --no-sock-mem --notouch-irq",
+            self.frames
+        ));
+        let (time, count) = (start.elapsed(), arrived() - before);
         assert!(count > 0.0, "{self} translated nothing");
-        count / time.as_secs_f64()
+        time.as_secs_f64() * 1e9 / count
     }
+}
+
+fn syn(number: u32) -> Segment {
+    Segment::syn(client(Family::V4, number), SocketAddr::from((BALANCER, HTTP)), 1)
 }
 
 /// Shakes hands through the balancer as both ends, and returns each client's ACK.
@@ -150,10 +165,5 @@ fn open_flows() -> Vec<Vec<u8>> {
         let length = (&listener).read(&mut frame).expect("the balancer forwards nothing");
         Segment::read(&frame[..length]).expect("the balancer sent no TCP segment")
     };
-    let open = |number| {
-        Segment::syn(client(Family::V4, number), SocketAddr::from((BALANCER, HTTP)), 1)
-            .connect(forward)[0]
-            .bytes()
-    };
-    (0..FLOWS).map(open).collect()
+    (0..FLOWS).map(|number| syn(number).connect(forward)[0].bytes()).collect()
 }

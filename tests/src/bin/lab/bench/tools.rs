@@ -2,6 +2,9 @@
 
 use super::paths::{IPERF, Path};
 
+/// An apiserver ends an anonymous HTTP/2 connection after one request.
+pub const TOKEN: &str = "bench";
+
 /// The word after `label`, at the start of a line.
 fn after<'a>(report: &'a str, label: &str) -> &'a str {
     let found =
@@ -73,7 +76,18 @@ pub fn bulk(path: &Path, seconds: u8) -> f64 {
 /// Requests a second to an apiserver, over 16 HTTP/2 connections.
 pub fn api_requests(path: &Path, seconds: u8) -> f64 {
     let url = format!("{}/version", path.url("https"));
-    let report = path.run("h2load", &["--clients", "16", "--duration", &seconds.to_string(), &url]);
+    let report = path.run(
+        "h2load",
+        &[
+            "--header",
+            &format!("Authorization: Bearer {TOKEN}"),
+            "--clients",
+            "16",
+            "--duration",
+            &seconds.to_string(),
+            &url,
+        ],
+    );
     assert!(
         report.contains(" 0 failed, 0 errored") && report.contains(" 0 4xx, 0 5xx"),
         "requests through {path} failed:\n{report}"

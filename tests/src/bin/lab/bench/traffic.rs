@@ -37,7 +37,8 @@ pub fn run(options: &Options, findings: &mut Findings) {
 
 pub fn kubernetes(options: &Options, findings: &mut Findings) {
     let lab = Lab::new(Wire::Xdp, Family::V4);
-    let cluster = Cluster::start_apart(&lab, "");
+    let tokens = lab.sandbox.write("tokens.csv", &format!("{},bench,bench\n", tools::TOKEN));
+    let cluster = Cluster::start_apart(&lab, &format!("--token-auth-file={tokens}"));
     let paths = Paths::start(&lab, &cluster.hosts[0]);
     let [rows] =
         interleave(options.rounds, &paths.all, |path| [tools::api_requests(path, options.seconds)]);

@@ -1,35 +1,25 @@
 //! The `.charm`: a zip of `deploy/charm`, a manifest and the binary.
 
 use std::{
-    env,
     fs::{self, File},
     io::{Seek, Write},
     path::{Path, PathBuf},
 };
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use zip::{ZipWriter, write::SimpleFileOptions};
 
-use crate::shell::{target_dir, workspace};
+use super::architecture;
+use crate::shell::workspace;
 
 /// The Ubuntu releases whose kernel is new enough.
 const BASES: [&str; 2] = ["22.04", "24.04"];
 
 /// Packs `binary`, and returns the charm's path.
-pub fn charm(binary: &Path) -> Result<PathBuf> {
-    let directory = target_dir().join("package");
-    fs::create_dir_all(&directory)?;
+pub fn build(binary: &Path, directory: &Path) -> Result<PathBuf> {
     let path = directory.join(format!("apilb_{}.charm", architecture()?));
     pack(File::create(&path)?, &fs::read(binary)?)?;
     Ok(path)
-}
-
-fn architecture() -> Result<&'static str> {
-    Ok(match env::consts::ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        other => bail!("there is no charm for {other}"),
-    })
 }
 
 fn pack(out: impl Write + Seek, binary: &[u8]) -> Result<()> {

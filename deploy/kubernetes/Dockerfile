@@ -1,0 +1,9 @@
+# From the checkout: docker build -f deploy/kubernetes/Dockerfile -t localhost/apilb:0.1.0 .
+FROM rust:1.95-bookworm AS build
+WORKDIR /src
+COPY . .
+RUN cargo xtask build
+
+FROM debian:bookworm-slim
+COPY --from=build /src/target/release/apilb /usr/bin/apilb
+ENTRYPOINT ["/usr/bin/apilb"]

@@ -1,0 +1,193 @@
+use std::{fs, net::IpAddr, path::Path};
+
+use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+use serde_json::{Value, json};
+
+use super::{clients::Clients, *};
+use crate::config::Config;
+
+const HAPROXY: &str = include_str!("../../tests/fixtures/haproxy.cfg");
+const CHARM: &str = include_str!("../../tests/fixtures/nginx-charm.conf");
+
+fn input(text: &str, directory: &Path) -> Input {
+    Input { name: "file".to_owned(), directory: directory.to_owned(), text: text.to_owned() }
+}
+
+/// The services as apilb reads them back, and the notes.
+fn convert_in(text: &str, directory: &Path) -> Result<(Value, String)> {
+    let Imported { config, notes } = import(&input(text, directory))?;
+    let read = Config::read(&input(&config, directory))
+        .unwrap_or_else(|error| panic!("{error:#} in {config}"));
+    Ok((json!(read.services), notes.join("\n")))
+}
+
+fn convert(text: &str) -> (Value, String) {
+    convert_in(text, Path::new("/nonexistent")).unwrap()
+}
+
+fn listen(rules: &str) -> String {
+    format!("listen api\n bind :6443\n server one 192.0.2.11:6443\n {}", rules.replace(';', "\n"))
+}
+
+fn stream(outer: &str, inner: &str) -> String {
+    format!("stream {{ {outer} server {{ listen 6443; proxy_pass 192.0.2.11:6443; {inner} }} }}")
+}
+
+#[test]
+fn haproxy_is_carried_over_and_the_rest_is_listed() {
+    let (services, notes) = convert(HAPROXY);
+    let [service] = &services.as_array().unwrap()[..] else { panic!("{services}") };
+    assert_eq!(
+        (&service["frontends"], &service["algorithm"]),
+        (&json!([":6443"]), &json!("least-connections"))
+    );
+    let backend = |address, weight| json!({"address": address, "weight": weight});
+    assert_eq!(
+        service["backends"],
+        json!([
+            backend("192.0.2.11:6443", "2"),
+            backend("[2001:db8::12]:6443", "1"),
+            backend("cp.example:6443", "0")
+        ])
+    );
+    assert_eq!(service["allow"], json!(["192.0.2.0/25", "2001:db8::/64"]));
+    assert_eq!(
+        ["kind", "path", "interval", "fall"].map(|key| &service["health"][key]),
+        ["https", "/healthz", "2s", "3"]
+    );
+    for note in [
+        "line 9: `option forwardfor` is not",
+        "line 33: `backup` is not",
+        "line 35: `stats` is left out",
+        "retries",
+    ] {
+        assert!(notes.contains(note), "{note} in {notes}");
+    }
+    assert!(!notes.contains("secret") && !notes.contains("by request"), "{notes}");
+    assert_eq!(convert(&format!("\u{feff}{}", HAPROXY.replace('\n', "\r\n"))), (services, notes));
+}
+
+#[test]
+fn the_old_charms_site_becomes_a_passthrough() {
+    let (services, notes) = convert(CHARM);
+    assert_eq!(
+        (&services[0]["frontends"], services[0]["backends"].as_array().unwrap().len()),
+        (&json!([":443"]), 2)
+    );
+    assert!(
+        services[0]["allow"].is_null()
+            && notes.contains("TLS now passes through")
+            && notes.contains("`proxy_set_header` is not"),
+        "{notes}"
+    );
+    let plain =
+        convert_in(&CHARM.replace("https:", "http:"), Path::new("/")).unwrap_err().to_string();
+    assert!(plain.contains("only one side of it uses TLS"), "{plain}");
+}
+
+#[test]
+fn nginx_follows_includes() {
+    let directory = tempfile::tempdir().unwrap();
+    fs::write(
+        directory.path().join("a.conf"),
+        "upstream api { hash $remote_addr consistent; server [2001:db8::1]:6443 weight=3; }",
+    )
+    .unwrap();
+    fs::write(directory.path().join("rules"), "allow 2001:db8::/48; deny all;").unwrap();
+    fs::write(directory.path().join("loop"), "include loop;").unwrap();
+    let text = "stream { include *.conf; server { listen [2001:db8::9]:443; include rules; proxy_pass api; } }";
+    let (services, _) = convert_in(text, directory.path()).unwrap();
+    assert_eq!(
+        [
+            &services[0]["frontends"][0],
+            &services[0]["sticky"],
+            &services[0]["allow"][0],
+            &services[0]["backends"][0]["weight"]
+        ],
+        [&json!("[2001:db8::9]:443"), &json!(true), &json!("2001:db8::/48"), &json!("3")]
+    );
+    assert!(
+        format!("{:#}", convert_in("include loop;", directory.path()).unwrap_err())
+            .contains("nested too deeply")
+    );
+}
+
+#[test]
+fn rules_on_addresses_become_allow() {
+    let cases = [
+        (
+            listen(
+                "tcp-request content accept if { src 10.0.0.0/255.0.0.0 };tcp-request content reject",
+            ),
+            json!(["10.0.0.0/8"]),
+        ),
+        (
+            listen("acl a src 10.0.0.0/8;acl b src 10.128.0.0/9;http-request deny if !a || b"),
+            json!(["10.0.0.0/9"]),
+        ),
+        (listen("tcp-request content accept if { req_ssl_hello_type 1 }"), Value::Null),
+        (
+            format!(
+                "defaults d\n tcp-request connection reject if ! {{ src ::/0 }}\n{}",
+                listen("")
+            ),
+            json!(["::/0"]),
+        ),
+        (stream("", "deny 128.0.0.0/1;"), json!(["0.0.0.0/1", "::/0"])),
+        (stream("allow 10.0.0.1; deny all;", ""), json!(["10.0.0.1/32"])),
+        (stream("deny all;", "allow 10.0.0.2; deny all;"), json!(["10.0.0.2/32"])),
+    ];
+    for (text, allow) in cases {
+        assert_eq!(convert(&text).0[0]["allow"], allow, "{text}");
+    }
+}
+
+#[test]
+fn any_other_access_rule_admits_nobody_and_says_so() {
+    let site = |inner: &str| CHARM.replace("server_name _;", inner);
+    let cases = [
+        listen("tcp-request connection reject if { src_conn_cur gt 10 }"),
+        listen("acl a src -f missing;tcp-request connection reject unless a"),
+        listen("acl a src host.example;tcp-request connection reject if a"),
+        listen("http-request auth unless { http_auth(users) }"),
+        listen("use_backend trap if { src 10.0.0.1 }"),
+        listen("bind :443 interface eth1"),
+        stream("", "include missing;"),
+        stream("include gone/*.conf;", ""),
+        site("auth_basic closed;"),
+        site("ssl_verify_client on;"),
+        site("location /admin { deny all; }"),
+        site("if ($bad) { return 403; }"),
+    ];
+    for text in cases {
+        let (services, notes) = convert(&text);
+        assert!(
+            services[0]["allow"] == json!([]) && notes.contains("admits nobody"),
+            "{text}: {notes}"
+        );
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn allow_admits_whom_the_rules_did(rules in vec((any::<bool>(), any::<u8>(), 0..=8_u8), 0..8)) {
+        let network = |first: u8, length| ipnet::IpNet::new(IpAddr::from([first, 0, 0, 0]), length).unwrap();
+        let parse = |&(admits, first, length)| (admits, Clients::parse([&*network(first, length).to_string()]).unwrap());
+        let admitted = Clients::admitted_by(&rules.iter().map(parse).collect::<Vec<_>>()).unwrap();
+        for client in (0..=255).map(|first| IpAddr::from([first, 1, 2, 3])) {
+            let first_match = rules.iter().find(|&&(_, first, length)| network(first, length).contains(&client));
+            prop_assert_eq!(admitted.networks().iter().any(|network| network.contains(&client)), first_match.is_none_or(|rule| rule.0));
+        }
+    }
+
+    #[test]
+    fn a_damaged_file_gives_a_valid_config_or_an_error(is_nginx: bool, at: prop::sample::Index, junk in "[ -~\n\u{1b}é]{1,4}") {
+        let text = if is_nginx { CHARM } else { HAPROXY };
+        let (before, after) = text.split_at(at.index(text.len()));
+        if let Ok((_, notes)) = convert_in(&format!("{before}{junk}{}", &after[1..]), Path::new("/nonexistent")) {
+            prop_assert!(!notes.contains('\u{1b}'), "an escape got through");
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! What users install: a `.deb`, a tarball with the same files, and the charm.
+
+pub mod charm;
+
+use std::{
+    env,
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt as _,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context as _, Result, bail};
+
+use crate::shell::{Run as _, command, workspace};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+const CONFIG: &str = "etc/apilb/apilb.yaml";
+const DOCS: &str = "usr/share/doc/apilb";
+const COMPLETIONS: [(&str, &str); 3] = [
+    ("bash", "usr/share/bash-completion/completions/apilb"),
+    ("zsh", "usr/share/zsh/vendor-completions/_apilb"),
+    ("fish", "usr/share/fish/vendor_completions.d/apilb.fish"),
+];
+
+fn architecture() -> Result<&'static str> {
+    Ok(match env::consts::ARCH {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        other => bail!("there is no package for {other}"),
+    })
+}
+
+/// Packs `binary` into `directory`, and returns the tarball and the `.deb`.
+pub fn build(binary: &Path, directory: &Path) -> Result<[PathBuf; 2]> {
+    fs::create_dir_all(directory)?;
+    let staging = tempfile::tempdir_in(directory)?;
+    let (root, name) = (Root(staging.path()), format!("apilb_{VERSION}_{}", architecture()?));
+    root.fill(binary)?;
+    // No directories, whose modes would replace those of the system that it is unpacked on.
+    let files = command("find").current_dir(root.0).args(["usr", "-type", "f"]).read()?;
+    let (tarball, deb) =
+        (directory.join(format!("{name}.tar.gz")), directory.join(format!("{name}.deb")));
+    command("tar")
+        .args(["--create", "--gzip", "--owner=0", "--group=0", "--file"])
+        .arg(&tarball)
+        .arg("--directory")
+        .arg(root.0)
+        .args(files.lines())
+        .run()?;
+
+    root.add_debian(binary)?;
+    command("chmod").args(["-R", "u=rwX,go=rX"]).arg(root.0).run()?;
+    command("dpkg-deb")
+        .args(["--root-owner-group", "-Zgzip", "--build"])
+        .arg(root.0)
+        .arg(&deb)
+        .read()?;
+    Ok([tarball, deb])
+}
+
+/// The tree that a package unpacks to.
+struct Root<'a>(&'a Path);
+
+impl Root<'_> {
+    fn write(&self, name: &str, bytes: impl AsRef<[u8]>, mode: u32) -> Result<()> {
+        let path = self.0.join(name);
+        fs::create_dir_all(path.parent().context("a file has a directory")?)?;
+        fs::write(&path, bytes)?;
+        Ok(fs::set_permissions(path, Permissions::from_mode(mode))?)
+    }
+
+    /// Copies a file of the checkout, or a directory with all in it.
+    fn copy(&self, from: impl AsRef<Path>, to: &str) -> Result<()> {
+        let from = workspace().join(from);
+        if from.is_dir() {
+            return fs::read_dir(from)?.try_for_each(|entry| {
+                let entry = entry?;
+                self.copy(entry.path(), &format!("{to}/{}", entry.file_name().display()))
+            });
+        }
+        let bytes = fs::read(&from).with_context(|| format!("cannot read {}", from.display()))?;
+        self.write(
+            to,
+            bytes,
+            if from.metadata()?.permissions().mode() & 0o100 == 0 { 0o644 } else { 0o755 },
+        )
+    }
+
+    fn fill(&self, binary: &Path) -> Result<()> {
+        self.copy(binary, "usr/bin/apilb")?;
+        command("strip").arg(self.0.join("usr/bin/apilb")).run()?;
+        self.copy("deploy/apilb.service", "usr/lib/systemd/system/apilb.service")?;
+        for name in ["README.md", "docs", "LICENSE-MIT", "LICENSE-APACHE", "deploy/apilb.yaml"] {
+            self.copy(name, &format!("{DOCS}/{name}"))?;
+        }
+        for name in ["bird", "keepalived", "kubernetes", "monitoring"] {
+            self.copy(format!("deploy/{name}"), &format!("{DOCS}/deploy/{name}"))?;
+        }
+        for (shell, name) in COMPLETIONS {
+            self.write(name, command(binary).args(["completions", shell]).read()? + "\n", 0o644)?;
+        }
+        let pages = self.0.join("usr/share/man/man1");
+        fs::create_dir_all(&pages)?;
+        command(binary).args(["man", "--out"]).arg(pages).run()
+    }
+
+    fn add_debian(&self, binary: &Path) -> Result<()> {
+        self.copy("deploy/debian/apilb.yaml", CONFIG)?;
+        self.write("DEBIAN/conffiles", format!("/{CONFIG}\n"), 0o644)?;
+        for script in ["postinst", "prerm", "postrm"] {
+            self.copy(format!("deploy/debian/{script}"), &format!("DEBIAN/{script}"))?;
+        }
+        let control = fs::read_to_string(workspace().join("deploy/debian/control"))?
+            .replace("@VERSION@", VERSION)
+            .replace("@ARCHITECTURE@", architecture()?)
+            .replace("@GLIBC@", &newest_glibc(binary)?);
+        self.write("DEBIAN/control", control, 0o644)
+    }
+}
+
+/// The newest version of glibc that the binary asks for.
+fn newest_glibc(binary: &Path) -> Result<String> {
+    let headers = command("objdump").arg("--private-headers").arg(binary).read()?;
+    let minor = |word: &str| word.strip_prefix("GLIBC_2.")?.split('.').next()?.parse::<u32>().ok();
+    Ok(format!(
+        "2.{}",
+        headers
+            .split_whitespace()
+            .filter_map(minor)
+            .max()
+            .context("the binary does not use glibc")?
+    ))
+}
