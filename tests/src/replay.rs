@@ -11,8 +11,10 @@ use std::{
 
 use aya::maps::MapType;
 
-#[expect(clippy::wildcard_imports, reason = "an instruction set")]
-use crate::assembly::*;
+use crate::assembly::{
+    ADD, ADD_K, CALL_K, ITS_VALUE, LOAD_16, LOAD_64, LOAD_WIDE_K, MOVE, MOVE_K, SKIP_IF_AT_MOST_K,
+    STORE_16, STORE_64, TAIL_CALL, THE_MAP, XDP_ABORTED, exit_with, op, require_length,
+};
 use crate::kernel::{Program, cell};
 
 /// `BPF_F_XDP_HAS_FRAGS`, in which a tail call's two programs must agree.

@@ -122,9 +122,8 @@ impl Agent {
         for message in messages {
             match (message, self.ledger.tables.get_mut(&peer)) {
                 (Message::Open { tuples, age, held }, _) => {
-                    if !self.open_replica(&tuples, age, held)? {
-                        self.peers.count_skipped();
-                    }
+                    let is_known = self.open_replica(&tuples, age, held)?;
+                    self.peers.count_skipped((!is_known).into());
                 }
                 (Message::Ended { tuples }, _) => {
                     if let Some((slot, found)) = self.datapath.find(&tuples[0])?

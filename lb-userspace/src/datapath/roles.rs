@@ -67,14 +67,14 @@ impl RoleMaps {
     }
 
     /// The writes that would make the pool hold `addresses`, and how many it then has of each family.
-    pub fn pool_changes(&self, addresses: &[IpAddr]) -> Result<(Vec<(u32, Address)>, [u32; 2])> {
-        let (mut changes, mut counts) = (Vec::new(), [0; 2]);
+    pub fn pool_changes(&self, addresses: &[IpAddr]) -> Result<(BTreeMap<u32, Address>, [u32; 2])> {
+        let (mut changes, mut counts) = (BTreeMap::new(), [0; 2]);
         for &address in addresses {
             let family = usize::from(address.is_ipv4());
             let place = u32::try_from(family * MAX_NAT_ADDRESSES)? + counts[family];
             counts[family] += 1;
             if self.nat_addresses.get(&place, 0)? != address.into() {
-                changes.push((place, address.into()));
+                changes.insert(place, address.into());
             }
         }
         Ok((changes, counts))

@@ -58,7 +58,7 @@ impl Clients {
             match last.map(|index| &self.0[index]) {
                 Some(own) if own.contains(&network) => {}
                 Some(own) if network.contains(own) => {
-                    open.extend(network.subnets(network.prefix_len() + 1).ok()?)
+                    open.extend(network.subnets(network.prefix_len() + 1).ok()?);
                 }
                 _ => rest.push(network),
             }

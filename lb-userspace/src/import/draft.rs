@@ -85,7 +85,8 @@ impl Draft {
                 self.frontends.push(new);
             }
             Err(problem) => {
-                notes.add(place, format_args!("a listening address is not carried over: {problem}"))
+                notes
+                    .add(place, format_args!("a listening address is not carried over: {problem}"));
             }
         }
     }
@@ -99,7 +100,7 @@ impl Draft {
                 None => self.backends.push(Backend { address, weight }),
             },
             Err(problem) => {
-                notes.add(place, format_args!("a server is not carried over: {problem}"))
+                notes.add(place, format_args!("a server is not carried over: {problem}"));
             }
         }
     }

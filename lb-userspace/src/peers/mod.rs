@@ -153,8 +153,8 @@ impl Peers {
         let _ = self.shared.bulletins.send(Bulletin::WholeTable);
     }
 
-    pub fn count_skipped(&self) {
-        self.shared.board().skipped += 1;
+    pub fn count_skipped(&self, count: u64) {
+        self.shared.board().skipped += count;
     }
 
     pub fn note_caught_up(&self, peer: IpAddr) {

@@ -84,7 +84,8 @@ async fn bind(shared: &Shared, Setup { peers, port, .. }: &Setup) -> TcpListener
                 return listener;
             }
             Err(error) => {
-                shared.board().problem = Some(format!("cannot listen on peer-port {port}: {error}"))
+                shared.board().problem =
+                    Some(format!("cannot listen on peer-port {port}: {error}"));
             }
         }
         sleep(RETRY).await;

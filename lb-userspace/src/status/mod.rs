@@ -173,9 +173,9 @@ impl Status {
         ensure!(!self.interfaces.is_empty(), "the agent is on no interface");
         ensure!(!self.catching_up, "it is catching up with its peers");
         for name in names {
-            let mut named = self.services.iter().filter(|service| service.name == *name).peekable();
-            ensure!(named.peek().is_some(), "there is no service `{name}`");
-            ensure!(named.all(|service| service.serving), "service `{name}` has no usable backend");
+            let mut found = self.services.iter().filter(|service| service.name == *name).peekable();
+            ensure!(found.peek().is_some(), "there is no service `{name}`");
+            ensure!(found.all(|service| service.serving), "service `{name}` has no usable backend");
         }
         ensure!(
             self.services.iter().any(|service| service.serving),

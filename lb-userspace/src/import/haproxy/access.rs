@@ -88,15 +88,15 @@ pub fn apply<'a>(
 }
 
 /// The clients that an ACL's test matches, if that depends on nothing but their address.
-fn matched(test: &[&str], directory: &Path) -> Option<Clients> {
-    match test {
+fn matched(criterion: &[&str], directory: &Path) -> Option<Clients> {
+    match criterion {
         ["src", "-f", file, rest @ ..] => {
             let text = Input::read_file(&directory.join(file)).ok()?.text;
-            let listed = text
+            let entries = text
                 .lines()
                 .map(str::trim)
                 .filter(|line| !line.is_empty() && !line.starts_with('#'));
-            Clients::parse(listed.chain(rest.iter().copied()))
+            Clients::parse(entries.chain(rest.iter().copied()))
         }
         ["src", "-m", "ip", rest @ ..] | ["src", rest @ ..] => Clients::parse(rest.iter().copied()),
         _ => None,

@@ -166,7 +166,7 @@ impl Reader<'_> {
                     Some(name.to_owned()).filter(|_| !self.is_target_fixed).or(self.target.take());
             }
             ["use_backend", name] => {
-                (self.target, self.is_target_fixed) = (Some(name.to_owned()), true)
+                (self.target, self.is_target_fixed) = (Some(name.to_owned()), true);
             }
             // It may be what keeps some clients from the default backend.
             ["use_backend", name, ..] => {
@@ -191,13 +191,14 @@ impl Reader<'_> {
                     self.read_server(place, address, &[&defaults, options].concat());
                 }
                 ["balance", "roundrobin" | "static-rr"] => {
-                    (self.draft.algorithm, self.draft.sticky) = (Algorithm::RoundRobin, false)
+                    (self.draft.algorithm, self.draft.sticky) = (Algorithm::RoundRobin, false);
                 }
                 ["balance", "leastconn"] => {
-                    (self.draft.algorithm, self.draft.sticky) = (Algorithm::LeastConnections, false)
+                    (self.draft.algorithm, self.draft.sticky) =
+                        (Algorithm::LeastConnections, false);
                 }
                 ["balance", "source"] | ["balance", "hash", "src"] | ["stick", "on", "src", ..] => {
-                    self.draft.sticky = true
+                    self.draft.sticky = true;
                 }
                 ["option", "httpchk", ref request @ ..] => {
                     self.checks.speak_http = true;
@@ -222,7 +223,7 @@ impl Reader<'_> {
                 ["http-check", "expect", "status", "200"] | ["bind" | "default_backend", ..] => {}
                 ["mode", mode] => http = (mode == "http").then_some(place),
                 ["option", option, ..] if NEEDLESS_OPTIONS.contains(&option) => {
-                    self.notes.needless(&format!("option {option}"))
+                    self.notes.needless(&format!("option {option}"));
                 }
                 [keyword, ..] if NEEDLESS.contains(&keyword) => self.notes.needless(keyword),
                 [

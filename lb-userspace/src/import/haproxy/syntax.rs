@@ -65,7 +65,7 @@ pub fn sections(text: &str) -> Result<Vec<Section>> {
                 "line {number}: a conditional block cannot be imported; keep only the branch that applies"
             ),
             (Some(word), _) if SECTIONS.contains(&&**word) => {
-                sections.push(Section { heading: line, lines: Vec::new() })
+                sections.push(Section { heading: line, lines: Vec::new() });
             }
             (Some(_), Some(section)) => section.lines.push(line),
             _ => {}

@@ -111,13 +111,13 @@ fn note_rest(block: &[Directive], notes: &mut Notes) {
             "http" | "stream" | "server" | "upstream" | "location" | "listen" | "proxy_pass"
             | "proxy_ssl" => {}
             "include" if is_guard(directive) => {
-                notes.add(&directive.place, format_args!("cannot read {}", directive.words[1]))
+                notes.add(&directive.place, format_args!("cannot read {}", directive.words[1]));
             }
             name if name == "include"
                 || (!is_guard(directive)
                     && NEEDLESS.iter().any(|start| name.starts_with(start))) =>
             {
-                notes.needless(name)
+                notes.needless(name);
             }
             name => notes.not_carried(&directive.place, name),
         }
@@ -226,7 +226,7 @@ fn read_upstream(block: &[Directive], draft: &mut Draft, notes: &mut Notes) {
             }
             ["least_conn"] | ["random", "two", ..] => draft.algorithm = Algorithm::LeastConnections,
             ["ip_hash"] | ["hash", "$remote_addr" | "$binary_remote_addr", ..] => {
-                draft.sticky = true
+                draft.sticky = true;
             }
             _ => note_rest(std::slice::from_ref(directive), notes),
         }

@@ -157,7 +157,7 @@ impl<'a> Source<'a> {
                 Directive { place: place.clone(), words: std::mem::take(&mut words), block };
             match directive.words()[..] {
                 ["include", pattern] => match includes.read(pattern, depth)? {
-                    Some(included) => directives.extend(included),
+                    Some(found) => directives.extend(found),
                     None => directives.push(directive),
                 },
                 _ => directives.push(directive),

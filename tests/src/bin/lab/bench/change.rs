@@ -46,7 +46,7 @@ pub fn run(options: &Options, findings: &mut Findings) {
                 "services: [{{name: api, frontends: ['{}'], backends: ['{to}:{HTTP}']}}]",
                 lab.frontend()
             ),
-        ))
+        ));
     };
     let balancer = &lab.balancer;
     let apply = || drop(balancer.apilb(&["apply", "--source", "bench", &file]).expect_success());

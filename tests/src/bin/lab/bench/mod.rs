@@ -96,9 +96,9 @@ fn in_labs(options: &Options, findings: &mut Findings) {
 pub fn run(options: &Options) {
     let mut findings = Findings::default();
     if options.path.is_empty() {
-        in_labs(options, &mut findings)
+        in_labs(options, &mut findings);
     } else {
-        traffic::remote(options, &mut findings)
+        traffic::remote(options, &mut findings);
     }
     let setting = format!("{}; {} rounds.", report::machine(), options.rounds);
     let markdown = report::markdown(&findings, &setting);

@@ -1,4 +1,4 @@
-//! The node that has the VIP loses its power: apilb beside HAProxy, each with keepalived.
+//! The node that has the VIP loses its power: apilb beside `HAProxy`, each with keepalived.
 
 use std::{
     fs,
