@@ -220,7 +220,9 @@ pub fn main() -> ExitCode {
         |error| {
             let (cause, advice) = help::split(&error);
             eprintln!("error: {}", help::printable(&cause));
-            advice.iter().for_each(|advice| eprintln!("  help: {}", help::printable(advice)));
+            if let Some(advice) = advice {
+eprintln!("  help: {}", help::printable(&advice));
+}
             ExitCode::FAILURE
         },
         |()| ExitCode::SUCCESS,

@@ -146,8 +146,8 @@ fn the_deb_is_installed_upgraded_and_removed_under_a_connection() {
     lab.silence(&backends[0].host);
     doomed.await_reset();
     watch.assert_echoes(MIB);
-    kubelet.assert_echoes(MIB);
     lab.assert_hook_carried(&agent);
+    kubelet.assert_echoes(MIB);
     assert!(!agent.process.log().contains("ERROR"), "{}", agent.process.log());
     assert_eq!(agent.status()["interfaces"][0]["other_programs"], serde_json::json!([]));
 
