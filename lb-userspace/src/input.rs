@@ -59,6 +59,8 @@ impl Input {
                     "save the file as UTF-8",
                 )
             })?;
+        // Text from a web page has no-break spaces, and a lone CR ends a line in most editors.
+        let text = text.replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " ");
         Ok(Self { name, directory, text })
     }
 }
@@ -82,9 +84,17 @@ fn suggest<'a>(written: &str, keys: &[&'a str]) -> Option<&'a str> {
         .map(|(_, key)| key)
 }
 
+/// JSON with its lines of `//` comments left empty. In YAML, such a line may be part of a text.
+fn without_json_comments(text: &str) -> Option<String> {
+    let lines = text.trim_start_matches('\u{feff}').lines();
+    let code = lines.map(|line| if line.trim_start().starts_with("//") { "" } else { line });
+    Some(code.collect::<Vec<_>>().join("\n")).filter(|code| code.trim_start().starts_with('{'))
+}
+
 /// Parses YAML, of which JSON is a part.
 pub fn yaml<T: DeserializeOwned>(text: &str) -> Result<T> {
-    serde_saphyr::from_str(text).map_err(|error| describe(&error))
+    serde_saphyr::from_str(without_json_comments(text).as_deref().unwrap_or(text))
+        .map_err(|error| describe(&error))
 }
 
 /// Puts the line first, and leaves out the parser's excerpt, which could quote a secret into a log.

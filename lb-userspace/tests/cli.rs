@@ -3,7 +3,7 @@
 use std::{fs, process::Command};
 
 /// Runs apilb in a directory that holds `config` as `a.yaml`, and returns its status and output.
-fn apilb(config: &str, arguments: &str) -> (i32, String) {
+fn apilb(config: impl AsRef<[u8]>, arguments: &str) -> (i32, String) {
     let directory = tempfile::tempdir().unwrap();
     fs::write(directory.path().join("a.yaml"), config).unwrap();
     let mut command = Command::new(env!("CARGO_BIN_EXE_apilb"));
@@ -67,7 +67,7 @@ fn import_prints_a_config_and_warns_of_the_rest() {
     assert!(status == 0 && output.starts_with("warning: line "), "{output}");
     let config: Vec<_> = output.lines().filter(|line| !line.starts_with("warning: ")).collect();
     assert_eq!(
-        apilb(&config.join("\n"), "check a.yaml").1,
+        apilb(config.join("\n"), "check a.yaml").1,
         "valid: 1 service, 1 frontend, 3 backends\n"
     );
 }
@@ -83,5 +83,20 @@ fn completions_and_the_man_page_name_the_commands() {
     for arguments in ["completions bash", "completions zsh", "completions fish", "man"] {
         let (status, output) = apilb("", arguments);
         assert!(status == 0 && output.contains("undrain"), "{arguments}: {output}");
+    }
+}
+
+#[test]
+fn a_file_may_be_saved_in_any_usual_way() {
+    let sample = include_str!("../../deploy/apilb.yaml");
+    let json = "// Ours\n{\"services\": [{\"name\": \"a\", \"frontends\": [\":1\"],\n // three\n \"backends\": [\"a:1\", \"b:1\", \"c:1\"]}]}";
+    let utf16 = format!("\u{feff}{sample}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for file in [
+        sample.replace('\n', "\r").into_bytes(),
+        sample.replace(": ", ":\u{a0}").into_bytes(),
+        json.into(),
+        utf16,
+    ] {
+        assert_eq!(apilb(file, "check a.yaml"), apilb(sample, "check a.yaml"));
     }
 }

@@ -221,8 +221,8 @@ pub fn main() -> ExitCode {
             let (cause, advice) = help::split(&error);
             eprintln!("error: {}", help::printable(&cause));
             if let Some(advice) = advice {
-eprintln!("  help: {}", help::printable(&advice));
-}
+                eprintln!("  help: {}", help::printable(&advice));
+            }
             ExitCode::FAILURE
         },
         |()| ExitCode::SUCCESS,

@@ -196,3 +196,41 @@ fn overlapping_port_ranges_are_named() {
         case.plan().warnings.first().unwrap().contains("overlaps net.ipv4.ip_local_port_range")
     );
 }
+
+#[test]
+fn peers_take_disjoint_slices_whether_or_not_they_list_themselves() {
+    let nodes: [IpAddr; 3] = [1, 2, 3].map(|number| [192, 0, 2, number].into());
+    for lists_itself in [true, false] {
+        let slices = nodes.map(|own| {
+            let mut case = Case::new();
+            case.peers = nodes.into_iter().filter(|&node| lists_itself || node != own).collect();
+            for address in nodes {
+                let remote =
+                    Route::Remote { next_hop: Neighbour { interface: 2, address }, source: own };
+                case.host
+                    .routes
+                    .insert(address, Some(if address == own { Route::Local } else { remote }));
+            }
+            let plan = case.plan();
+            assert!(plan.peers.len() == 2 && !plan.peers.contains(&own));
+            (plan.nat.shared_ports.first, plan.nat.shared_ports.count)
+        });
+        assert_eq!(slices, [(1024, 9637), (10_661, 9637), (20_298, 9637)]);
+    }
+}
+
+#[test]
+fn only_a_veth_without_a_subnet_leads_to_a_pod() {
+    let mut case = Case::new();
+    for (index, name, master) in [(1, "lo", None), (5, "pod", None), (6, "container", Some(2))] {
+        let kind = if index == 1 { LinkKind::Other } else { LinkKind::Veth };
+        case.host.links.insert(index, Link { name: name.into(), kind, master, ..Link::default() });
+    }
+    case.settings.interfaces = Some(vec!["eth0".into()]);
+    let inner = |case: &Case| {
+        case.plan().inner_interfaces.into_iter().map(|found| found.name).collect::<Vec<_>>()
+    };
+    assert_eq!(inner(&case), ["lo", "pod"]);
+    case.settings.local_clients = false;
+    assert!(inner(&case).is_empty());
+}

@@ -271,6 +271,46 @@ fn a_follower_serves_and_answers_only_once_it_leads() {
 }
 
 #[test]
+fn units_share_a_key_and_replicate_while_hacluster_floats_a_vip() {
+    let lab = lab();
+    let (mut juju, leader) = with_two_backends(&lab);
+    let second = lab.add_host("lb2", Subnet::Near, 2);
+    juju.add_unit("apilb/1", &second, lab.address(2));
+    juju.relate(1, ["apilb:peers", "apilb:peers"]);
+    juju.join(LB, &[1]);
+    juju.join("apilb/1", &[1, 7, 8]);
+    juju.hook("apilb/1", "install");
+    let follower = juju.start_service("apilb/1");
+    juju.hook(LB, "peers-relation-joined");
+    assert!(leader.status()["replication"].is_null());
+
+    juju.relate(9, ["apilb:ha", "hacluster:ha"]);
+    juju.configure("ha-cluster-vip", "192.0.2.100");
+    for (number, host) in [&lab.balancer, &second].into_iter().enumerate() {
+        juju.add_unit(
+            &format!("hacluster/{number}"),
+            host,
+            lab.address(1 + u8::try_from(number).unwrap()),
+        );
+        juju.join(&format!("hacluster/{number}"), &[9]);
+        juju.join(&format!("apilb/{number}"), &[9]);
+    }
+    let vip = lab.add_vip();
+    juju.hook(LB, "config-changed");
+    juju.hook("apilb/1", "peers-relation-changed");
+    let stream = lab.client.connect((vip, 443).into());
+    assert_eq!(stream.seen_as.ip(), vip);
+    follower.await_connections(1);
+    let key = juju.databag(1, "apilb")["peer-key"].as_str().unwrap().to_owned();
+    assert_eq!(juju.hook(LB, "update-status"), "active: 2/2 backends up");
+    assert!(juju.databag(1, "apilb")["peer-key"] == key && !leader.process.log().contains(&key));
+
+    juju.configure("ha-cluster-vip", "");
+    juju.hook(LB, "config-changed");
+    assert!(leader.status()["replication"].is_null());
+}
+
+#[test]
 fn the_old_relations_work_alone_and_a_private_key_goes_nowhere() {
     let lab = lab();
     let _backends = lab.add_backends::<2>();

@@ -13,7 +13,7 @@ use crate::shell::{Run as _, cargo, command};
 const SUITES: [&str; 3] = ["guest", "packets", "scenarios"];
 
 /// What runs without a filter: the tests that start with one of these. Each takes about ten seconds.
-const CORE: [&str; 10] = [
+const CORE: [&str; 16] = [
     "guest::",
     "packets::",
     "scenarios::coexistence::",
@@ -23,6 +23,12 @@ const CORE: [&str; 10] = [
     "scenarios::forwarding::backends_on_the_same_link",
     "scenarios::forwarding::neighbours_may_be_unknown_or_change",
     "scenarios::lifecycle::the_next_agent_adopts",
+    "scenarios::local_clients::kube_proxys_connections_share_the_nat_ports",
+    "scenarios::local_clients::the_host_and_its_pods_are_balanced",
+    "scenarios::mtu::a_narrow_link_towards_the_client",
+    "scenarios::mtu::one_of_our_interfaces_narrows_later",
+    "scenarios::observing::connections_and_their_log",
+    "scenarios::replication::connections_follow_the_vip_there_and_back",
     "scenarios::repair::removed_programs_are_put_back",
 ];
 
