@@ -49,6 +49,9 @@ enum Task {
         /// Run on this Debian kernel under QEMU instead: the core tests, or all that match
         #[arg(long, value_parser = ["6.1", "6.12"])]
         kernel: Option<String>,
+        /// With --kernel, run only a third as many, as CI does
+        #[arg(long, requires = "kernel", conflicts_with = "filter")]
+        brief: bool,
         /// Run only the soak test, for this long, such as 10m
         #[arg(long, value_name = "DURATION", conflicts_with_all = ["filter", "kernel"])]
         soak: Option<String>,
@@ -109,9 +112,9 @@ fn perform(task: Task) -> Result<()> {
         }
         Task::Test { soak: Some(length), seed, .. } => soak::run(&length, seed)?,
         Task::Test { filter, kernel: None, .. } => test(filter.as_deref())?,
-        Task::Test { filter, kernel: Some(series), .. } => {
+        Task::Test { filter, kernel: Some(series), brief, .. } => {
             tools::install(&[tools::LAB, tools::TESTS].concat())?;
-            guest::test(&series, filter.as_deref())?;
+            guest::test(&series, filter.as_deref(), brief)?;
         }
         Task::Bench { arguments } => {
             let task = arguments.first().is_none_or(|first| first != "failover").then_some("bench");
@@ -160,7 +163,12 @@ fn test(filter: Option<&str>) -> Result<()> {
     cargo("build --locked --workspace --all-targets").run()?;
     cargo("test --locked --workspace --lib --bin xtask --test cli").args(filter).run()?;
     package::build(&target_dir().join("debug/apilb"), &target_dir().join("debug/package"))?;
-    privileged("--test packets --test scenarios")?.args(filter).run()
+    // Scenarios spend much of their time waiting.
+    let threads = std::thread::available_parallelism().map_or(1, usize::from) + 1;
+    privileged("--test packets --test scenarios")?
+        .args(filter)
+        .args(["--", &format!("--test-threads={threads}")])
+        .run()
 }
 
 /// A `cargo test` of the testbed's `suites`, which run as root.

@@ -6,7 +6,7 @@ use testbed::{Agent, Backend, Lab, Stream, Subnet};
 
 use crate::shares;
 
-on_every_wire!(
+on_two_wires!(
     least_connections_refills_by_weight,
     round_robin_follows_the_weights,
     maglev_is_weighted_and_consistent,

@@ -22,10 +22,10 @@ const MAX_GUESTS: usize = 4;
 const MIN_TESTS_PER_GUEST: usize = 4;
 
 /// Runs the core tests, or all that match `filter`, on the Linux of this series, such as `6.1`.
-pub fn test(series: &str, filter: Option<&str>) -> Result<()> {
+pub fn test(series: &str, filter: Option<&str>, is_brief: bool) -> Result<()> {
     let packages = Packages::fetch(series)?;
     let binaries = tempfile::tempdir_in(target_dir())?;
-    let tests = selection::choose(filter, binaries.path())?;
+    let tests = selection::choose(filter, is_brief, binaries.path())?;
     let (start, release) = (Instant::now(), &packages.release);
     say(format!("booting Linux {release}; tests to run: {}", tests.len()));
     let (first, rest): (Vec<_>, _) = tests.iter().partition(|test| test.name.starts_with(VERIFIER));

@@ -12,7 +12,7 @@ use crate::shell::{Run as _, cargo, command};
 
 const SUITES: [&str; 3] = ["guest", "packets", "scenarios"];
 
-/// What runs without a filter: the tests that start with one of these. Each takes about ten seconds.
+/// What runs without a filter: the tests that start with one of these. Each takes about 25 seconds.
 const CORE: [&str; 16] = [
     "guest::",
     "packets::",
@@ -32,6 +32,28 @@ const CORE: [&str; 16] = [
     "scenarios::repair::removed_programs_are_put_back",
 ];
 
+/// The tests that differ most from each other, for when time is short.
+const BRIEF: [&str; 18] = [
+    "guest::bond::default_settings_carry_ipv4",
+    "guest::verifier::",
+    "guest::virtio::native_xdp_carries_ipv4",
+    "guest::vlan::a_vlan_and_its_parent_carry_ipv6",
+    "packets::bad_input::each_defect_is_dropped_by_name",
+    "packets::bad_input::unrelated_traffic_passes_byte_for_byte",
+    "packets::table::entries_time_out_by_their_state",
+    "packets::table::ports_are_unique_and_reused_last",
+    "packets::translation::a_refusal_is_a_well_formed_reset",
+    "packets::translation::full_nat_changes_only_what_it_must",
+    "scenarios::coexistence::a_program_that_ends_the_chain_gets_in_front_later",
+    "scenarios::coexistence::detach_removes_our_qdisc_and_no_other",
+    "scenarios::colocation::a_mapped_port_under_a_strict_firewall",
+    "scenarios::lifecycle::the_next_agent_adopts",
+    "scenarios::local_clients::a_vip_that_another_host_has",
+    "scenarios::mtu::a_narrow_link_towards_the_client",
+    "scenarios::observing::connections_and_their_log",
+    "scenarios::retry::a_refused_syn_goes_elsewhere_unseen",
+];
+
 /// A core test that is repeated for each hook and address family runs as one of these, in turn.
 const VARIANTS: [&str; 4] = ["xdp_v4", "tc_v6", "xdp_v6", "tc_v4"];
 
@@ -41,7 +63,7 @@ pub struct Test {
 }
 
 /// Builds the tests, and picks at least one. The binaries go to `directory`, safe from the next build.
-pub fn choose(filter: Option<&str>, directory: &Path) -> Result<Vec<Test>> {
+pub fn choose(filter: Option<&str>, is_brief: bool, directory: &Path) -> Result<Vec<Test>> {
     build(directory)?;
     let mut all = Vec::new();
     for suite in SUITES {
@@ -51,7 +73,7 @@ pub fn choose(filter: Option<&str>, directory: &Path) -> Result<Vec<Test>> {
     }
     let chosen = match filter {
         Some(filter) => all.iter().filter(|path| path.contains(filter)).collect(),
-        None => core(&all)?,
+        None => core(&all, if is_brief { &BRIEF } else { &CORE })?,
     };
     ensure!(!chosen.is_empty(), "no test has {:?} in its name", filter.unwrap_or_default());
     let test = |(suite, name): (_, &str)| Test { binary: directory.join(suite), name: name.into() };
@@ -75,13 +97,13 @@ fn build(directory: &Path) -> Result<()> {
     Ok(())
 }
 
-fn core(all: &[String]) -> Result<Vec<&String>> {
-    for start in CORE {
+fn core<'a>(all: &'a [String], starts: &[&str]) -> Result<Vec<&'a String>> {
+    for start in starts {
         let exists = all.iter().any(|path| path.starts_with(start));
         ensure!(exists, "{} names the test `{start}`, which is gone", file!());
     }
     let listed: Vec<_> =
-        all.iter().filter(|path| CORE.iter().any(|start| path.starts_with(start))).collect();
+        all.iter().filter(|path| starts.iter().any(|start| path.starts_with(start))).collect();
     let parent = |path: &str| path.rsplit_once("::").map(|(parent, _)| parent.to_owned());
     let mut turns = VARIANTS.iter().cycle();
     let mut chosen = Vec::new();

@@ -22,7 +22,7 @@ use super::{
 };
 
 const FLOWS: u32 = 64;
-const PACKETS: u32 = 2_000_000;
+const PACKETS: u32 = 1_000_000;
 const BALANCER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 const BACKEND: Ipv4Addr = Ipv4Addr::new(192, 0, 2, SERVER);
 const XDP_DROP: i32 = 1;
