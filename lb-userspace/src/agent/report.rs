@@ -116,7 +116,7 @@ impl Agent {
             local_interfaces: attachments(true)
                 .map(|attached| attached.interface.name.clone())
                 .collect(),
-            pin_dir: self.datapath.pin_dir().to_owned(),
+            pin_dir: std::path::absolute(self.datapath.pin_dir())?,
             services: self
                 .resolved
                 .iter()
@@ -128,7 +128,7 @@ impl Agent {
             refused: reasons(true)?,
             dropped: reasons(false)?,
             programs: self.datapath.program_ids().map(|(name, id)| (name.to_owned(), id)).collect(),
-            peers: self.plan.peers.clone(),
+            peers: self.plan.peers.keys().copied().collect(),
             replication: self.peers.status(),
             catching_up: self.peers.is_catching_up(),
             lost_events: u64::from(self.datapath.lost_events()?) + self.log.lost(),

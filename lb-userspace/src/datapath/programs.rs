@@ -10,7 +10,7 @@ use aya::{
 use aya_log::EbpfLogger;
 use lb_common::layout::{COMMAND_OFFSET, Command, SWEEP_BATCH};
 
-use super::{pins::Pins, table::Table};
+use super::{pins::Pins, sys, table::Table};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/lb-ebpf.o"));
 
@@ -85,6 +85,7 @@ impl Programs {
         for name in [INGRESS, EGRESS, SWEEP, COMMAND] {
             this.classifier(name)?.load().with_context(|| refused(name))?;
         }
+        sys::return_freed_memory();
         Ok(this)
     }
 

@@ -200,7 +200,17 @@ pub fn yaml(service: &Service) -> String {
         (serde_json::json!(service.health), serde_json::json!(HealthCheck::default()));
     let changed =
         health.as_object().into_iter().flatten().filter(|(key, value)| default[key] != **value);
-    let changed: Vec<_> = changed.map(|(key, value)| format!("{key}: {value}")).collect();
+    let changed: Vec<_> = changed
+        .map(|(key, value)| {
+            match value
+                .as_str()
+                .filter(|text| text.bytes().all(|byte| byte.is_ascii_alphanumeric()))
+            {
+                Some(word) => format!("{key}: {word}"),
+                None => format!("{key}: {value}"),
+            }
+        })
+        .collect();
     lines.extend((!changed.is_empty()).then(|| format!("health: {{{}}}", changed.join(", "))));
     format!("  - {}\n", lines.join("\n    "))
 }

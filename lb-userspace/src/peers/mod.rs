@@ -7,7 +7,7 @@ mod receive;
 mod send;
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     hash::{BuildHasher as _, RandomState},
     net::{IpAddr, SocketAddr},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
@@ -38,7 +38,8 @@ const BACKLOG: usize = 512;
 /// Whom to talk with, and about what. Any change starts all conversations anew.
 #[derive(Clone, PartialEq)]
 pub struct Setup {
-    pub peers: BTreeSet<IpAddr>,
+    /// With the address from which to connect to each.
+    pub peers: BTreeMap<IpAddr, Option<IpAddr>>,
     pub port: u16,
     pub key: Key,
     /// This node's slice of the NAT ports.
@@ -119,14 +120,14 @@ impl Peers {
         board.problem = None;
         board.peers = setup
             .iter()
-            .flat_map(|setup| &setup.peers)
+            .flat_map(|setup| setup.peers.keys())
             .map(|&address| Peer::new(address))
             .collect();
         let Some(setup) = setup else { return Ok(()) };
         let (connector, acceptor) = setup.key.tls()?;
         self.tasks.spawn(receive::listen(self.shared.clone(), setup.clone(), acceptor));
-        for &peer in &setup.peers {
-            let peer = SocketAddr::new(peer, setup.port);
+        for (&peer, &from) in &setup.peers {
+            let peer = send::Peer { address: SocketAddr::new(peer, setup.port), from };
             self.tasks.spawn(send::keep_informed(
                 self.shared.clone(),
                 peer,

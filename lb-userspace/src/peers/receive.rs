@@ -50,7 +50,7 @@ pub(super) async fn listen(shared: Arc<Shared>, setup: Setup, tls: TlsAcceptor) 
                     continue;
                 };
                 let from = from.ip().to_canonical();
-                if !setup.peers.contains(&from) {
+                if !setup.peers.contains_key(&from) {
                     refuse(from, anyhow::anyhow!("it is not in `peers`"));
                 } else if handshakes.len() >= HANDSHAKES * setup.peers.len() {
                     refuse(from, anyhow::anyhow!("too many handshakes are under way"));
@@ -72,7 +72,7 @@ pub(super) async fn listen(shared: Arc<Shared>, setup: Setup, tls: TlsAcceptor) 
 
 /// The last listener may still be closing.
 async fn bind(shared: &Shared, Setup { peers, port, .. }: &Setup) -> TcpListener {
-    let any = if peers.iter().all(IpAddr::is_ipv4) {
+    let any = if peers.keys().all(IpAddr::is_ipv4) {
         IpAddr::from([0_u8; 4])
     } else {
         IpAddr::from([0_u8; 16])

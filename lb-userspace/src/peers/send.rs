@@ -1,13 +1,18 @@
 //! Keeps one peer informed: the whole table first, and then each change.
 
-use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context as _, Result};
 use lb_common::{ports::Ports, tcp::State};
 use socket2::SockRef;
 use tokio::{
     io::AsyncWriteExt as _,
-    net::TcpStream,
+    net::{TcpSocket, TcpStream},
     sync::oneshot,
     time::{Instant, sleep, sleep_until, timeout},
 };
@@ -27,15 +32,26 @@ const TABLE_INTERVAL: Duration = Duration::from_mins(5);
 /// Slots that are read before other tasks get their turn.
 const SLOTS_AT_ONCE: u32 = 4096;
 
-pub(super) async fn keep_informed(
-    shared: Arc<Shared>,
-    peer: SocketAddr,
-    ports: Ports,
-    tls: TlsConnector,
-) {
-    let mut last = None;
+#[derive(Clone, Copy)]
+pub(super) struct Peer {
+    pub address: SocketAddr,
+    /// Our address as the peer lists it. `None` while there is no route.
+    pub from: Option<IpAddr>,
+}
+
+impl Peer {
+    async fn connect(self) -> Result<TcpStream> {
+        let socket =
+            if self.address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.bind(SocketAddr::new(self.from.context("there is no route to it")?, 0))?;
+        Ok(socket.connect(self.address).await?)
+    }
+}
+
+pub(super) async fn keep_informed(shared: Arc<Shared>, way: Peer, ports: Ports, tls: TlsConnector) {
+    let (peer, mut last) = (way.address, None);
     loop {
-        let Err(error) = inform(&shared, peer, ports, &tls).await;
+        let Err(error) = inform(&shared, way, ports, &tls).await;
         let (problem, mut was_sending) = (format!("{error:#}"), false);
         shared.note(peer.ip(), |peer| {
             was_sending = std::mem::take(&mut peer.sending);
@@ -50,14 +66,13 @@ pub(super) async fn keep_informed(
 
 async fn inform(
     shared: &Shared,
-    peer: SocketAddr,
+    way: Peer,
     ports: Ports,
     tls: &TlsConnector,
 ) -> Result<Infallible> {
-    let socket = timeout(CONNECT_PATIENCE, TcpStream::connect(peer))
-        .await
-        .ok()
-        .context("it does not answer")??;
+    let peer = way.address;
+    let socket =
+        timeout(CONNECT_PATIENCE, way.connect()).await.ok().context("it does not answer")??;
     socket.set_nodelay(true)?;
     SockRef::from(&socket).set_tcp_user_timeout(Some(PATIENCE))?;
     let stream = timeout(PATIENCE, tls.connect(peer.ip().into(), socket))

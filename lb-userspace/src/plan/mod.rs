@@ -55,8 +55,8 @@ pub struct Plan {
     pub interfaces: Vec<Interface>,
     /// Those towards the host itself and its pods.
     pub inner_interfaces: Vec<Interface>,
-    /// The other apilb nodes.
-    pub peers: BTreeSet<IpAddr>,
+    /// The other apilb nodes, and the address by which each knows this one.
+    pub peers: BTreeMap<IpAddr, Option<IpAddr>>,
     pub nat: Nat,
     pub roles: BTreeMap<SocketAddr, Roles>,
     pub frontends: BTreeMap<SocketAddr, Frontend>,
@@ -140,7 +140,7 @@ pub fn plan(inputs: &Inputs) -> Plan {
     }
     for key in inputs.held {
         if !plan.backends.contains_key(key) {
-            let reach = plan.reach(inputs.host, key.address.ip()).unwrap_or(Reach::Unreachable);
+            let reach = plan.reach(inputs, key.address.ip()).unwrap_or(Reach::Unreachable);
             plan.backends.insert(
                 *key,
                 Backend { reach, health: State::Unknown, listed: false, eligible: false },
@@ -162,7 +162,7 @@ impl Plan {
         for (address, weight) in service.weighted() {
             let scale = if is_ramping { step(address).unwrap_or(RAMP_STEPS) } else { 1 };
             let weight = u16::try_from(weight).unwrap_or(u16::MAX).saturating_mul(scale);
-            let reach = self.reach(inputs.host, address.ip()).unwrap_or_else(|why| {
+            let reach = self.reach(inputs, address.ip()).unwrap_or_else(|why| {
                 self.warnings.insert(format!("backend {address} gets no connections: {why}"));
                 Reach::Unreachable
             });
@@ -237,7 +237,8 @@ impl Plan {
         service.frontends.iter().flat_map(expand).collect()
     }
 
-    fn reach(&self, host: &Host, address: IpAddr) -> Result<Reach, String> {
+    fn reach(&self, inputs: &Inputs, address: IpAddr) -> Result<Reach, String> {
+        let host = inputs.host;
         let Route::Remote { next_hop, source } =
             host.route(address).ok_or("the host has no route to it")?
         else {
@@ -258,7 +259,7 @@ impl Plan {
         let neighbour = host.neighbours.get(&next_hop).map_or(Mac::UNKNOWN, |&mac| mac.into());
         Ok(Reach::Remote {
             hop: Hop { interface: interface.index, neighbour, own: interface.mac },
-            source,
+            source: nat::steady_source(inputs, next_hop, source),
         })
     }
 }

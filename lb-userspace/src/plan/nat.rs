@@ -5,10 +5,14 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
+use ipnet::IpNet;
 use lb_common::{layout::Roles, ports::Ports};
 
-use super::{Inputs, Plan, Reach, Sharing};
-use crate::{config::PortRange, host::Route};
+use super::{Inputs, Plan, Reach, Sharing, exact_frontends};
+use crate::{
+    config::{NatSource, PortRange},
+    host::{Neighbour, Route},
+};
 
 /// Probes come from the last NAT ports, so that another apilb delivers them and does not balance them.
 const PROBE_PORTS: u16 = 64;
@@ -32,14 +36,36 @@ pub fn probe_ports(all: PortRange) -> Option<PortRange> {
         .then(|| PortRange { first: all.last - (PROBE_PORTS - 1), last: all.last })
 }
 
-/// The listed peers without this node's own addresses.
-pub(super) fn other_nodes(inputs: &Inputs) -> BTreeSet<IpAddr> {
-    inputs
-        .peers
-        .iter()
-        .copied()
-        .filter(|&peer| inputs.host.route(peer) != Some(Route::Local))
-        .collect()
+/// The source of a route. IPv6 may choose a VIP, with which our own connections would move away.
+pub(super) fn steady_source(inputs: &Inputs, next_hop: Neighbour, source: IpAddr) -> IpAddr {
+    let floats = |address: IpAddr| {
+        let shared =
+            inputs.sources.iter().filter(|owned| owned.service.nat_source == NatSource::Frontend);
+        shared
+            .flat_map(|owned| exact_frontends(owned.service))
+            .any(|frontend| frontend.ip() == address)
+    };
+    let others =
+        inputs.host.links.get(&next_hop.interface).into_iter().flat_map(|link| &link.addresses);
+    let others = others.map(IpNet::addr).filter(|other| other.is_ipv4() == source.is_ipv4());
+    [source].into_iter().chain(others).find(|&address| !floats(address)).unwrap_or(source)
+}
+
+fn is_own(inputs: &Inputs, address: IpAddr) -> bool {
+    inputs.host.route(address) == Some(Route::Local)
+}
+
+/// The other nodes, each with the address by which it knows this one, if there is a way to it.
+pub(super) fn other_nodes(inputs: &Inputs) -> BTreeMap<IpAddr, Option<IpAddr>> {
+    let (own, others): (Vec<IpAddr>, _) =
+        inputs.peers.iter().partition(|&&peer| is_own(inputs, peer));
+    let known_as = |peer: IpAddr| {
+        let Route::Remote { next_hop, source } = inputs.host.route(peer)? else { return None };
+        let source = steady_source(inputs, next_hop, source);
+        let listed = own.iter().copied().find(|own| own.is_ipv4() == peer.is_ipv4());
+        Some(listed.filter(|_| !own.contains(&source)).unwrap_or(source))
+    };
+    others.into_iter().map(|peer| (peer, known_as(peer))).collect()
 }
 
 pub(super) fn choose(inputs: &Inputs) -> Nat {
@@ -59,16 +85,10 @@ pub(super) fn choose(inputs: &Inputs) -> Nat {
 }
 
 /// Every node sorts the same addresses, whether or not its own is in its list.
-fn place_among_peers(Inputs { peers, host, .. }: &Inputs) -> (u16, u16) {
-    let mut own: BTreeSet<_> =
-        peers.iter().copied().filter(|&peer| host.route(peer) == Some(Route::Local)).collect();
-    if own.is_empty() {
-        own.extend(peers.iter().filter_map(|&peer| match host.route(peer)? {
-            Route::Remote { source, .. } => Some(source),
-            Route::Local => None,
-        }));
-    }
-    let all: Vec<_> = own.union(peers).collect();
+fn place_among_peers(inputs: &Inputs) -> (u16, u16) {
+    let listed = inputs.peers.iter().copied().filter(|&peer| is_own(inputs, peer));
+    let own: BTreeSet<_> = listed.chain(other_nodes(inputs).into_values().flatten()).collect();
+    let all: Vec<_> = own.union(inputs.peers).collect();
     let place = all.iter().position(|address| own.contains(address)).unwrap_or(0);
     let narrow = |number| u16::try_from(number).unwrap_or(u16::MAX);
     (narrow(place), narrow(all.len().max(1)))
@@ -95,7 +115,7 @@ pub(super) fn roles(plan: &Plan) -> BTreeMap<SocketAddr, Roles> {
         add(address.ip(), address.port(), role);
         add(address.ip(), 0, of_address);
     }
-    for &peer in &plan.peers {
+    for &peer in plan.peers.keys() {
         add(peer, 0, Roles::KIN);
     }
     for &address in &plan.nat.addresses {

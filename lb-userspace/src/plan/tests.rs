@@ -212,7 +212,7 @@ fn peers_take_disjoint_slices_whether_or_not_they_list_themselves() {
                     .insert(address, Some(if address == own { Route::Local } else { remote }));
             }
             let plan = case.plan();
-            assert!(plan.peers.len() == 2 && !plan.peers.contains(&own));
+            assert!(plan.peers.len() == 2 && !plan.peers.contains_key(&own));
             (plan.nat.shared_ports.first, plan.nat.shared_ports.count)
         });
         assert_eq!(slices, [(1024, 9637), (10_661, 9637), (20_298, 9637)]);

@@ -197,3 +197,18 @@ fn a_cgroup_limits_which_processes_are_balanced() {
     assert!(cgroup.connect(&lab.balancer, lab.frontend()).starts_with("b1 "));
     lab.balancer.assert_refused(lab.frontend());
 }
+
+#[test]
+fn a_pod_that_ends_leaves_nothing_behind() {
+    let lab = any_lab();
+    let agent = lab.balance(&lab.add_backends::<1>(), "");
+    let pins = || std::fs::read_dir(lab.sandbox.path("bpf/lb")).unwrap().count();
+    let before = pins();
+    clients(&lab, &agent);
+    for pod in ["pod2", "pod3"] {
+        lab.balancer.run(&format!("ip link delete {pod}"));
+    }
+    wait_until("their pins are gone", || pins() == before);
+    assert_eq!(agent.status()["warnings"], serde_json::json!([]));
+    assert!(!agent.process.log().contains("ERROR"), "{}", agent.process.log());
+}

@@ -65,7 +65,7 @@ impl<'a> Pair<'a> {
     }
 
     fn take_vip(&self, node: usize, agent: &Agent) {
-        self.hosts[node].run(&format!("ip address add {} dev eth0 preferred_lft 0", self.vip.ip()));
+        self.hosts[node].run(&format!("ip address add {} dev eth0", self.vip.ip()));
         wait_until("the node is active", || !is_standby(agent));
         self.announce(node, &[&self.lab.client, &self.hosts[1 - node], &self.backends[2].host]);
     }
@@ -118,6 +118,10 @@ fn connections_follow_the_vip_there_and_back(lab: &Lab) {
             );
         }
         streams.extend(new);
+        // The holder's own client, whose connection must not depend on the VIP.
+        let kubelet = pair.hosts[holder].connect_to(pair.vip, "b1");
+        assert_ne!(kubelet.seen_as.ip(), pair.vip.ip());
+        kubelet.close();
         agents[next].await_connections(streams.len() as u64);
         pair.move_vip(next, &agents);
         for stream in &streams {

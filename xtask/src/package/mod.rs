@@ -90,7 +90,14 @@ impl Root<'_> {
         self.copy(binary, "usr/bin/apilb")?;
         command("strip").arg(self.0.join("usr/bin/apilb")).run()?;
         self.copy("deploy/apilb.service", "usr/lib/systemd/system/apilb.service")?;
-        for name in ["README.md", "docs", "LICENSE-MIT", "LICENSE-APACHE", "deploy/apilb.yaml"] {
+        for name in [
+            "README.md",
+            "CONTRIBUTING.md",
+            "docs",
+            "LICENSE-MIT",
+            "LICENSE-APACHE",
+            "deploy/apilb.yaml",
+        ] {
             self.copy(name, &format!("{DOCS}/{name}"))?;
         }
         for name in ["bird", "keepalived", "kubernetes", "monitoring"] {

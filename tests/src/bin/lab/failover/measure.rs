@@ -20,6 +20,8 @@ pub const RATE: u32 = 50;
 pub const SLOW: Duration = Duration::from_millis(500);
 /// The load runs for this long before the fault, and after service has returned.
 const MARGIN: Duration = Duration::from_secs(2);
+/// Until then apilb would spare the apiserver that the last event hit.
+const SLOW_START: Duration = Duration::from_secs(8);
 /// The longest wait for a watch to notice. client-go's pings take 45 s.
 const NOTICE_LIMIT: Duration = Duration::from_secs(50);
 /// The longest wait for service after the repair.
@@ -69,6 +71,7 @@ struct Timeline {
 pub fn event(stage: &mut Stage, event: &Event) -> Vec<Figures> {
     let victim = stage.cluster.addresses()[VICTIM];
     let clients = start_clients(stage);
+    sleep(SLOW_START);
     let tap = Tap::start(&stage.cluster.hosts[VICTIM]);
     sleep(MARGIN);
 
