@@ -19,6 +19,7 @@ fn main() -> ExitCode {
     for input in ["lb-ebpf", "lb-common", "Cargo.toml", "Cargo.lock"] {
         println!("cargo::rerun-if-changed={}", workspace.join(input).display());
     }
+    println!("cargo::rerun-if-env-changed=APILB_EBPF_TARGET_DIR");
     let out_dir = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     let target_dir =
         env::var_os("APILB_EBPF_TARGET_DIR").map_or_else(|| out_dir.join("ebpf"), PathBuf::from);

@@ -1,10 +1,10 @@
 //! `cargo xtask test --install`: what a user of `cargo install --git` gets, from the last commit.
 
-use std::{env, path::Path, process::Command};
+use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use crate::shell::{Run as _, cargo, joined_path, say, target_dir, workspace};
+use crate::shell::{Run as _, cargo, say, target_dir, workspace};
 
 /// Leaves the binary in `target/install/bin`.
 pub fn prepare() -> Result<()> {
@@ -25,15 +25,9 @@ pub fn prepare() -> Result<()> {
     };
 
     say("installing without bpf-linker, which must fail with advice");
-    let broken = elsewhere.path().join("bpf-linker");
-    std::os::unix::fs::symlink("/bin/false", &broken)?;
-    let path = joined_path();
-    let path =
-        env::join_paths([elsewhere.path().to_owned()].into_iter().chain(env::split_paths(&path)))?;
-    let output = install()
-        .env("PATH", path)
-        .env("APILB_EBPF_TARGET_DIR", Path::join(elsewhere.path(), "ebpf"))
-        .output()?;
+    let mut broken = install();
+    broken.env("CARGO_TARGET_BPFEL_UNKNOWN_NONE_LINKER", elsewhere.path().join("bpf-linker"));
+    let output = broken.env("APILB_EBPF_TARGET_DIR", elsewhere.path().join("ebpf")).output()?;
     let errors = String::from_utf8_lossy(&output.stderr);
     ensure!(
         !output.status.success() && errors.contains("cargo install bpf-linker"),
