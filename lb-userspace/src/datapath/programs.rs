@@ -10,7 +10,7 @@ use aya::{
 use aya_log::EbpfLogger;
 use lb_common::layout::{COMMAND_OFFSET, Command, SWEEP_BATCH};
 
-use super::{pins::Pins, sys, table::Table};
+use super::{pins::Pins, table::Table};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/lb-ebpf.o"));
 
@@ -85,7 +85,7 @@ impl Programs {
         for name in [INGRESS, EGRESS, SWEEP, COMMAND] {
             this.classifier(name)?.load().with_context(|| refused(name))?;
         }
-        sys::return_freed_memory();
+        return_freed_memory();
         Ok(this)
     }
 
@@ -184,4 +184,14 @@ impl Programs {
 /// Whether XDP can take a frame that spans several buffers, as at MTU 9000.
 fn has_multi_buffer() -> bool {
     KernelVersion::current().is_ok_and(|version| version >= KernelVersion::new(5, 18, 0))
+}
+
+/// Loading takes megabytes of small allocations, which glibc would keep.
+fn return_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    #[expect(unsafe_code, reason = "a C function")]
+    // SAFETY: it takes only a number, and touches only free memory.
+    unsafe {
+        libc::malloc_trim(0);
+    }
 }

@@ -1,4 +1,4 @@
-//! The calls that aya and the standard library lack.
+//! The one `bpf` command that aya lacks.
 
 #![expect(unsafe_code, reason = "a raw system call")]
 
@@ -25,15 +25,6 @@ pub fn detach_link(pin: &Path) -> io::Result<()> {
     let link = unsafe { OwnedFd::from_raw_fd(descriptor) };
     // SAFETY: this command's attribute is the descriptor.
     unsafe { bpf(BPF_LINK_DETACH, &link.as_raw_fd()) }.map(drop)
-}
-
-/// Loading takes megabytes of small allocations, which glibc would keep.
-pub fn return_freed_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it takes only a number, and touches only free memory.
-    unsafe {
-        libc::malloc_trim(0);
-    }
 }
 
 /// # Safety
