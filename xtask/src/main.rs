@@ -49,7 +49,7 @@ enum Task {
         /// Run on this Debian kernel under QEMU instead: the core tests, or all that match
         #[arg(long, value_parser = ["6.1", "6.12"])]
         kernel: Option<String>,
-        /// With --kernel, run only a third as many, as CI does
+        /// With --kernel, run only a quarter as many, as CI does
         #[arg(long, requires = "kernel", conflicts_with = "filter")]
         brief: bool,
         /// Run only the soak test, for this long, such as 10m

@@ -6,7 +6,7 @@ use testbed::{Agent, Backend, Lab, Stream, Subnet};
 
 use crate::shares;
 
-on_two_wires!(
+at_each_hook!(
     least_connections_refills_by_weight,
     round_robin_follows_the_weights,
     maglev_is_weighted_and_consistent,

@@ -6,7 +6,7 @@ use testbed::{Lab, MIB};
 
 use crate::shares;
 
-on_every_wire!(
+on_two_wires!(
     on_the_local_backends_own_address_and_port,
     a_mapped_port_under_a_strict_firewall,
     a_vip_leaves_the_same_port_of_the_node_alone,

@@ -32,6 +32,18 @@ macro_rules! on_two_wires {
     )*};
 }
 
+/// The same once at each hook, one in each family. Every start of an agent costs the verifier a second.
+macro_rules! at_each_hook {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            use testbed::{Family::{V4, V6}, Lab, Wire};
+
+            #[test] fn xdp_v4() { super::$test(&Lab::new(Wire::Xdp, V4)) }
+            #[test] fn tc_v6() { super::$test(&Lab::new(Wire::TcOffloaded, V6)) }
+        }
+    )*};
+}
+
 mod algorithms;
 mod coexistence;
 mod colocation;

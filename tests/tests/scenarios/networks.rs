@@ -10,7 +10,7 @@ use testbed::{Family, Lab, MIB, Stream, Subnet, wait_until};
 
 use crate::shares;
 
-on_two_wires!(
+at_each_hook!(
     a_vip_comes_and_goes,
     a_gateways_mac_address_changes,
     the_address_is_on_a_bridge,

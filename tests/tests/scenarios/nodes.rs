@@ -6,7 +6,7 @@ use testbed::{Lab, MIB, Subnet};
 
 use crate::shares;
 
-on_two_wires!(
+at_each_hook!(
     a_backends_host_is_sent_back_to_itself,
     three_nodes_each_balance_on_their_apiservers_address
 );

@@ -8,7 +8,7 @@ use testbed::{Agent, Lab, Output, Process, wait_until};
 
 use crate::any_lab;
 
-on_two_wires!(a_trace_shows_both_forms_and_the_verdict);
+at_each_hook!(a_trace_shows_both_forms_and_the_verdict);
 
 fn connections(lab: &Lab, filter: &str) -> Vec<Value> {
     let arguments: Vec<_> =

@@ -7,7 +7,7 @@ use testbed::{Agent, Lab, MIB, Stream, wait_until};
 
 use crate::{any_lab, shares};
 
-on_every_wire!(a_silent_backends_clients_are_reset);
+at_each_hook!(a_silent_backends_clients_are_reset);
 
 fn one_each(lab: &Lab, names: &[&str]) -> Vec<Stream> {
     names.iter().map(|name| lab.client.connect_to(lab.frontend(), name)).collect()

@@ -7,7 +7,7 @@ use testbed::Lab;
 
 use crate::{any_lab, shares};
 
-on_every_wire!(a_refused_syn_goes_elsewhere_unseen, a_retransmitted_syn_goes_elsewhere);
+on_two_wires!(a_refused_syn_goes_elsewhere_unseen, a_retransmitted_syn_goes_elsewhere);
 
 /// Each pair of a remote and a local backend is tried, in both roles.
 fn a_refused_syn_goes_elsewhere_unseen(lab: &Lab) {

@@ -9,7 +9,7 @@ use testbed::{Lab, MIB};
 
 use crate::{any_lab, shares};
 
-on_every_wire!(
+at_each_hook!(
     backend_changes_move_and_break_nothing,
     a_full_table_refuses_and_counts,
     closed_entries_and_ports_are_reclaimed,

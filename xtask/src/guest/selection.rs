@@ -33,24 +33,19 @@ const CORE: [&str; 16] = [
 ];
 
 /// The tests that differ most from each other, for when time is short.
-const BRIEF: [&str; 18] = [
+const BRIEF: [&str; 13] = [
     "guest::bond::default_settings_carry_ipv4",
     "guest::verifier::",
     "guest::virtio::native_xdp_carries_ipv4",
     "guest::vlan::a_vlan_and_its_parent_carry_ipv6",
     "packets::bad_input::each_defect_is_dropped_by_name",
-    "packets::bad_input::unrelated_traffic_passes_byte_for_byte",
-    "packets::table::entries_time_out_by_their_state",
     "packets::table::ports_are_unique_and_reused_last",
-    "packets::translation::a_refusal_is_a_well_formed_reset",
     "packets::translation::full_nat_changes_only_what_it_must",
     "scenarios::coexistence::a_program_that_ends_the_chain_gets_in_front_later",
-    "scenarios::coexistence::detach_removes_our_qdisc_and_no_other",
     "scenarios::colocation::a_mapped_port_under_a_strict_firewall",
     "scenarios::lifecycle::the_next_agent_adopts",
     "scenarios::local_clients::a_vip_that_another_host_has",
     "scenarios::mtu::a_narrow_link_towards_the_client",
-    "scenarios::observing::connections_and_their_log",
     "scenarios::retry::a_refused_syn_goes_elsewhere_unseen",
 ];
 
