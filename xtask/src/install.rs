@@ -15,19 +15,16 @@ pub fn prepare() -> Result<()> {
             .arg(format!("file://{}", workspace().display()))
             .arg("--root")
             .arg(target_dir().join("install"));
-        // Dependencies come from our own release build. Nothing else of the checkout applies.
-        install
-            .arg("--target-dir")
-            .arg(target_dir())
-            .current_dir(&elsewhere)
-            .env_remove("APILB_EBPF_TARGET_DIR");
+        // Not our target directory, where cargo would take an earlier commit's build for this one's.
+        install.arg("--target-dir").arg(elsewhere.path().join("target"));
+        install.current_dir(&elsewhere).env_remove("APILB_EBPF_TARGET_DIR");
         install
     };
 
     say("installing without bpf-linker, which must fail with advice");
     let mut broken = install();
     broken.env("CARGO_TARGET_BPFEL_UNKNOWN_NONE_LINKER", elsewhere.path().join("bpf-linker"));
-    let output = broken.env("APILB_EBPF_TARGET_DIR", elsewhere.path().join("ebpf")).output()?;
+    let output = broken.output()?;
     let errors = String::from_utf8_lossy(&output.stderr);
     ensure!(
         !output.status.success() && errors.contains("cargo install bpf-linker"),
