@@ -19,7 +19,7 @@ impl Sum {
         Self::addresses(tuple).word(TCP_PROTOCOL.to_be()).word(tcp_length.to_be())
     }
 
-    /// The sum of both addresses. The mark in a mapped IPv4 address is all ones, which adds zero.
+    /// The sum of both addresses. The `ffff` of a mapped IPv4 address is all ones, which adds zero.
     pub fn addresses(tuple: &Tuple) -> Self {
         Self::ZERO.address(&tuple.source).address(&tuple.destination)
     }

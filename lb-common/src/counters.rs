@@ -1,6 +1,6 @@
 //! What the datapath counts. The numbers index the pinned `COUNTERS` map: add, but never renumber.
 
-/// The length of the map, with room for more.
+/// The length of the `COUNTERS` map, with room for more counters.
 pub const SLOTS: usize = 64;
 
 macro_rules! counters {
@@ -13,7 +13,7 @@ macro_rules! counters {
         }
 
         impl $kind {
-            /// Each one, with its name in `status`.
+            /// Every variant, with its name in `status`.
             pub const ALL: &[(Self, &str)] = &[$((Self::$variant, $name),)*];
         }
 
@@ -28,32 +28,37 @@ macro_rules! counters {
 counters! {
     /// Where a program runs.
     Hook {
-        /// In the driver.
+        /// XDP, in the driver.
         Xdp = 0 "xdp",
-        /// At tc, on the way in.
+        /// tc ingress.
         Ingress = 1 "ingress",
-        /// At tc, on the way out.
+        /// tc egress.
         Egress = 2 "egress",
     }
 }
 
 counters! {
-    /// The way a packet of ours went.
+    /// The path that a packet of ours took.
     Path {
-        /// Translated and sent on by XDP.
+        /// XDP applied NAT and forwarded the packet.
         Xdp = 0 "xdp",
-        /// Translated and sent on by tc.
+        /// tc applied NAT and forwarded the packet.
         Tc = 1 "tc",
-        /// To or from a backend on this host.
+        /// The packet got NAT on its way to or from this host's own stack.
         Local = 2 "local",
-        /// Left by XDP for tc to finish, which counts it again.
+        /// XDP left the packet to tc, which counts it again.
         Deferred = 3 "deferred",
         /// A backend's refusal, turned back into the client's SYN for another try.
         Retried = 4 "retried",
-        /// Sent by this host, and handed to tc ingress, which counts it again.
+        /// This host sent the packet, and egress redirected it to tc ingress, which counts it again.
         Looped = 5 "looped",
         /// An ICMP error, translated and passed on.
         Icmp = 6 "icmp",
+        /// The fast path forwarded the packet. `xdp` or `tc` counts it too.
+        FastPath = 7 "fast_path",
+        /// The slow path forwarded the packet, and had to fill the flow cache for its tuple. `xdp`
+        /// or `tc` counts it too.
+        FlowCacheMiss = 8 "flow_cache_misses",
     }
 }
 
@@ -64,7 +69,7 @@ counters! {
         NoBackend = 16 "no_backend",
         /// `max-connections` are established.
         TableFull = 17 "table_full",
-        /// The chosen backend has no free NAT port.
+        /// The chosen backend has no free SNAT port.
         NoPort = 18 "no_port",
         /// The segment belongs to no connection, and the frontend's address is not the host's.
         NoConnection = 19 "no_connection",
@@ -90,11 +95,11 @@ counters! {
         Contended = 40 "contended",
         /// A kernel helper or map look-up failed.
         Internal = 41 "internal",
-        /// The connection table is being copied to one of another size. The sender will retransmit.
+        /// The conntrack table is being copied to one of another size. The sender will retransmit.
         Resizing = 42 "resizing",
-        /// The packet is longer than the MTU of its way out. The sender is told so by ICMP.
+        /// The packet is longer than the MTU of its egress interface. The sender is told so by ICMP.
         TooBig = 43 "too_big",
-        /// The frontend translates from its own address, which this host does not have now.
+        /// The frontend has SNAT to a VIP that this host does not have now.
         Standby = 44 "standby",
     }
 }

@@ -21,7 +21,7 @@ pub fn endpoint(address: &Address, port: Port) -> u64 {
     mix(mix(state, word(2) << 32 | word(3)), u64::from(port.number()))
 }
 
-/// A quick hash of a tuple's most varied words, for a cache.
+/// A quick hash of a tuple's most varied words, for the flow cache.
 #[inline]
 pub fn tuple(tuple: &Tuple) -> u64 {
     let (source, destination) = (&tuple.source.0, &tuple.destination.0);

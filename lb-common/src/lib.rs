@@ -1,4 +1,4 @@
-//! What the kernel programs and the agent share: map layouts, and the packet logic that is pure.
+//! What the kernel programs and the agent have in common: map layouts, and the packet logic that is pure.
 //!
 //! Nothing here allocates, panics or touches a map, so it runs unchanged in eBPF and in unit tests.
 
@@ -15,3 +15,4 @@ pub mod time;
 
 #[cfg(feature = "user")]
 mod pod;
+mod released;

@@ -5,7 +5,7 @@ use core::net::{IpAddr, Ipv6Addr, SocketAddr};
 use bytemuck::{Pod, Zeroable};
 
 /// The third word of `::ffff:a.b.c.d`.
-const IPV4_MARK: u32 = 0xffff_u32.to_be();
+const IPV4_MAPPED: u32 = 0xffff_u32.to_be();
 
 /// An IPv6 address, or an IPv4 address in its mapped form, as network-order words.
 #[derive(Clone, Copy, Debug, Eq, Pod, Zeroable)]
@@ -15,12 +15,12 @@ pub struct Address(pub [u32; 4]);
 impl Address {
     /// Wraps an IPv4 address given as a network-order word.
     pub const fn from_ipv4(word: u32) -> Self {
-        Self([0, 0, IPV4_MARK, word])
+        Self([0, 0, IPV4_MAPPED, word])
     }
 
-    /// Whether this stands for an IPv4 address.
+    /// Whether the address is an IPv4 address.
     pub const fn is_ipv4(&self) -> bool {
-        self.0[0] | self.0[1] | (self.0[2] ^ IPV4_MARK) == 0
+        self.0[0] | self.0[1] | (self.0[2] ^ IPV4_MAPPED) == 0
     }
 
     const fn difference(&self, other: &Self) -> u32 {
@@ -61,12 +61,12 @@ impl Port {
     /// Stands for "any port" in keys. No segment that we translate carries it.
     pub const ANY: Self = Self(0);
 
-    /// Converts from a number.
+    /// Converts a port number from host byte order.
     pub const fn new(number: u16) -> Self {
         Self(number.to_be())
     }
 
-    /// Converts to a number.
+    /// The port number in host byte order.
     pub const fn number(self) -> u16 {
         u16::from_be(self.0)
     }
@@ -76,15 +76,15 @@ impl Port {
 #[derive(Clone, Copy, Debug, Eq, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Endpoint {
-    /// The address.
+    /// The IP address.
     pub address: Address,
-    /// The port.
+    /// The TCP port.
     pub port: Port,
     padding: u16,
 }
 
 impl Endpoint {
-    /// Joins the two.
+    /// Joins an address and a port.
     pub const fn new(address: Address, port: Port) -> Self {
         Self { address, port, padding: 0 }
     }
@@ -173,7 +173,7 @@ impl PartialEq for Tuple {
 pub struct Mac(pub [u16; 3]);
 
 impl Mac {
-    /// Not resolved.
+    /// Stands for a neighbour that is not resolved.
     pub const UNKNOWN: Self = Self([0; 3]);
 }
 
@@ -190,19 +190,19 @@ impl From<[u8; 6]> for Mac {
     }
 }
 
-/// Where a frame leaves for one end of a connection.
+/// The next hop towards one end of a connection.
 #[derive(Clone, Copy, Debug, Eq, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Hop {
     /// The interface's index; 0 where there is no route.
     pub interface: u32,
-    /// The next hop's address, or [`Mac::UNKNOWN`] to let the kernel find it.
+    /// The destination MAC address, or [`Mac::UNKNOWN`] to let the kernel find it.
     pub neighbour: Mac,
-    /// The interface's address.
+    /// The source MAC address, which is the interface's.
     pub own: Mac,
 }
 
 impl Hop {
-    /// To this host's own stack. The loopback interface has this index in every namespace.
+    /// The hop to this host's own stack. The loopback interface has this index in every namespace.
     pub const LOOPBACK: Self = Self { interface: 1, neighbour: Mac::UNKNOWN, own: Mac::UNKNOWN };
 }

@@ -1,30 +1,31 @@
 //! Tells aya which layouts may be copied to and from a map.
 
-#![expect(unsafe_code, reason = "`aya::Pod` is an unsafe trait")]
-
 use crate::{layout, net};
 
-const fn is_plain<T: bytemuck::Pod>() {}
+pub(crate) const fn assert_pod<T: bytemuck::Pod>() {}
 
 macro_rules! pod {
     ($($layout:ty),*) => {$(
-        const _: () = is_plain::<$layout>();
-        // SAFETY: the line above proves that it has no padding and no invalid bit pattern.
+        const _: () = $crate::pod::assert_pod::<$layout>();
+        #[expect(unsafe_code, reason = "`aya::Pod` is an unsafe trait")]
+        // SAFETY: the assertion proves that the type has no padding and no invalid bit pattern.
         unsafe impl aya::Pod for $layout {}
     )*};
 }
+pub(crate) use pod;
 
 pod!(
     layout::Backend,
-    layout::Connection,
-    layout::Handshake,
-    layout::Interface,
+    layout::ConntrackEntry,
+    layout::GlobalSettings,
+    layout::IndexValue,
+    layout::InterfaceInfo,
     layout::Load,
     layout::Pool,
     layout::PortFilter,
-    layout::Roles,
+    layout::RoleFlags,
+    layout::SavedSyn,
     layout::ScopedAddress,
-    layout::Settings,
     layout::Totals,
     net::Address,
     net::Endpoint,

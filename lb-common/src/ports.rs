@@ -1,4 +1,4 @@
-//! Ranges of NAT ports, and the order in which they are tried.
+//! Ranges of SNAT ports, and the order in which they are tried.
 //!
 //! A cursor per backend moves up through the range, so a port is reused as late as possible.
 //! Connections that were opened together and stay open leave a long run of taken ports. Growing
@@ -12,20 +12,20 @@ use crate::net::Port;
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq, Pod, Zeroable)]
 #[repr(C, align(4))]
 pub struct Ports {
-    /// The lowest.
+    /// The lowest port of the range.
     pub first: u16,
-    /// How many there are.
+    /// The number of ports in the range.
     pub count: u16,
 }
 
 impl Ports {
-    /// Whether the port is among them.
-    pub const fn contain(self, port: Port) -> bool {
+    /// Whether the port is in the range.
+    pub const fn contains(self, port: Port) -> bool {
         port.number().wrapping_sub(self.first) < self.count
     }
 }
 
-/// How many ports one SYN may try.
+/// Upper bound on the SNAT ports that one SYN tries.
 pub const ATTEMPTS: u32 = 64;
 
 /// The sum of `attempt²` over all attempts.

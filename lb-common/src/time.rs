@@ -47,7 +47,7 @@ impl Instant {
         Ticks(if ticks > u32::MAX - SKEW.0 { 0 } else { ticks })
     }
 
-    /// Whether this is set, and less than `span` before `now`.
+    /// Whether this instant is not 0, and less than `span` before `now`.
     pub const fn is_within(self, span: Ticks, now: Self) -> bool {
         self.0 != 0 && now.since(self).0 < span.0
     }

@@ -1,68 +1,102 @@
-//! The one word of a connection that both directions write.
+//! The state word: the one part of a conntrack entry that both directions write.
 
+use core::ops::{BitOr, Sub};
+
+use bitflags::bitflags;
 use bytemuck::{Pod, Zeroable};
 
-use super::Side;
+use super::{Mode, Side};
 use crate::time::Ticks;
 
-/// Where a slot is in its life.
+/// The state machine of a slot in the conntrack table.
+///
+/// | From | To | On |
+/// |---|---|---|
+/// | `Free` | `Busy` | A CPU allocates the slot. |
+/// | `Busy` | `SynSent` | The client's SYN is admitted. |
+/// | `Busy` | `Established` | The agent inserts a peer's connection. |
+/// | `Busy` | `Free` | The slot's tuples are out of the index. |
+/// | `SynSent` | `SynReceived` | The backend's SYN-ACK. |
+/// | `SynReceived` | `Established` | The client's ACK of the backend's ISN + 1. |
+/// | `Established` | `Reset` | A valid RST. |
+/// | `Reset` | `Established` | Any segment but a RST from the end that received the RST. |
+/// | `Established` | `Closed` | The ACK of the second FIN. |
+/// | `Established` | `Aborted` | The agent's command. |
+/// | `SynSent`, `SynReceived` | `Busy` | A RST, a retry, a full table, or eviction by a newer handshake. |
+/// | `Reset`, `Closed`, `Aborted` | `Busy` | A new connection needs the slot, a tuple or the SNAT port. |
+/// | Any but `Free` and `Busy` | `Busy` | The [timeout](State::timeout), or the agent's command. |
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Phase {
-    /// It holds no connection.
+    /// The slot has no connection.
     Free = 0,
-    /// One CPU is filling or clearing it.
+    /// One CPU is filling or clearing the slot.
     Busy = 1,
     /// The client's SYN went to the backend.
     SynSent = 2,
     /// The backend's SYN-ACK went to the client.
     SynReceived = 3,
-    /// The client acknowledged that. The entry is never evicted.
+    /// The handshake is complete. The entry is never evicted.
     Established = 4,
-    /// A side sent a believable RST. Further traffic from the other undoes this.
+    /// One end sent a valid RST. Further traffic from the other end undoes this.
     Reset = 5,
     /// Both FINs were acknowledged.
     Closed = 6,
-    /// The agent ended it. Whoever still sends is answered with a RST.
+    /// The agent ended the connection. Whoever still sends is answered with a RST.
     Aborted = 7,
 }
 
-/// A [`Phase`] in bits 0 to 2, flags up to bit 15, and above them a count of the slot's uses.
+bitflags! {
+    /// The flags of a [`State`]. Four of them store the connection's [`Mode`].
+    #[derive(Clone, Copy, Debug, Eq, PartialEq)]
+    pub struct StateFlags: u32 {
+        /// The client has sent a FIN.
+        const CLIENT_FIN = 1 << 3;
+        /// The backend has sent a FIN.
+        const BACKEND_FIN = 1 << 4;
+        /// Each end has sent a FIN.
+        const BOTH_FINS = Self::CLIENT_FIN.bits() | Self::BACKEND_FIN.bits();
+        /// The last segment was a RST with an unexpected sequence number, which shortens the timeout.
+        const RST_UNVERIFIED = 1 << 5;
+        /// Part of the mode: the backend is on this host, and sees the client's address.
+        const LOCAL_BACKEND = 1 << 6;
+        /// The slot is in the queue of reusable slots.
+        const QUEUED = 1 << 7;
+        /// The last segment was a new SYN from the client, which may have forgotten this connection.
+        const REOPENING = 1 << 8;
+        /// The backend answered the SYN with a challenge ACK, as it does from `TIME_WAIT`.
+        const CHALLENGE_ACK_SEEN = 1 << 9;
+        /// Part of the mode: the client is this host or one of its pods, and so never moves.
+        const LOCAL_CLIENT = 1 << 10;
+        /// Part of the mode: the entry is a [`Mode::PortReservation`].
+        const PORT_RESERVATION = 1 << 11;
+        /// Part of the mode: SNAT is to the frontend's VIP, so that a peer can take the connection over.
+        const SNAT_TO_VIP = 1 << 12;
+        /// A peer has reported the connection, and none of its segments has passed here since.
+        const REPLICA = 1 << 13;
+        /// The last valid RST came from the backend.
+        const RESET_BY_BACKEND = 1 << 14;
+    }
+}
+
+impl StateFlags {
+    /// The flag for a FIN from `side`.
+    #[inline]
+    pub const fn fin(side: Side) -> Self {
+        Self::from_bits_retain(Self::CLIENT_FIN.bits() << side as u32)
+    }
+}
+
+/// A conntrack entry's state word: a [`Phase`] in bits 0 to 2, [`StateFlags`] up to bit 15, and above
+/// them the generation, which counts the slot's uses.
+///
+/// `state | flags` sets flags, and `state - flags` clears them.
 #[derive(Clone, Copy, Debug, Eq, PartialEq, Pod, Zeroable)]
 #[repr(transparent)]
 pub struct State(pub u32);
 
 impl State {
     const PHASE: u32 = 0b111;
-    const CLIENT_FIN: u32 = 1 << 3;
-    const BACKEND_FIN: u32 = 1 << 4;
-    /// Each side has sent a FIN.
-    pub const BOTH_FINS: u32 = Self::CLIENT_FIN | Self::BACKEND_FIN;
-    /// The last segment was a RST with an unexpected sequence number.
-    pub const DOUBTED: u32 = 1 << 5;
-    /// The backend is on this host.
-    pub const LOCAL: u32 = 1 << 6;
-    /// The slot is in the queue of reusable ones.
-    pub const QUEUED: u32 = 1 << 7;
-    /// The last segment was a new SYN from the client, which may have forgotten this connection.
-    pub const REOPENING: u32 = 1 << 8;
-    /// The backend answered the SYN with neither a SYN-ACK nor a RST, as from `TIME_WAIT`.
-    pub const CHALLENGED: u32 = 1 << 9;
-    /// The client is this host or one of its pods, and so never moves.
-    pub const INNER: u32 = 1 << 10;
-    /// Not balanced: the host's or a pod's own connection to a backend, which occupies a NAT port.
-    pub const OWN: u32 = 1 << 11;
-    /// It is translated from its frontend's address, so that a peer can carry it on.
-    pub const SHARED: u32 = 1 << 12;
-    /// A peer has told of it, and none of its segments has passed here since.
-    pub const REPLICA: u32 = 1 << 13;
-    /// The last believed RST came from the backend.
-    pub const RESET_BY_BACKEND: u32 = 1 << 14;
     const GENERATION_SHIFT: u32 = 16;
-
-    /// The flag for a FIN from `side`.
-    pub const fn fin(side: Side) -> u32 {
-        Self::CLIENT_FIN << side as u32
-    }
 
     /// Decodes the phase.
     #[inline]
@@ -79,35 +113,39 @@ impl State {
         }
     }
 
-    /// The same in another phase.
+    /// This state in another phase.
     pub const fn with_phase(self, phase: Phase) -> Self {
         Self(self.0 & !Self::PHASE | phase as u32)
     }
 
+    /// Decodes the flags.
+    #[inline]
+    pub const fn flags(self) -> StateFlags {
+        StateFlags::from_bits_truncate(self.0)
+    }
+
+    /// Decodes the mode.
+    #[inline]
+    pub const fn mode(self) -> Mode {
+        Mode::of(self.flags())
+    }
+
     /// Whether all of `flags` are set.
-    pub const fn has(self, flags: u32) -> bool {
-        self.0 & flags == flags
+    #[inline]
+    pub const fn contains(self, flags: StateFlags) -> bool {
+        self.flags().contains(flags)
     }
 
     /// Whether any of `flags` is set.
-    pub const fn has_any(self, flags: u32) -> bool {
-        self.0 & flags != 0
+    #[inline]
+    pub const fn intersects(self, flags: StateFlags) -> bool {
+        self.flags().intersects(flags)
     }
 
-    /// The same with `flags` set.
-    pub const fn with(self, flags: u32) -> Self {
-        Self(self.0 | flags)
-    }
-
-    /// The same with `flags` cleared.
-    pub const fn without(self, flags: u32) -> Self {
-        Self(self.0 & !flags)
-    }
-
-    /// The state of this slot once its connection is gone.
+    /// The state of this slot once its connection is gone: free, and in the next generation.
     pub const fn freed(self) -> Self {
         let generation = (self.0 >> Self::GENERATION_SHIFT) + 1;
-        Self(generation << Self::GENERATION_SHIFT | self.0 & Self::QUEUED)
+        Self(generation << Self::GENERATION_SHIFT | self.0 & StateFlags::QUEUED.bits())
     }
 
     /// Whether the slot has not been freed between the two states.
@@ -115,7 +153,7 @@ impl State {
         (self.0 ^ other.0) >> Self::GENERATION_SHIFT == 0
     }
 
-    /// Whether the slot holds a connection, in any phase.
+    /// Whether the slot has a connection, in any phase.
     pub const fn is_occupied(self) -> bool {
         self.0 & Self::PHASE >= Phase::SynSent as u32
     }
@@ -130,18 +168,19 @@ impl State {
         self.0 & Self::PHASE == Phase::Established as u32
     }
 
-    /// Whether it is established between two other hosts, and data would not change this word.
-    pub const fn is_plain(self) -> bool {
-        const HARMLESS: u32 = State::QUEUED | State::CHALLENGED | State::SHARED;
-        self.0 & ((1 << Self::GENERATION_SHIFT) - 1) & !HARMLESS == Phase::Established as u32
+    /// Whether the connection is established between two other hosts, and data would not change its state.
+    pub const fn allows_fast_path(self) -> bool {
+        const HARMLESS: StateFlags =
+            StateFlags::QUEUED.union(StateFlags::CHALLENGE_ACK_SEEN).union(StateFlags::SNAT_TO_VIP);
+        self.0 & ((1 << Self::GENERATION_SHIFT) - 1) & !HARMLESS.bits() == Phase::Established as u32
     }
 
-    /// Whether the connection has ended, so that its slot and port may be taken when needed.
+    /// Whether the connection has ended, so that its slot and SNAT port may be taken when needed.
     pub const fn is_over(self) -> bool {
         self.0 & Self::PHASE >= Phase::Reset as u32
     }
 
-    /// How long the connection is kept without a segment.
+    /// How long the entry is kept without a segment.
     #[inline]
     pub const fn timeout(self) -> Ticks {
         if self.is_over() {
@@ -149,17 +188,43 @@ impl State {
             const { Ticks::seconds(10) }
         } else if self.is_opening() {
             const { Ticks::seconds(30) }
-        } else if self.has(Self::BOTH_FINS) {
-            // TCP's longest pause between retransmissions.
+        } else if self.contains(StateFlags::BOTH_FINS) {
+            // TCP's longest retransmission timeout.
             const { Ticks::seconds(120) }
-        } else if self.has(Self::DOUBTED) {
+        } else if self.contains(StateFlags::RST_UNVERIFIED) {
             // Longer than the keep-alive interval of Kubernetes' clients and servers.
             const { Ticks::seconds(600) }
-        } else if self.0 & Self::BOTH_FINS != 0 {
+        } else if self.intersects(StateFlags::BOTH_FINS) {
             const { Ticks::seconds(3600) }
         } else {
             // A watch can be silent for hours.
             const { Ticks::seconds(24 * 3600) }
         }
+    }
+}
+
+impl From<StateFlags> for State {
+    /// A state with only these flags, as [`Verb::Insert`](crate::layout::Verb::Insert) takes it.
+    #[inline]
+    fn from(flags: StateFlags) -> Self {
+        Self(flags.bits())
+    }
+}
+
+impl BitOr<StateFlags> for State {
+    type Output = Self;
+
+    #[inline]
+    fn bitor(self, flags: StateFlags) -> Self {
+        Self(self.0 | flags.bits())
+    }
+}
+
+impl Sub<StateFlags> for State {
+    type Output = Self;
+
+    #[inline]
+    fn sub(self, flags: StateFlags) -> Self {
+        Self(self.0 & !flags.bits())
     }
 }

@@ -4,23 +4,23 @@ use super::{
     Side::{Backend, Client},
     *,
 };
-use crate::time::Ticks;
+use crate::time::{Instant, Ticks};
 
-const SYN: u8 = Flags::SYN;
-const ACK: u8 = Flags::ACK;
-const FIN: u8 = Flags::FIN;
-const RST: u8 = Flags::RST;
+const SYN: TcpFlags = TcpFlags::SYN;
+const ACK: TcpFlags = TcpFlags::ACK;
+const FIN: TcpFlags = TcpFlags::FIN;
+const RST: TcpFlags = TcpFlags::RST;
 
 struct Observer {
     state: State,
-    marks: [Marks; 2],
+    seq: [SeqState; 2],
 }
 
 impl Observer {
     /// After a SYN with ISN 100.
     fn opening() -> Self {
         let mut this =
-            Self { state: State(0).with_phase(Phase::SynSent), marks: [Marks::zeroed(); 2] };
+            Self { state: State(0).with_phase(Phase::SynSent), seq: [SeqState::zeroed(); 2] };
         assert!(this.see(Client, SYN, 100, 0, 0));
         this
     }
@@ -34,20 +34,13 @@ impl Observer {
         this
     }
 
-    fn see(
-        &mut self,
-        side: Side,
-        flags: u8,
-        sequence: u32,
-        acknowledged: u32,
-        payload: u32,
-    ) -> bool {
-        let (own, peer) = (self.marks[side as usize], self.marks[side.peer() as usize]);
-        let mut track = Track { state: self.state, own, peer };
-        let segment = Control { sequence, acknowledged, payload, flags: Flags(flags) };
-        let forwarded = track.advance(side, &segment, Instant(1));
-        (self.state, self.marks[side as usize]) = (track.state, track.own);
-        self.marks[side.peer() as usize] = track.peer;
+    fn see(&mut self, side: Side, flags: TcpFlags, seq: u32, ack: u32, payload_len: u32) -> bool {
+        let (sender, receiver) = (self.seq[side as usize], self.seq[side.opposite() as usize]);
+        let mut tracker = Tracker { state: self.state, sender, receiver };
+        let segment = TcpFields { seq, ack, payload_len, flags };
+        let forwarded = tracker.on_segment(side, &segment, Instant(1));
+        (self.state, self.seq[side as usize]) = (tracker.state, tracker.sender);
+        self.seq[side.opposite() as usize] = tracker.receiver;
         forwarded
     }
 }
@@ -124,7 +117,7 @@ fn a_segment_that_its_senders_reset_overtook_revives_nothing() {
         tcp.see(side, RST | ACK, next, acknowledged, 0);
         assert!(tcp.see(side, ACK, next, acknowledged, 0));
         assert_eq!(tcp.state.phase(), Phase::Reset);
-        tcp.see(side.peer(), ACK, acknowledged, next, 0);
+        tcp.see(side.opposite(), ACK, acknowledged, next, 0);
         assert_eq!(tcp.state.phase(), Phase::Established);
     }
 }
@@ -140,7 +133,7 @@ fn blind_segments_do_not_end_it() {
 }
 
 #[test]
-fn traffic_cancels_the_timer_of_a_doubted_reset() {
+fn traffic_cancels_the_timeout_of_an_unverified_rst() {
     let mut tcp = Observer::established();
     tcp.see(Client, RST, 102, 0, 0);
     assert_eq!(tcp.state.timeout(), Ticks::seconds(600));
@@ -159,8 +152,10 @@ fn a_new_handshake_forgets_the_old_fin() {
 
 #[test]
 fn freeing_keeps_only_the_place_in_the_queue() {
-    let used = State(0xffff_0000).with_phase(Phase::Closed).with(State::LOCAL | State::QUEUED);
-    assert_eq!(used.freed(), State(State::QUEUED));
+    let used = State(0xffff_0000).with_phase(Phase::Closed)
+        | StateFlags::LOCAL_BACKEND
+        | StateFlags::QUEUED;
+    assert_eq!(used.freed(), StateFlags::QUEUED.into());
     assert!(!used.same_connection(used.freed()));
 }
 
@@ -181,16 +176,42 @@ fn traffic_does_not_revive_an_aborted_connection() {
 }
 
 #[test]
-fn the_shortcut_for_plain_connections_is_what_tracking_would_do() {
-    let segment = Control { sequence: 7, acknowledged: 9, payload: 3, flags: Flags(ACK) };
-    let plain: Vec<_> = (0..1 << 17).map(State).filter(|state| state.is_plain()).collect();
-    assert!(plain.contains(&Observer::established().state));
-    for (state, side) in plain.iter().flat_map(|&state| [(state, Client), (state, Backend)]) {
-        let mut track = Track { state, own: Marks::zeroed(), peer: Marks::zeroed() };
-        assert!(track.advance(side, &segment, Instant(5)));
+fn the_fast_path_does_what_the_tracker_would() {
+    let segment = TcpFields { seq: 7, ack: 9, payload_len: 3, flags: ACK };
+    let eligible: Vec<_> =
+        (0..1 << 17).map(State).filter(|state| state.allows_fast_path()).collect();
+    assert!(eligible.contains(&Observer::established().state));
+    for (state, side) in eligible.iter().flat_map(|&state| [(state, Client), (state, Backend)]) {
+        let mut tracker =
+            Tracker { state, sender: SeqState::zeroed(), receiver: SeqState::zeroed() };
+        assert!(tracker.on_segment(side, &segment, Instant(5)));
         assert_eq!(
-            (track.state, track.own, track.peer),
-            (state, Marks::after(&segment, Instant(5)), Marks::zeroed())
+            (tracker.state, tracker.sender, tracker.receiver),
+            (state, SeqState::after(&segment, Instant(5)), SeqState::zeroed())
         );
     }
+}
+
+#[test]
+fn a_mode_survives_the_state_word() {
+    use Mode::*;
+    let others = State(0xffff_0000).with_phase(Phase::Aborted) | StateFlags::REPLICA;
+    for mode in
+        [SnatToNode, SnatToVip, LocalClient, LocalBackend, LocalClientAndBackend, PortReservation]
+    {
+        assert_eq!((others | mode.flags()).mode(), mode);
+    }
+}
+
+#[test]
+fn snat_to_a_vip_is_for_remote_clients_wherever_the_backend_is() {
+    assert_eq!(Mode::balanced(false, true, true), Mode::SnatToVip);
+    assert_eq!(Mode::balanced(true, false, true), Mode::LocalClient);
+}
+
+#[test]
+fn flags_without_a_name_change_no_classification() {
+    let push_and_ecn = TcpFlags::from_bits_retain(0xc8);
+    assert!((SYN | push_and_ecn).is_initial_syn() && !(SYN | ACK).is_initial_syn());
+    assert!((ACK | push_and_ecn).is_data_or_ack() && !(FIN | ACK).is_data_or_ack());
 }

@@ -1,0 +1,112 @@
+//! The conntrack table, its index, and the ring of handshakes.
+
+use core::net::SocketAddr;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    net::{Hop, Tuple},
+    tcp::{SeqState, Side, State},
+    time::Instant,
+};
+
+/// One connection in the conntrack table. The arrays are indexed by [`Side`].
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct ConntrackEntry {
+    /// The state word. It changes only by compare-and-swap, or on the CPU that made the slot busy.
+    pub state: State,
+    /// The index of the connection's backend and load. Out of range for a port reservation.
+    pub backend: u16,
+    /// The position of the connection's [`SavedSyn`] in the ring of handshakes.
+    pub handshake: u16,
+    /// The original and the reply tuple: what each side's segments carry before NAT. Both are keys
+    /// of the `INDEX` map.
+    pub tuples: [Tuple; 2],
+    /// The sequence numbers that each side sent last.
+    pub seq: [SeqState; 2],
+    /// The hop that the client's last segment came from, and so the next hop of replies.
+    pub client_hop: Hop,
+    /// The settings' `hop_epoch` when `client_hop` was learnt.
+    pub hop_epoch: u32,
+    /// When the connection's first SYN came.
+    pub opened: Instant,
+}
+
+impl ConntrackEntry {
+    /// The source that the client sends from.
+    pub fn client(&self) -> SocketAddr {
+        self.tuples[Side::Client as usize].sender().into()
+    }
+
+    /// The destination that the client sends to.
+    pub fn frontend(&self) -> SocketAddr {
+        self.tuples[Side::Client as usize].receiver().into()
+    }
+
+    /// The source after SNAT, as the backend sees it.
+    pub fn snat_source(&self) -> SocketAddr {
+        self.tuples[Side::Backend as usize].receiver().into()
+    }
+
+    /// The destination after DNAT.
+    pub fn backend_address(&self) -> SocketAddr {
+        self.tuples[Side::Backend as usize].sender().into()
+    }
+}
+
+/// What the `INDEX` map has for a tuple: twice its entry's slot, plus the [`Side`] that sends it.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct IndexValue(pub u32);
+
+impl IndexValue {
+    /// The value for the tuple that `side` sends on the connection in `slot`.
+    pub const fn new(slot: u32, side: Side) -> Self {
+        Self(slot << 1 | side as u32)
+    }
+
+    /// The slot of the tuple's entry.
+    pub const fn slot(self) -> u32 {
+        self.0 >> 1
+    }
+
+    /// The side that sends the tuple.
+    pub const fn side(self) -> Side {
+        if self.0 & 1 == 0 { Side::Client } else { Side::Backend }
+    }
+}
+
+/// An element of the ring of handshakes: enough of a client's SYN to send it again.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct SavedSyn {
+    /// The slot of the SYN's conntrack entry.
+    pub slot: u32,
+    /// The entry's state when it was created, which shows whether the slot was reused since.
+    pub state: State,
+    /// The fourth word of the SYN's TCP header: the data offset, the flags and the window.
+    pub offset_flags_window: u32,
+    /// The SYN's TCP options.
+    pub options: [u32; 10],
+    /// The SYN's TTL or hop limit.
+    pub ttl: u16,
+    /// How often backends have rejected the SYN before.
+    pub retries: u16,
+}
+
+/// The counts and cursors that all of the conntrack table has in common.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Totals {
+    /// The number of established connections.
+    pub established: u32,
+    /// The next position in the ring of handshakes.
+    pub next_handshake: u32,
+    /// The next slot that the sweep checks for a timeout.
+    pub next_sweep: u32,
+    /// When a refusal was last logged.
+    pub last_logged: Instant,
+    /// The number of events for which the ring buffer had no room.
+    pub lost_events: u32,
+}

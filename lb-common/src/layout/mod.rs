@@ -1,0 +1,58 @@
+//! The keys and values of the maps. Pinned maps outlive the agent, so this is a stored format.
+
+mod agent;
+mod conntrack;
+mod host;
+mod service;
+
+pub use agent::{AgentCommand, Capture, Verb};
+pub use conntrack::{ConntrackEntry, IndexValue, SavedSyn, Totals};
+pub use host::{GlobalSettings, InterfaceInfo, PortFilter, ReportFilter, RoleFlags};
+pub use service::{Backend, Candidate, Load, Policy, Pool, ScopedAddress};
+
+#[expect(deprecated, reason = "their released paths")]
+pub use crate::released::{Command, Connection, Handshake, Interface, Roles, Settings};
+
+/// The layout's version. It changes whenever a pinned map changes its shape or meaning.
+pub const VERSION: u32 = 1;
+
+/// Upper bound on handshakes that are under way at once. One more evicts the oldest.
+pub const MAX_HANDSHAKES: u32 = 16_384;
+/// Upper bound on the frontends of all services together.
+pub const MAX_FRONTENDS: u32 = 1024;
+/// Upper bound on the backends of all services, removed ones that still have connections included.
+pub const MAX_BACKENDS: u32 = 16_384;
+/// Upper bound on the backends of one service, since a [`Pool::schedule`] entry is one byte.
+pub const MAX_CANDIDATES: usize = 256;
+/// Upper bound on `allow` prefixes, counted once for each frontend that they apply to.
+pub const MAX_ALLOWED: u32 = 65_536;
+/// Upper bound on the SNAT addresses in `nat-addresses`.
+pub const MAX_NAT_ADDRESSES: usize = 64;
+/// Upper bound on the interfaces that the programs are attached to.
+pub const MAX_INTERFACES: u32 = 1024;
+/// Upper bound on the clients whose backend `sticky` remembers. Others go by the hash of their address.
+pub const MAX_AFFINITIES: u32 = 16_384;
+/// The number of SNAT port cursors. Backends with the same cursor only reuse their ports sooner.
+pub const PORT_CURSORS: u32 = 4096;
+/// The length of a Maglev table: a prime, with 32 entries per backend at the limit.
+pub const SCHEDULE_LENGTH: usize = 8191;
+/// The number of slots that one run of the `apilb_sweep` program checks for a timeout.
+pub const SWEEP_BATCH: u32 = 16;
+
+/// The size of the ring buffer in which the programs report a connection's start and end.
+pub const EVENT_BYTES: usize = 512 << 10;
+
+/// The offset of the [`AgentCommand`] in the frame that the agent runs `apilb_command` on.
+pub const COMMAND_OFFSET: usize = 64;
+
+// A change here needs a new `VERSION`.
+const _: () = {
+    assert!(size_of::<GlobalSettings>() == 56);
+    assert!(size_of::<InterfaceInfo>() == 12);
+    assert!(size_of::<Totals>() == 20);
+    assert!(size_of::<Pool>() == 9228);
+    assert!(size_of::<Backend>() == 72);
+    assert!(size_of::<Load>() == 24);
+    assert!(size_of::<SavedSyn>() == 56);
+    assert!(size_of::<ConntrackEntry>() == 128);
+};

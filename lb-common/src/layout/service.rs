@@ -1,0 +1,114 @@
+//! A service's pools, backends and clients.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{MAX_CANDIDATES, SCHEDULE_LENGTH};
+use crate::{
+    net::{Address, Endpoint, Hop},
+    time::Instant,
+};
+
+/// An address within one frontend's `allow` list, or one service's `sticky` clients.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct ScopedAddress {
+    /// The frontend's number, or the service's [`Pool::service`].
+    pub scope: u32,
+    /// The client's address.
+    pub address: Address,
+}
+
+impl ScopedAddress {
+    /// The prefix length that covers the scope and no bit of the address.
+    pub const SCOPE_BITS: u32 = u32::BITS;
+    /// The prefix length of a single client.
+    pub const BITS: u32 = Self::SCOPE_BITS + 128;
+}
+
+/// The algorithm that selects a backend from a [`Pool`]. Not an enum, since a map may hold any byte.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Policy(u8);
+
+impl Policy {
+    /// The schedule's next entry, unless another candidate has fewer connections for its weight.
+    pub const LEAST_CONNECTIONS: Self = Self(0);
+    /// The schedule's next entry.
+    pub const ROUND_ROBIN: Self = Self(1);
+    /// The schedule's entry at the hash of the client's address and port.
+    pub const MAGLEV: Self = Self(2);
+    /// The client's last backend, or else the schedule's entry at the hash of its address.
+    pub const STICKY: Self = Self(3);
+}
+
+/// A backend that may be given new connections.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Candidate {
+    /// The index of the candidate's [`Backend`] and [`Load`].
+    pub backend: u16,
+    /// The candidate's weight, above 0.
+    pub weight: u16,
+}
+
+/// Everything that decides where a frontend sends a SYN. Never changed once the programs can see it.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Pool {
+    /// The low half of the service's [`Backend::service`].
+    pub service: u32,
+    /// How many `candidates` are in use.
+    pub candidate_count: u16,
+    /// How much of `schedule` is in use.
+    pub schedule_length: u16,
+    /// The algorithm that selects a candidate.
+    pub policy: Policy,
+    /// 1 if only the clients in the `ALLOWED` map may connect.
+    pub restricted: u8,
+    /// 1 if the host has the frontend's address, so that its own sockets may use it.
+    pub local: u8,
+    /// Indices into `candidates`, each as often as its weight deserves.
+    pub schedule: [u8; SCHEDULE_LENGTH],
+    /// Unused, and zero.
+    pub padding: u16,
+    /// The backends to select from.
+    pub candidates: [Candidate; MAX_CANDIDATES],
+}
+
+/// One backend of one service. Only the agent writes it.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Backend {
+    /// A hash of the service's source and name, by which the next agent finds the entry. 0 if free.
+    pub service: u64,
+    /// The backend's address and port: the target of DNAT.
+    pub endpoint: Endpoint,
+    /// The address for SNAT, unless the backend is local.
+    pub nat_address: Address,
+    /// The next hop towards the backend.
+    pub hop: Hop,
+    /// 1 if the backend is on this host.
+    pub local: u8,
+    /// 1 if the backend is among its service's candidates.
+    pub eligible: u8,
+    /// The backend's health, kept for the next agent. The programs do not read it.
+    pub health: u8,
+    /// Unused, and zero.
+    pub padding: [u8; 9],
+}
+
+/// The connection counts of one [`Backend`]. The programs write them, atomically.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Load {
+    /// Connections that are in their handshake.
+    pub opening: u32,
+    /// Connections that are established now.
+    pub established: u32,
+    /// Connections that were ever established.
+    pub total: u64,
+    /// When the backend last refused a SYN.
+    pub refused: Instant,
+    /// Unused, and zero.
+    pub padding: u32,
+}

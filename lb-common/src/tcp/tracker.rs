@@ -1,0 +1,176 @@
+//! The transitions that segments cause. [`Phase`] lists them.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{Phase, Side, State, StateFlags, SynReply, TcpFields, TcpFlags};
+use crate::time::Instant;
+
+/// Upper bound on what an end may have sent beyond the other's last ACK, for its RST to be valid.
+const MAX_IN_FLIGHT: u32 = 1 << 24;
+
+/// What one end of a connection sent last.
+///
+/// Once the connection is established, only that end's segments write it, so it needs no lock.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct SeqState {
+    /// The sequence number after the end's last segment, or after its FIN. ISN + 1 in the handshake.
+    pub next_seq: u32,
+    /// The end's last acknowledgement number. For a client in the handshake: the ISN + 1 of the
+    /// previous SYN-ACK.
+    pub last_ack: u32,
+    /// When the end's last segment passed.
+    pub last_seen: Instant,
+}
+
+impl SeqState {
+    /// What data or an ACK leaves on a connection that [allows the fast path](State::allows_fast_path).
+    #[inline]
+    pub fn after(segment: &TcpFields, now: Instant) -> Self {
+        Self { next_seq: segment.next_seq(), last_ack: segment.ack, last_seen: now }
+    }
+}
+
+/// A copy of what conntrack knows of a connection, arranged for one segment.
+#[derive(Clone, Copy, Debug)]
+pub struct Tracker {
+    /// The connection's state word.
+    pub state: State,
+    /// The sequence numbers of the end that sent the segment.
+    pub sender: SeqState,
+    /// The sequence numbers of the end that will receive the segment.
+    pub receiver: SeqState,
+}
+
+impl Tracker {
+    /// Tracks a segment from `side`, and returns whether it may be forwarded.
+    ///
+    /// The phase becomes [`Phase::Free`] if the caller must release the entry.
+    #[inline]
+    pub fn on_segment(&mut self, side: Side, segment: &TcpFields, now: Instant) -> bool {
+        match self.state.phase() {
+            // Only the backend knows whether the old connection lives, so the SYN renews no timeout.
+            Phase::Established if side == Side::Client && segment.flags.is_initial_syn() => {
+                self.state = self.state | StateFlags::REOPENING;
+                return true;
+            }
+            Phase::Established => self.on_established(side, segment),
+            // A dead endpoint answers this segment with another RST, which ends the connection
+            // again. Its own last segment, which the RST may have overtaken, could go unanswered.
+            Phase::Reset
+                if !segment.flags.contains(TcpFlags::RST)
+                    && (side == Side::Client)
+                        == self.state.contains(StateFlags::RESET_BY_BACKEND) =>
+            {
+                self.state =
+                    self.state.with_phase(Phase::Established) - StateFlags::RESET_BY_BACKEND;
+                self.on_established(side, segment);
+            }
+            // Late segments pass, but renew no timeout.
+            Phase::Reset | Phase::Closed | Phase::Aborted => return true,
+            Phase::SynSent | Phase::SynReceived => match side {
+                Side::Backend if self.on_backend_handshake(segment) => {}
+                Side::Client if self.on_client_handshake(segment) => {}
+                _ => return false,
+            },
+            Phase::Free | Phase::Busy => return false,
+        }
+        self.sender.last_seen = now;
+        true
+    }
+
+    /// Tracks a client's segment during the handshake, and returns whether it may be forwarded.
+    #[inline]
+    fn on_client_handshake(&mut self, segment: &TcpFields) -> bool {
+        let saw_syn_ack = self.state.phase() == Phase::SynReceived;
+        if segment.flags.is_initial_syn() {
+            // Data on a SYN does not count, since the backend may decline it.
+            self.sender.next_seq = segment.seq.wrapping_add(1);
+        } else if segment.flags.contains(TcpFlags::RST) {
+            // Before a SYN-ACK, a RST answers a challenge ACK and clears the backend's TIME_WAIT.
+            // The client's next SYN must use the same SNAT port, so the entry stays.
+            if saw_syn_ack && segment.seq == self.sender.next_seq {
+                self.state = self.state.with_phase(Phase::Free);
+            }
+        } else if saw_syn_ack
+            && !segment.flags.contains(TcpFlags::SYN)
+            && (segment.ack == self.receiver.next_seq || segment.ack == self.sender.last_ack)
+        {
+            self.state = self.state.with_phase(Phase::Established);
+            self.on_established(Side::Client, segment);
+        } else {
+            return false;
+        }
+        true
+    }
+
+    /// Tracks a backend's segment during the handshake, and returns whether it may be forwarded.
+    #[inline]
+    fn on_backend_handshake(&mut self, segment: &TcpFields) -> bool {
+        let reply = segment.as_syn_reply(self.receiver.next_seq);
+        let saw_syn_ack = self.state.phase() == Phase::SynReceived;
+        if reply == SynReply::Refused || (reply == SynReply::StrayRst && saw_syn_ack) {
+            self.state = self.state.with_phase(Phase::Free);
+        } else if reply == SynReply::StrayRst {
+            return false;
+        } else if reply == SynReply::ChallengeAck {
+            self.state = self.state | StateFlags::CHALLENGE_ACK_SEEN;
+        } else {
+            // With SYN cookies a repeated SYN can draw a new ISN, and the client may take either.
+            let isn_plus_one = segment.seq.wrapping_add(1);
+            self.receiver.last_ack = if saw_syn_ack { self.sender.next_seq } else { isn_plus_one };
+            self.sender.next_seq = isn_plus_one;
+            self.sender.last_ack = segment.ack;
+            self.state = self.state.with_phase(Phase::SynReceived);
+        }
+        true
+    }
+
+    /// Tracks a segment after the handshake.
+    #[inline]
+    fn on_established(&mut self, side: Side, segment: &TcpFields) {
+        if segment.flags.contains(TcpFlags::RST) {
+            let from_backend = side == Side::Backend;
+            let refuses_new_syn = from_backend && self.state.contains(StateFlags::REOPENING);
+            self.state = if refuses_new_syn || self.rst_is_valid(segment.seq) {
+                let reset = self.state.with_phase(Phase::Reset);
+                reset
+                    | if from_backend { StateFlags::RESET_BY_BACKEND } else { StateFlags::empty() }
+            } else {
+                self.state | StateFlags::RST_UNVERIFIED
+            };
+            return;
+        }
+        self.state =
+            self.state - (StateFlags::RST_UNVERIFIED | StateFlags::REOPENING | StateFlags::REPLICA);
+        if segment.flags.contains(TcpFlags::SYN) {
+            if side == Side::Client {
+                return;
+            }
+            // Both ends forgot the old connection without a RST, and begin a new one.
+            self.state = self.state - StateFlags::BOTH_FINS;
+        }
+        if segment.flags.contains(TcpFlags::FIN) {
+            self.state = self.state | StateFlags::fin(side);
+            self.sender.next_seq = segment.next_seq();
+        } else if !self.state.contains(StateFlags::fin(side)) {
+            self.sender.next_seq = segment.next_seq();
+        }
+        self.sender.last_ack = segment.ack;
+        if self.state.contains(StateFlags::BOTH_FINS)
+            && self.sender.last_ack == self.receiver.next_seq
+            && self.receiver.last_ack == self.sender.next_seq
+        {
+            self.state = self.state.with_phase(Phase::Closed);
+        }
+    }
+
+    /// Whether a RST carries the receiver's last ACK, or follows the sender's last segment.
+    ///
+    /// An off-path sender can set the latter, so it counts only near the former.
+    #[inline]
+    fn rst_is_valid(&self, seq: u32) -> bool {
+        let in_flight = seq.wrapping_sub(self.receiver.last_ack);
+        in_flight == 0 || (seq == self.sender.next_seq && in_flight < MAX_IN_FLIGHT)
+    }
+}
