@@ -1,7 +1,7 @@
 //! The path of a frame that comes in, the same at both hooks and for both address families.
 
 use lb_common::{
-    counters::{DropReason, Hook},
+    counters::{DropReason, Hook, Path},
     net::Hop,
     tcp::{Flags, Marks, Phase, Side, State},
     time::Ticks,
@@ -32,7 +32,10 @@ pub fn incoming<P: Packet>(packet: &mut P, hook: Hook) -> Result<Outcome, DropRe
         Glance::Icmp => return packet.relay_icmp(),
         Glance::Unusual => {}
         family => match packet.shortcut(family == Glance::Ipv4) {
-            Attempt::Sent => return Ok(Outcome::Forwarded),
+            Attempt::Sent => {
+                report::increment(Path::FastPath.into());
+                return Ok(Outcome::Forwarded);
+            }
             Attempt::Failed => return Err(DropReason::Contended),
             Attempt::Declined => {}
         },

@@ -2,12 +2,12 @@
 
 use aya_ebpf::programs::TcContext;
 use lb_common::{
-    layout::{COMMAND_OFFSET, Command, Connection},
+    layout::{COMMAND_OFFSET, Command, Connection, Verb},
     tcp::{Marks, Phase, Side, State},
 };
 
 use crate::{
-    kernel,
+    kernel, maps,
     shared::field,
     table::{self, Entry},
 };
@@ -16,6 +16,9 @@ use crate::{
 #[inline(always)]
 pub fn obey(context: &TcContext) -> Option<bool> {
     let Command { verb, slot, connection } = &context.load(COMMAND_OFFSET).ok()?;
+    if *verb == Verb::CopyPool as u32 {
+        return Some(maps::POOL_COPY.set(0, maps::pool(*slot)?.lend(), 0).is_ok());
+    }
     if *verb == Command::INSERT {
         return insert(connection);
     }

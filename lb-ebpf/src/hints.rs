@@ -42,5 +42,6 @@ pub fn remember(tuple: &Tuple, link: u32) {
     let (hint, [first, second, third, _]) = (tag | link, bucket.get());
     if first != hint {
         bucket.set([hint, first, second, third]);
+        crate::report::increment(lb_common::counters::Path::FlowCacheMiss.into());
     }
 }

@@ -70,6 +70,10 @@ static PORT_FILTER: Array<PortFilter, 1> = Array::new();
 #[btf_map]
 static NAT_ADDRESSES: Array<Address, { 2 * layout::MAX_NAT_ADDRESSES }> = Array::new();
 
+/// Where `Verb::CopyPool` leaves a pool for the agent. Not pinned.
+#[btf_map]
+pub static POOL_COPY: Array<Pool, 1> = Array::new();
+
 // For `apilb trace`.
 /// When it last asked for frames, or 0.
 #[btf_map]
@@ -89,7 +93,7 @@ static CONNECTIONS: Array<Connection, SIZED_AT_LOAD, { BPF_F_MMAPABLE as usize }
 pub static INDEX: HashMap<Tuple, u32, SIZED_AT_LOAD> = HashMap::new();
 /// Not pinned, since it fills by itself.
 #[btf_map]
-static HINTS: Array<Bucket, SIZED_AT_LOAD> = Array::new();
+static FLOW_CACHE: Array<Bucket, SIZED_AT_LOAD> = Array::new();
 /// Slots that are free or whose connection is over, oldest first.
 #[btf_map]
 pub static REUSABLE: Queue<u32, SIZED_AT_LOAD> = Queue::new();
@@ -133,7 +137,7 @@ lookups! {
     backend(index: u32) -> Backend = BACKENDS.get_ptr_mut(index);
     connection(slot: u32) -> Connection = CONNECTIONS.get_ptr_mut(slot);
     index(tuple: &Tuple) -> u32 = INDEX.get_ptr_mut(tuple);
-    hints(place: u32) -> Bucket = HINTS.get_ptr_mut(place);
+    hints(place: u32) -> Bucket = FLOW_CACHE.get_ptr_mut(place);
     handshake(position: u32) -> Handshake = HANDSHAKES.get_ptr_mut(position);
     totals() -> Totals = TOTALS.get_ptr_mut(0);
     load(backend: u32) -> Load = LOADS.get_ptr_mut(backend);

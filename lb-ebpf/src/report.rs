@@ -110,7 +110,7 @@ fn log_no_port() {
 }
 
 #[inline(always)]
-fn increment(index: u32) {
+pub fn increment(index: u32) {
     // Each CPU has its own counter.
     if let Some(counter) = maps::counter(index) {
         counter.set(counter.get() + 1);

@@ -68,7 +68,7 @@ impl Programs {
         let (slots, prefix) = next_slots.map_or((pins.slots(), ""), |slots| (slots, NEXT));
         loader
             .map_max_entries("CONNECTIONS", slots)
-            .map_max_entries("HINTS", slots)
+            .map_max_entries("FLOW_CACHE", slots)
             .map_max_entries("REUSABLE", slots)
             .map_max_entries("INDEX", 2 * slots);
         for name in OF_TABLE {
