@@ -6,6 +6,7 @@ mod guest;
 mod install;
 mod package;
 mod python;
+mod released;
 mod shell;
 mod soak;
 mod toolchain;
@@ -119,6 +120,9 @@ fn perform(task: Task) -> Result<()> {
         Task::Bench { arguments } => {
             let task = arguments.first().is_none_or(|first| first != "failover").then_some("bench");
             let tools = [tools::LAB, tools::KUBERNETES, tools::BENCH].concat();
+            if task.is_some() {
+                released::build()?;
+            }
             lab(&tools, task.into_iter().chain(arguments.iter().map(String::as_str)))?;
         }
     }
@@ -163,6 +167,7 @@ fn test(filter: Option<&str>) -> Result<()> {
     cargo("build --locked --workspace --all-targets").run()?;
     cargo("test --locked --workspace --lib --bin xtask --test cli").args(filter).run()?;
     package::build(&target_dir().join("debug/apilb"), &target_dir().join("debug/package"))?;
+    released::build()?;
     // Scenarios spend much of their time waiting.
     let threads = std::thread::available_parallelism().map_or(1, usize::from) + 1;
     privileged("--test packets --test scenarios")?

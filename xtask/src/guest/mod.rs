@@ -26,6 +26,9 @@ pub fn test(series: &str, filter: Option<&str>, is_brief: bool) -> Result<()> {
     let packages = Packages::fetch(series)?;
     let binaries = tempfile::tempdir_in(target_dir())?;
     let tests = selection::choose(filter, is_brief, binaries.path())?;
+    if filter.is_some() {
+        crate::released::build()?;
+    }
     let (start, release) = (Instant::now(), &packages.release);
     say(format!("booting Linux {release}; tests to run: {}", tests.len()));
     let (first, rest): (Vec<_>, _) = tests.iter().partition(|test| test.name.starts_with(VERIFIER));
