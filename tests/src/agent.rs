@@ -1,15 +1,30 @@
 //! The real `apilb` binary, as an operator uses it.
 
-use std::{net::SocketAddr, process::Command};
+use std::{net::SocketAddr, path::PathBuf, process::Command};
 
 use serde_json::Value;
 
-use crate::{Host, Output, Process, sibling, wait_until};
+use crate::{Host, Output, Process, released_binary, sibling, wait_until};
 
 impl Host {
+    /// The same host, with this `apilb` for its commands and for the agents that start on it.
+    pub fn with_binary(&self, binary: PathBuf) -> Self {
+        Self { binary: Some(binary), ..self.clone() }
+    }
+
+    /// The same host, with the `apilb` of the last release.
+    pub fn with_release(&self) -> Self {
+        self.with_binary(released_binary())
+    }
+
+    /// The path of its `apilb`.
+    pub fn binary(&self) -> PathBuf {
+        self.binary.clone().unwrap_or_else(|| sibling("apilb"))
+    }
+
     /// An `apilb` command with this host's state and pin directories.
     pub fn apilb_command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(sibling("apilb"));
+        let mut command = Command::new(self.binary());
         command
             .args(arguments)
             .arg("--state-dir")
@@ -37,6 +52,19 @@ impl Agent {
     /// Runs `apilb run` with these arguments, and waits until it forwards.
     pub fn start(host: &Host, arguments: &[&str]) -> Self {
         Self::start_by(host, &mut host.apilb_command(&[&["run"], arguments].concat()))
+    }
+
+    /// The same with a resolver of its own, which reads the sandbox's file `hosts` and asks no server.
+    pub fn start_with_hosts_file(host: &Host, arguments: &[&str]) -> Self {
+        let run = host.apilb_command(&[&["run"], arguments].concat());
+        let script = format!(
+            "mount --bind {} /etc/hosts && mount --bind {} /etc/nsswitch.conf && exec \"$0\" \"$@\"",
+            host.sandbox.path("hosts").display(),
+            host.sandbox.write("nsswitch", "hosts: files\n"),
+        );
+        let mut command = Command::new("unshare");
+        command.args(["--mount", "sh", "-c", &script]).arg(run.get_program()).args(run.get_args());
+        Self::start_by(host, &mut command)
     }
 
     /// Runs a command that becomes the agent, and waits until it forwards.
@@ -117,6 +145,15 @@ impl Agent {
     pub fn await_connections(&self, count: u64) {
         wait_until(&format!("there are {count} connections"), || {
             self.counter("connections") == count
+        });
+    }
+
+    /// Waits until it and its first peer have exchanged their connections.
+    #[track_caller]
+    pub fn await_peer(&self) {
+        wait_until("the peer is in step", || {
+            let peer = &self.status()["replication"]["peers"][0];
+            ["sending", "receiving", "caught_up"].iter().all(|field| peer[field] == true)
         });
     }
 

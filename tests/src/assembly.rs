@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use crate::kernel::Program;
+use crate::kernel::{Program, XDP_DROP, XDP_PASS, XDP_TX};
 
 // Operations. Those that end in `_K` take the constant, and the others the source register.
 pub const ADD_K: u8 = 0x07;
@@ -28,10 +28,6 @@ pub const EXIT: u8 = 0x95;
 pub const THE_MAP: u8 = 1;
 pub const ITS_VALUE: u8 = 2;
 pub const TAIL_CALL: i32 = 12;
-pub const XDP_ABORTED: i32 = 0;
-const XDP_DROP: i32 = 1;
-const XDP_PASS: i32 = 2;
-const XDP_TX: i32 = 3;
 
 // Places in a frame that carries IPv4.
 const DESTINATION_MAC_END: i16 = 5;

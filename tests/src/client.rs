@@ -145,6 +145,20 @@ impl Host {
         words.nth(1).and_then(|count| count.parse().ok()).expect("the kernel has no such counter")
     }
 
+    /// Makes an HTTP request with no body, and returns the whole response.
+    #[track_caller]
+    pub fn http(&self, to: SocketAddr, method: &str, path: &str) -> String {
+        let exchange = || {
+            let mut socket = TcpStream::connect(to)?;
+            socket.set_read_timeout(Some(PATIENCE))?;
+            let request =
+                format!("{method} {path} HTTP/1.1\r\nHost: test\r\nConnection: close\r\n\r\n");
+            socket.write_all(request.as_bytes())?;
+            io::read_to_string(socket)
+        };
+        self.inside(exchange).expect("the HTTP request failed")
+    }
+
     /// Asserts that a connection is answered with a RST.
     #[track_caller]
     pub fn assert_refused(&self, to: SocketAddr) {

@@ -22,6 +22,15 @@ const BPF_XDP: u32 = 37;
 /// Gives the frame its sum as some NICs do, and fails the run if the program leaves that wrong.
 pub const CHECKSUM_COMPLETE: u32 = 1 << 2;
 
+// `enum xdp_action`, which aya-obj's bindings lack.
+pub(crate) const XDP_ABORTED: i32 = 0;
+/// The XDP action that drops the frame.
+pub const XDP_DROP: i32 = 1;
+/// The XDP action that hands the frame to the host's stack.
+pub const XDP_PASS: i32 = 2;
+/// The XDP action that sends the frame back out of its interface.
+pub const XDP_TX: i32 = 3;
+
 /// The `test` arm of `union bpf_attr`.
 #[derive(Default)]
 #[repr(C)]

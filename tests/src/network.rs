@@ -3,6 +3,7 @@
 use std::{
     fs::{self, File},
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    path::PathBuf,
     process::{Command, Stdio},
     sync::{
         Arc,
@@ -88,6 +89,8 @@ pub struct Host {
     /// Its name for `ip netns`.
     pub namespace: String,
     pub(crate) sandbox: Arc<Sandbox>,
+    /// Its `apilb`, if that is not the one of this build.
+    pub(crate) binary: Option<PathBuf>,
 }
 
 impl Host {
@@ -96,6 +99,7 @@ impl Host {
             name: name.to_owned(),
             namespace: sandbox.add_namespace(name),
             sandbox: sandbox.clone(),
+            binary: None,
         };
         // A new namespace may inherit forwarding. Duplicate address detection would take a second.
         for setting in [

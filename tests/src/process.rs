@@ -28,6 +28,15 @@ pub fn sibling(name: &str) -> PathBuf {
         .unwrap_or_else(|| panic!("the binary `{name}` is not built; `cargo xtask test` builds it"))
 }
 
+/// The `apilb` of the last release, which `cargo xtask` builds from git history.
+pub fn released_binary() -> PathBuf {
+    let own = env::current_exe().expect("cannot find the running binary");
+    let mut places = own.ancestors().skip(2).take(2).map(|target| target.join("released/apilb"));
+    places.find(|path| path.is_file()).expect(
+        "target/released/apilb is not built; `cargo xtask test` and `cargo xtask bench` build it",
+    )
+}
+
 pub(crate) fn start(command: &mut Command) -> Child {
     // In a group of its own, a Ctrl-C reaches it only through our orderly clean-up.
     command.process_group(0).spawn().unwrap_or_else(|error| {

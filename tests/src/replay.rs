@@ -13,9 +13,9 @@ use aya::maps::MapType;
 
 use crate::assembly::{
     ADD, ADD_K, CALL_K, ITS_VALUE, LOAD_16, LOAD_64, LOAD_WIDE_K, MOVE, MOVE_K, SKIP_IF_AT_MOST_K,
-    STORE_16, STORE_64, TAIL_CALL, THE_MAP, XDP_ABORTED, exit_with, op, require_length,
+    STORE_16, STORE_64, TAIL_CALL, THE_MAP, exit_with, op, require_length,
 };
-use crate::kernel::{Program, cell};
+use crate::kernel::{Program, XDP_ABORTED, cell};
 
 /// `BPF_F_XDP_HAS_FRAGS`, in which a tail call's two programs must agree.
 const HAS_FRAGS: u32 = 1 << 5;

@@ -4,7 +4,7 @@ use std::{env, net::IpAddr, process::Command};
 
 use nix::sys::signal::Signal;
 
-use crate::{Host, Lab, Process, sibling};
+use crate::{Host, Lab, Process};
 
 /// The directory of the files that we ship.
 pub const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy");
@@ -12,7 +12,7 @@ pub const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy");
 impl Host {
     /// A command whose scripts find this host's `apilb`, as they would on a real one.
     pub fn command_with_apilb(&self, program: &str) -> Command {
-        let own = sibling("apilb").parent().expect("a binary has a directory").to_owned();
+        let own = self.binary().parent().expect("a binary has a directory").to_owned();
         let path = env::var_os("PATH").unwrap_or_default();
         let path = env::join_paths([own].into_iter().chain(env::split_paths(&path)))
             .expect("PATH was split");

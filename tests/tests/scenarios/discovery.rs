@@ -1,6 +1,6 @@
 //! Backends without a charm: `juju show-unit`, DNS names and Kubernetes endpoints.
 
-use std::{fs, process::Command};
+use std::fs;
 
 use nix::sys::signal::Signal;
 use testbed::{Agent, Cluster, MIB, wait_until};
@@ -33,24 +33,8 @@ fn apply_takes_the_output_of_juju_show_unit() {
 fn a_name_is_followed_and_its_last_answer_outlives_a_failure_and_a_reboot() {
     let lab = any_lab();
     let _backends = lab.add_backends::<2>();
-    let (hosts, sources) = (
-        lab.sandbox.write("hosts", "192.0.2.11 cp.test\n"),
-        lab.sandbox.write("nsswitch", "hosts: files\n"),
-    );
-    // The agent gets a resolver of its own, which asks no server.
-    let start = || {
-        let run = lab.balancer.apilb_command(&["run"]);
-        let script = format!(
-            "mount --bind {hosts} /etc/hosts && mount --bind {sources} /etc/nsswitch.conf && exec \"$0\" \"$@\""
-        );
-        Agent::start_by(
-            &lab.balancer,
-            Command::new("unshare")
-                .args(["--mount", "sh", "-c", &script])
-                .arg(run.get_program())
-                .args(run.get_args()),
-        )
-    };
+    let hosts = lab.sandbox.write("hosts", "192.0.2.11 cp.test\n");
+    let start = || Agent::start_with_hosts_file(&lab.balancer, &[]);
     let mut agent = start();
     agent
         .apply("team", "services: [{name: api, frontends: [':6443'], backends: ['cp.test:6443']}]")

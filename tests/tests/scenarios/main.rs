@@ -47,6 +47,7 @@ macro_rules! at_each_hook {
 mod algorithms;
 mod coexistence;
 mod colocation;
+mod compatibility;
 mod control_plane;
 mod demo;
 mod discovery;
@@ -77,6 +78,7 @@ mod retry;
 mod soak;
 mod sources;
 mod tracking;
+mod upgrade;
 
 use std::collections::BTreeMap;
 

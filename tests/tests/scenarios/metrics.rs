@@ -2,22 +2,17 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Write as _},
-    net::TcpStream,
     process::Command,
 };
 
-use testbed::{DEPLOY, Lab, Output, PATIENCE, wait_until};
+use testbed::{DEPLOY, Lab, Output, wait_until};
 
 use crate::any_lab;
 
 const ADDRESS: &str = "127.0.0.1:9643";
 
 fn get(lab: &Lab, path: &str) -> (u16, String) {
-    let mut socket = lab.balancer.inside(|| TcpStream::connect(ADDRESS)).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
-    write!(socket, "GET {path} HTTP/1.1\r\nHost: test\r\n\r\n").unwrap();
-    let response = io::read_to_string(socket).unwrap();
+    let response = lab.balancer.http(ADDRESS.parse().unwrap(), "GET", path);
     (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.to_owned())
 }
 

@@ -8,102 +8,11 @@ use std::{
 
 use nix::sys::signal::Signal;
 use socket2::{Domain, Socket, Type};
-use testbed::{Agent, Backend, Host, Lab, MIB, PATIENCE, Stream, Subnet, wait_until};
+use testbed::{Host, Lab, MIB, PATIENCE, Pair, Stream, Subnet, wait_until};
 
 use crate::any_lab;
 
 on_two_wires!(connections_follow_the_vip_there_and_back);
-
-const KEY: &str = "a key for the testbed alone";
-
-struct Pair<'a> {
-    lab: &'a Lab,
-    hosts: [Host; 2],
-    /// One on each node, and one apart.
-    backends: [Backend; 3],
-    vip: SocketAddr,
-}
-
-impl<'a> Pair<'a> {
-    /// The first node has the VIP. No agent runs yet.
-    fn new(lab: &'a Lab) -> Self {
-        let hosts = [lab.balancer.clone(), lab.add_host("lb2", Subnet::Near, 2)];
-        let [apart] = lab.add_backends();
-        let serve = |node: usize, number| {
-            lab.serve(&hosts[node], SocketAddr::new(lab.address(number), 6443))
-        };
-        let backends = [serve(0, 1), serve(1, 2), apart];
-        lab.sandbox.write("peer.key", KEY);
-        Self { lab, vip: SocketAddr::new(lab.add_vip(), 6443), hosts, backends }
-    }
-
-    fn config(&self, settings: &str) -> String {
-        let backends = self.backends.each_ref().map(|backend| backend.address);
-        let peers = [1, 2].map(|number| self.lab.address(number).to_string());
-        let services =
-            self.lab.config(self.vip, &backends, "nat-source: frontend, algorithm: round-robin");
-        format!("peers: {peers:?}\n{settings}\n{services}")
-    }
-
-    fn start(&self, node: usize) -> Agent {
-        let agent = self.lab.start_on(&self.hosts[node], &self.config("peer-key-file: peer.key"));
-        agent.await_all_up();
-        agent
-    }
-
-    fn start_both(&self) -> [Agent; 2] {
-        let agents = [0, 1].map(|node| self.start(node));
-        for agent in &agents {
-            await_peer(agent);
-        }
-        agents
-    }
-
-    fn drop_vip(&self, node: usize, agent: &Agent) {
-        self.hosts[node].run(&format!("ip address del {} dev eth0", self.vip.ip()));
-        wait_until("the node is standby", || is_standby(agent));
-    }
-
-    fn take_vip(&self, node: usize, agent: &Agent) {
-        self.hosts[node].run(&format!("ip address add {} dev eth0", self.vip.ip()));
-        wait_until("the node is active", || !is_standby(agent));
-        self.announce(node, &[&self.lab.client, &self.hosts[1 - node], &self.backends[2].host]);
-    }
-
-    /// What a gratuitous ARP does.
-    fn announce(&self, node: usize, listeners: &[&Host]) {
-        for host in listeners {
-            host.run(&format!(
-                "ip neighbour replace {} lladdr 02:00:00:00:00:0{} dev eth0",
-                self.vip.ip(),
-                node + 1
-            ));
-        }
-    }
-
-    fn move_vip(&self, to: usize, agents: &[Agent; 2]) {
-        self.drop_vip(1 - to, &agents[1 - to]);
-        self.take_vip(to, &agents[to]);
-    }
-
-    /// One to each backend.
-    fn connect(&self) -> [Stream; 3] {
-        [(); 3].map(|()| self.lab.client.connect(self.vip))
-    }
-}
-
-fn is_standby(agent: &Agent) -> bool {
-    agent.status()["services"][0]["standby_frontends"][0].is_string()
-}
-
-fn await_peer(agent: &Agent) {
-    wait_until("the peer is in step", || {
-        let status = agent.status();
-        ["sending", "receiving", "caught_up"]
-            .iter()
-            .all(|field| status["replication"]["peers"][0][field] == true)
-    });
-}
 
 fn connections_follow_the_vip_there_and_back(lab: &Lab) {
     let pair = Pair::new(lab);
