@@ -9,6 +9,7 @@ mod python;
 mod released;
 mod shell;
 mod soak;
+mod test;
 mod toolchain;
 mod tools;
 
@@ -47,6 +48,9 @@ enum Task {
     Test {
         /// Skip the lints, and run only the tests with this in their name
         filter: Option<String>,
+        /// Run only the tests that need no root, and install nothing
+        #[arg(long, conflicts_with_all = ["kernel", "soak", "install"])]
+        unit: bool,
         /// Run on this Debian kernel under QEMU instead: the core tests, or all that match
         #[arg(long, value_parser = ["6.1", "6.12"])]
         kernel: Option<String>,
@@ -81,7 +85,9 @@ fn main() -> ExitCode {
 }
 
 fn perform(task: Task) -> Result<()> {
-    toolchain::install()?;
+    if !matches!(task, Task::Test { unit: true, .. }) {
+        toolchain::install()?;
+    }
     match task {
         Task::Setup => say("ready: `cargo build` works"),
         Task::BuildEbpf => {
@@ -105,14 +111,15 @@ fn perform(task: Task) -> Result<()> {
             let flags = flags.into_iter().filter_map(|(flag, set)| set.then_some(flag));
             lab(&tools, ["demo"].into_iter().chain(flags))?;
         }
+        Task::Test { unit: true, filter, .. } => test::unit(filter.as_deref())?,
         Task::Test { install: true, .. } => {
             tools::install(tools::LAB)?;
             install::prepare()?;
             cargo("build --locked --workspace --all-targets").run()?;
-            privileged("--test install")?.run()?;
+            test::privileged("--test install")?.run()?;
         }
         Task::Test { soak: Some(length), seed, .. } => soak::run(&length, seed)?,
-        Task::Test { filter, kernel: None, .. } => test(filter.as_deref())?,
+        Task::Test { filter, kernel: None, .. } => test::all(filter.as_deref())?,
         Task::Test { filter, kernel: Some(series), brief, .. } => {
             tools::install(&[tools::LAB, tools::TESTS].concat())?;
             guest::test(&series, filter.as_deref(), brief)?;
@@ -148,39 +155,4 @@ fn lab<'a>(tools: &[Tool], arguments: impl IntoIterator<Item = &'a str>) -> Resu
         .args(arguments)
         .exec()
         .into())
-}
-
-fn test(filter: Option<&str>) -> Result<()> {
-    tools::install(
-        &[tools::LAB, tools::KUBERNETES, tools::TESTS, tools::PARTNERS, tools::PACKAGING].concat(),
-    )?;
-    python::install()?;
-    if filter.is_none() {
-        toolchain::install_lints()?;
-        say("checking the formatting and lints");
-        cargo("fmt --all --check").run()?;
-        cargo("clippy --locked --workspace --all-targets -- -D warnings").run()?;
-        ebpf::cargo("clippy", workspace(), &ebpf_dir()).args(["--", "-D", "warnings"]).run()?;
-        python::lint()?;
-    }
-    // Built apart, since only the testbed's tests need root, and they run both binaries.
-    cargo("build --locked --workspace --all-targets").run()?;
-    cargo("test --locked --workspace --lib --bin xtask --test cli").args(filter).run()?;
-    package::build(&target_dir().join("debug/apilb"), &target_dir().join("debug/package"))?;
-    released::build()?;
-    // Scenarios spend much of their time waiting.
-    let threads = std::thread::available_parallelism().map_or(1, usize::from) + 1;
-    privileged("--test packets --test scenarios")?
-        .args(filter)
-        .args(["--", &format!("--test-threads={threads}")])
-        .run()
-}
-
-/// A `cargo test` of the testbed's `suites`, which run as root.
-fn privileged(suites: &str) -> Result<std::process::Command> {
-    let mut test = cargo(&format!("test --locked --workspace {suites} --no-fail-fast"));
-    if let Some(sudo) = shell::sudo("to make network namespaces and load eBPF")? {
-        test.arg("--config").arg(format!("target.'cfg(unix)'.runner={sudo:?}"));
-    }
-    Ok(test)
 }
