@@ -1,6 +1,6 @@
 //! The real `apilb` binary, as an operator uses it.
 
-use std::{net::SocketAddr, path::PathBuf, process::Command};
+use std::{net::SocketAddr, os::unix::net::UnixStream, path::PathBuf, process::Command};
 
 use serde_json::Value;
 
@@ -22,13 +22,15 @@ impl Host {
         self.binary.clone().unwrap_or_else(|| sibling("apilb"))
     }
 
+    /// Its state directory.
+    pub fn state_dir(&self) -> PathBuf {
+        self.sandbox.path(&format!("{}-state", self.name))
+    }
+
     /// An `apilb` command with this host's state and pin directories.
     pub fn apilb_command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(self.binary());
-        command
-            .args(arguments)
-            .arg("--state-dir")
-            .arg(self.sandbox.path(&format!("{}-state", self.name)));
+        command.args(arguments).arg("--state-dir").arg(self.state_dir());
         if matches!(arguments[0], "run" | "detach") {
             command.arg("--pin-dir").arg(self.sandbox.path("bpf").join(&self.name));
         }
@@ -72,9 +74,13 @@ impl Agent {
         let mut process = host.spawn(command);
         wait_until("the agent answers", || {
             process.assert_running();
-            host.apilb(&["status"]).code == Some(0)
+            // A look at the socket is far cheaper than a command, and the verifier needs the core.
+            UnixStream::connect(host.state_dir().join("control.sock")).is_ok()
+                && host.apilb(&["status"]).code == Some(0)
         });
-        Self { process, host: host.clone() }
+        let agent = Self { process, host: host.clone() };
+        host.sandbox.path_check.include(&agent);
+        agent
     }
 
     /// Rewrites the config file, and runs `apilb reload`.

@@ -19,10 +19,10 @@ use tokio::{
 };
 use tokio_rustls::TlsConnector;
 
-use crate::Lab;
+use crate::{Lab, stretched};
 
-/// How long a request may take, from its SYN on.
-pub(crate) const TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a request to an apiserver may take on an idle machine, from its SYN on.
+pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The administrator, on the lab's client host.
 pub struct Api {
@@ -66,7 +66,7 @@ impl Api {
         let get = async move {
             Session::open(&tls, TcpStream::connect(server).await?).await?.get(path).await
         };
-        self.join(self.spawn(async { timeout(TIMEOUT, get).await? }))
+        self.join(self.spawn(async { timeout(stretched(REQUEST_TIMEOUT), get).await? }))
     }
 
     /// Runs a task on the client host, which the calling thread is not on.

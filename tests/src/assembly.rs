@@ -1,33 +1,48 @@
-//! The benchmark's own XDP programs, which are too small to deserve a compiler.
+//! The testbed's own eBPF programs, which are too small to deserve a compiler.
 
-use std::net::Ipv4Addr;
+use std::{
+    net::Ipv4Addr,
+    os::fd::{AsRawFd as _, BorrowedFd},
+};
 
-use crate::kernel::{Program, XDP_DROP, XDP_PASS, XDP_TX};
+use aya_obj::generated::{
+    BPF_ADD, BPF_ALU64, BPF_B, BPF_CALL, BPF_DW, BPF_EXIT, BPF_H, BPF_IMM, BPF_JEQ, BPF_JLE,
+    BPF_JMP, BPF_JMP32, BPF_K, BPF_LD, BPF_LDX, BPF_MEM, BPF_MOV, BPF_PSEUDO_MAP_FD,
+    BPF_PSEUDO_MAP_VALUE, BPF_ST, BPF_STX, BPF_W, BPF_X, BPF_XADD, bpf_func_id,
+    bpf_prog_type::{BPF_PROG_TYPE_SCHED_CLS, BPF_PROG_TYPE_XDP},
+};
+
+use crate::kernel::{Program, TC_ACT_OK, TC_ACT_UNSPEC, XDP_DROP, XDP_PASS, XDP_TX};
+
+const fn byte(value: u32) -> u8 {
+    value.to_le_bytes()[0]
+}
 
 // Operations. Those that end in `_K` take the constant, and the others the source register.
-pub const ADD_K: u8 = 0x07;
-pub const ADD: u8 = 0x0f;
-pub const MOVE_K: u8 = 0xb7;
-pub const MOVE: u8 = 0xbf;
-pub const LOAD_WIDE_K: u8 = 0x18;
-const LOAD_8: u8 = 0x71;
-const STORE_8: u8 = 0x73;
-const STORE_8_K: u8 = 0x72;
-const SKIP_IF_EQUAL_32_K: u8 = 0x16;
-pub const LOAD_16: u8 = 0x69;
-pub const LOAD_32: u8 = 0x61;
-pub const LOAD_64: u8 = 0x79;
-pub const STORE_16: u8 = 0x6b;
-pub const STORE_64: u8 = 0x7b;
-pub const SKIP_IF_AT_MOST_K: u8 = 0xb5;
-pub const SKIP_IF_AT_MOST: u8 = 0xbd;
-pub const CALL_K: u8 = 0x85;
-pub const EXIT: u8 = 0x95;
+pub const ADD_K: u8 = byte(BPF_ALU64 | BPF_ADD | BPF_K);
+pub const ADD: u8 = byte(BPF_ALU64 | BPF_ADD | BPF_X);
+pub const MOVE_K: u8 = byte(BPF_ALU64 | BPF_MOV | BPF_K);
+pub const MOVE: u8 = byte(BPF_ALU64 | BPF_MOV | BPF_X);
+pub const LOAD_WIDE_K: u8 = byte(BPF_LD | BPF_IMM | BPF_DW);
+const LOAD_8: u8 = byte(BPF_LDX | BPF_MEM | BPF_B);
+pub const LOAD_16: u8 = byte(BPF_LDX | BPF_MEM | BPF_H);
+pub const LOAD_32: u8 = byte(BPF_LDX | BPF_MEM | BPF_W);
+pub const LOAD_64: u8 = byte(BPF_LDX | BPF_MEM | BPF_DW);
+const STORE_8_K: u8 = byte(BPF_ST | BPF_MEM | BPF_B);
+const STORE_8: u8 = byte(BPF_STX | BPF_MEM | BPF_B);
+pub const STORE_16: u8 = byte(BPF_STX | BPF_MEM | BPF_H);
+pub const STORE_64: u8 = byte(BPF_STX | BPF_MEM | BPF_DW);
+const ATOMIC_ADD_64: u8 = byte(BPF_STX | BPF_XADD | BPF_DW);
+const SKIP_IF_EQUAL_32_K: u8 = byte(BPF_JMP32 | BPF_JEQ | BPF_K);
+pub const SKIP_IF_AT_MOST_K: u8 = byte(BPF_JMP | BPF_JLE | BPF_K);
+pub const SKIP_IF_AT_MOST: u8 = byte(BPF_JMP | BPF_JLE | BPF_X);
+pub const CALL_K: u8 = byte(BPF_JMP | BPF_CALL);
+pub const EXIT: u8 = byte(BPF_JMP | BPF_EXIT);
 
 // What `LOAD_WIDE_K` makes of a map's descriptor, by its source register.
-pub const THE_MAP: u8 = 1;
-pub const ITS_VALUE: u8 = 2;
-pub const TAIL_CALL: i32 = 12;
+pub const THE_MAP: u8 = byte(BPF_PSEUDO_MAP_FD);
+pub const ITS_VALUE: u8 = byte(BPF_PSEUDO_MAP_VALUE);
+pub const TAIL_CALL: i32 = bpf_func_id::BPF_FUNC_tail_call as i32;
 
 // Places in a frame that carries IPv4.
 const DESTINATION_MAC_END: i16 = 5;
@@ -71,7 +86,35 @@ fn pass_unless(load: u8, at: i16, value: i32) -> Vec<u64> {
     .concat()
 }
 
+/// The hook that a program is for, and what it does with every packet.
+#[derive(Clone, Copy)]
+pub enum Verdict {
+    /// `XDP_PASS`.
+    XdpPass,
+    /// `TC_ACT_OK`: no program after it sees the packet.
+    EndsTheChain,
+    /// `TC_ACT_UNSPEC`: the next program decides.
+    PassesOn,
+}
+
 impl Program {
+    /// A program that counts each packet in `counter`, an array of one `u64`, and gives one verdict.
+    pub fn counting(name: &str, counter: BorrowedFd, verdict: Verdict) -> Self {
+        let (kind, action) = match verdict {
+            Verdict::XdpPass => (BPF_PROG_TYPE_XDP, XDP_PASS),
+            Verdict::EndsTheChain => (BPF_PROG_TYPE_SCHED_CLS, TC_ACT_OK),
+            Verdict::PassesOn => (BPF_PROG_TYPE_SCHED_CLS, TC_ACT_UNSPEC),
+        };
+        let count = [
+            op(LOAD_WIDE_K, 1, ITS_VALUE, 0, counter.as_raw_fd()),
+            0,
+            op(MOVE_K, 2, 0, 0, 1),
+            op(ATOMIC_ADD_64, 1, 2, 0, 0),
+        ];
+        Self::load_as(kind, name, &[&count[..], &exit_with(action)].concat(), 0)
+            .unwrap_or_else(|error| panic!("cannot load {name}: {error}"))
+    }
+
     /// Hands what comes for the lab's host `number` to the host that it is really for, unchanged.
     pub fn reflector(number: u8) -> Self {
         let code = [

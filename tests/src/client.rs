@@ -2,15 +2,23 @@
 
 use std::{
     collections::BTreeMap,
-    io::{self, ErrorKind, Read as _, Write as _},
+    io::{self, ErrorKind, Read, Write},
     net::{Shutdown, SocketAddr, TcpStream},
+    sync::LazyLock,
     thread,
     time::Duration,
 };
 
 use socket2::{Domain, SockRef, Socket, Type};
 
-use crate::{Host, PATIENCE};
+use crate::{Deadline, Host, MIB, TIMEOUT, stretched};
+
+/// What an echo sends, as often as it needs. No buffer's size is a multiple of its length.
+static PATTERN: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let mut pattern = vec![0; MIB + 7];
+    fastrand::Rng::with_seed(1).fill(&mut pattern);
+    pattern
+});
 
 /// A connection that a backend has greeted.
 #[derive(Debug)]
@@ -28,22 +36,22 @@ impl Stream {
     ///
     /// # Errors
     ///
-    /// If the connection is refused, reset or not answered within `patience`.
-    pub fn open(from: Option<SocketAddr>, to: SocketAddr, patience: Duration) -> io::Result<Self> {
+    /// If the connection is refused, reset or not answered within `timeout`.
+    pub fn open(from: Option<SocketAddr>, to: SocketAddr, timeout: Duration) -> io::Result<Self> {
         let socket = Socket::new(Domain::for_address(to), Type::STREAM, None)?;
         if let Some(from) = from {
             socket.set_reuse_address(true)?;
             socket.bind(&from.into())?;
         }
-        socket.connect_timeout(&to.into(), patience)?;
-        let mut socket = TcpStream::from(socket);
+        socket.connect_timeout(&to.into(), timeout)?;
+        let socket = TcpStream::from(socket);
         socket.set_nodelay(true)?;
-        socket.set_read_timeout(Some(patience))?;
-        socket.set_write_timeout(Some(patience))?;
-        socket.write_all(b"E")?;
+        socket.set_read_timeout(Some(timeout))?;
+        socket.set_write_timeout(Some(timeout))?;
+        DeadlineSocket(&socket).write_all(b"E")?;
 
         let mut greeting = [0; 64];
-        socket.read_exact(&mut greeting)?;
+        DeadlineSocket(&socket).read_exact(&mut greeting)?;
         let greeting = String::from_utf8_lossy(&greeting);
         let (backend, seen_as) = greeting.trim().split_once(' ').expect("the greeting is garbled");
         Ok(Self {
@@ -53,17 +61,22 @@ impl Stream {
         })
     }
 
-    /// Sends `length` bytes that do not repeat, and asserts that the same come back.
+    /// Its socket, for reads and writes whose timeouts allow for the machine's load.
+    pub fn io(&self) -> impl Read + Write {
+        DeadlineSocket(&self.socket)
+    }
+
+    /// Sends `length` random bytes, and asserts that the same come back.
     #[track_caller]
     pub fn assert_echoes(&self, length: usize) {
-        let words = std::iter::successors(Some(1_u64), |word| {
-            Some(word.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1))
-        });
-        let sent: Vec<_> = words.flat_map(u64::to_le_bytes).take(length).collect();
+        let mut sent = Vec::with_capacity(length);
+        while sent.len() < length {
+            sent.extend_from_slice(&PATTERN[..PATTERN.len().min(length - sent.len())]);
+        }
         let mut received = vec![0; length];
         let (written, read) = thread::scope(|scope| {
-            let writer = scope.spawn(|| (&self.socket).write_all(&sent));
-            let read = (&self.socket).read_exact(&mut received);
+            let writer = scope.spawn(|| self.io().write_all(&sent));
+            let read = self.io().read_exact(&mut received);
             (writer.join().expect("the writer panicked"), read)
         });
         written
@@ -73,16 +86,16 @@ impl Stream {
     }
 
     /// Closes it, and waits until the backend has closed too.
-    pub fn close(mut self) {
+    pub fn close(self) {
         self.socket.shutdown(Shutdown::Write).expect("cannot close");
         // Unlike `read`, this goes on after a signal, such as the end of another test's child.
-        assert_eq!(self.socket.read_to_end(&mut Vec::new()).expect("the backend did not close"), 0);
+        assert_eq!(self.io().read_to_end(&mut Vec::new()).expect("the backend did not close"), 0);
     }
 
     /// Waits, without sending anything, until it is reset.
     #[track_caller]
     pub fn await_reset(&self) {
-        let outcome = (&self.socket).read_to_end(&mut Vec::new());
+        let outcome = self.io().read_to_end(&mut Vec::new());
         assert!(
             outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::ConnectionReset),
             "{outcome:?}"
@@ -95,17 +108,52 @@ impl Stream {
     }
 }
 
+/// A socket whose own timeouts are taken as [`Deadline`]s.
+struct DeadlineSocket<'a>(&'a TcpStream);
+
+impl DeadlineSocket<'_> {
+    fn retry<T>(
+        timeout: Option<Duration>,
+        mut call: impl FnMut() -> io::Result<T>,
+    ) -> io::Result<T> {
+        // A little less, or an idle machine would wait twice for want of the clock's last tick.
+        let deadline = Deadline::after(timeout.unwrap_or_default().mul_f64(0.9));
+        loop {
+            match call() {
+                Err(error) if error.kind() == ErrorKind::WouldBlock && !deadline.has_passed() => {}
+                result => return result,
+            }
+        }
+    }
+}
+
+impl Read for DeadlineSocket<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        Self::retry(self.0.read_timeout()?, || self.0.read(buffer))
+    }
+}
+
+impl Write for DeadlineSocket<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Self::retry(self.0.write_timeout()?, || self.0.write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 impl Host {
     /// Connects, which must succeed.
     #[track_caller]
     pub fn connect(&self, to: SocketAddr) -> Stream {
-        self.inside(|| Stream::open(None, to, PATIENCE)).expect("cannot connect")
+        self.inside(|| Stream::open(None, to, TIMEOUT)).expect("cannot connect")
     }
 
     /// Connects from this address and port, which must succeed.
     #[track_caller]
     pub fn connect_from(&self, from: SocketAddr, to: SocketAddr) -> Stream {
-        self.inside(|| Stream::open(Some(from), to, PATIENCE)).expect("cannot connect")
+        self.inside(|| Stream::open(Some(from), to, TIMEOUT)).expect("cannot connect")
     }
 
     /// Makes `count` connections one after the other, and counts those of each backend.
@@ -114,7 +162,7 @@ impl Host {
     /// when the next SYN comes, which would leave the shares of least connections to chance.
     #[track_caller]
     pub fn spread(&self, to: SocketAddr, count: usize) -> BTreeMap<String, usize> {
-        let open = |_| Stream::open(None, to, PATIENCE);
+        let open = |_| Stream::open(None, to, TIMEOUT);
         let streams: io::Result<Vec<_>> = self.inside(|| (0..count).map(open).collect());
         let mut counts = BTreeMap::new();
         for stream in streams.expect("cannot connect") {
@@ -150,7 +198,7 @@ impl Host {
     pub fn http(&self, to: SocketAddr, method: &str, path: &str) -> String {
         let exchange = || {
             let mut socket = TcpStream::connect(to)?;
-            socket.set_read_timeout(Some(PATIENCE))?;
+            socket.set_read_timeout(Some(stretched(TIMEOUT)))?;
             let request =
                 format!("{method} {path} HTTP/1.1\r\nHost: test\r\nConnection: close\r\n\r\n");
             socket.write_all(request.as_bytes())?;
@@ -162,7 +210,7 @@ impl Host {
     /// Asserts that a connection is answered with a RST.
     #[track_caller]
     pub fn assert_refused(&self, to: SocketAddr) {
-        let result = self.inside(|| Stream::open(None, to, PATIENCE));
+        let result = self.inside(|| Stream::open(None, to, TIMEOUT));
         assert!(
             result.as_ref().is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused),
             "{result:?}"

@@ -2,10 +2,10 @@
 
 use std::{net::SocketAddr, process::Command, time::Duration};
 
-use crate::{Api, Host, Lab, Process, Subnet, lab::CONTROL_PLANE, wait_up_to};
+use crate::{Api, Host, Lab, Process, Subnet, TIMEOUT, lab::CONTROL_PLANE, stretched, wait_up_to};
 
 /// Three apiservers that start together on a busy machine take a while.
-const START_UP: Duration = Duration::from_mins(3);
+const START_TIMEOUT: Duration = Duration::from_mins(3);
 
 /// The running control plane.
 pub struct Cluster {
@@ -92,7 +92,7 @@ impl Cluster {
     /// Waits until an apiserver, asked directly, says that it is ready.
     pub fn await_ready(&mut self, index: usize) {
         let (address, process) = &mut self.apiservers[index];
-        wait_up_to(START_UP, "an apiserver is ready", || {
+        wait_up_to(START_TIMEOUT, "an apiserver is ready", || {
             self.etcd.assert_running();
             process.assert_running();
             self.api.get(*address, "/readyz").is_ok()
@@ -127,9 +127,11 @@ impl Cluster {
     /// Runs it on the client, and returns what it printed.
     #[track_caller]
     pub fn kubectl(&self, server: SocketAddr, arguments: &str) -> String {
+        let seconds = stretched(TIMEOUT).as_secs();
         self.client
             .output(
-                &mut self.kubectl_command(server, &format!("{arguments} --request-timeout 30s")),
+                &mut self
+                    .kubectl_command(server, &format!("{arguments} --request-timeout {seconds}s")),
             )
             .expect_success()
     }

@@ -2,12 +2,12 @@
 
 use std::{
     net::{IpAddr, SocketAddr},
-    process::Command,
     sync::{Arc, OnceLock},
+    thread,
 };
 
 use crate::{
-    Agent, Backend, Family, Host, Output, Sandbox, Subnet, Wire, network::Switch, turn::Turn,
+    Agent, Backend, Family, Host, Sandbox, Subnet, Wire, network::Switch, pki, turn::Turn,
 };
 
 /// The script that makes certificates and runs etcd and apiservers.
@@ -162,14 +162,12 @@ impl Lab {
 
     /// The directory with a CA, a server certificate for the lab's addresses, and a kubeconfig.
     pub fn pki(&self) -> String {
-        let directory = self.sandbox.path("pki").display().to_string();
+        let directory = self.sandbox.path("pki");
         self.pki.get_or_init(|| {
-            let names =
-                [BALANCER, 2, 3, VIP, 11, 12, 13].map(|number| self.address(number).to_string());
-            Output::of(Command::new(CONTROL_PLANE).args(["pki", &directory]).args(names))
-                .expect_success();
+            let numbers = [BALANCER, 2, 3, VIP, 11, 12, 13];
+            pki::write(&directory, &numbers.map(|number| self.address(number)));
         });
-        directory
+        directory.display().to_string()
     }
 
     /// A config with one service, `api`. `options` are more of its keys, as in a YAML flow mapping.
@@ -205,21 +203,12 @@ impl Lab {
         agent.await_all_up();
         agent
     }
+}
 
-    /// Asserts, by the counters, that the hook which this wire should use carried the packets.
-    #[track_caller]
-    pub fn assert_hook_carried(&self, agent: &Agent) {
-        let (xdp, tc, deferred) = (
-            agent.counter("packets/xdp"),
-            agent.counter("packets/tc"),
-            agent.counter("packets/deferred"),
-        );
-        let as_expected = match self.wire {
-            // A few go through tc while a neighbour is resolved.
-            Wire::Xdp => xdp > 10 * tc,
-            Wire::XdpOffloaded => deferred > 0 && tc > 0,
-            Wire::Tc | Wire::TcOffloaded => tc > 0 && xdp + deferred == 0,
-        };
-        assert!(as_expected, "on {:?}: xdp {xdp}, tc {tc}, deferred {deferred}", self.wire);
+impl Drop for Lab {
+    fn drop(&mut self) {
+        if !thread::panicking() {
+            self.sandbox.path_check.assert_holds(self.wire);
+        }
     }
 }

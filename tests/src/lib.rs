@@ -10,6 +10,7 @@ mod api;
 mod assembly;
 mod backend;
 mod client;
+mod deadline;
 mod flood;
 mod juju;
 mod kernel;
@@ -19,6 +20,8 @@ mod load;
 mod network;
 mod node;
 mod pair;
+mod paths;
+mod pki;
 mod process;
 mod replay;
 mod sandbox;
@@ -27,21 +30,22 @@ mod turn;
 mod vrrp;
 mod watch;
 
-use std::time::{Duration, Instant};
-
 pub use agent::Agent;
-pub use api::Api;
+pub use api::{Api, REQUEST_TIMEOUT};
+pub use assembly::Verdict;
 pub use backend::Backend;
 pub use client::Stream;
+pub use deadline::{Deadline, TIMEOUT, stretched, wait_until, wait_up_to};
 pub use flood::{Flood, Stray};
 pub use juju::Juju;
-pub use kernel::{CHECKSUM_COMPLETE, Program, XDP_DROP, XDP_PASS, XDP_TX};
+pub use kernel::{CHECKSUM_COMPLETE, Program, XDP_DROP, XDP_PASS, XDP_TX, detach_link};
 pub use kubernetes::Cluster;
 pub use lab::Lab;
 pub use load::{Attempt, Load, Outcome};
 pub use network::{Family, Host, Subnet, Wire};
 pub use node::Cgroup;
 pub use pair::Pair;
+pub use paths::Carrier;
 pub use process::{Output, Process, released_binary, sibling};
 pub use replay::Replay;
 pub use sandbox::{Sandbox, remove_leftovers};
@@ -51,21 +55,6 @@ pub use watch::Watch;
 /// A mebibyte.
 pub const MIB: usize = 1 << 20;
 
-/// How long anything may take before it counts as never.
-pub const PATIENCE: Duration = Duration::from_secs(30);
-
-/// Waits until `condition` holds, and panics with `what` if it does not in time.
-#[track_caller]
-pub fn wait_until(what: &str, condition: impl FnMut() -> bool) {
-    wait_up_to(PATIENCE, what, condition);
-}
-
-/// The same for what takes longer than [`PATIENCE`].
-#[track_caller]
-pub fn wait_up_to(patience: Duration, what: &str, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + patience;
-    while !condition() {
-        assert!(Instant::now() < deadline, "gave up waiting until {what}");
-        std::thread::sleep(Duration::from_millis(20));
-    }
-}
+/// The former name of [`TIMEOUT`].
+#[deprecated = "use `TIMEOUT`"]
+pub const PATIENCE: std::time::Duration = TIMEOUT;

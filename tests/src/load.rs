@@ -18,11 +18,11 @@ use tokio_rustls::TlsConnector;
 
 use crate::{
     Api,
-    api::{Session, TIMEOUT},
+    api::{REQUEST_TIMEOUT, Session},
 };
 
 /// A load that nobody stops ends after this long.
-const LONGEST: Duration = Duration::from_mins(10);
+const LOAD_TIMEOUT: Duration = Duration::from_mins(10);
 
 /// One connection and its request.
 #[derive(Clone, Debug)]
@@ -61,14 +61,19 @@ struct Record {
 impl Api {
     /// Starts `rate` connections a second to `frontend`, whether or not earlier ones have finished.
     pub fn load(&self, frontend: SocketAddr, rate: u32) -> Load {
+        self.load_with_timeout(frontend, rate, REQUEST_TIMEOUT)
+    }
+
+    /// The same with another limit on the time of an attempt.
+    pub fn load_with_timeout(&self, frontend: SocketAddr, rate: u32, timeout: Duration) -> Load {
         let (tls, record) = (self.tls.clone(), Arc::<Record>::default());
         let shared = record.clone();
         let task = self.spawn(async move {
             let mut ticks = interval(Duration::from_secs(1) / rate);
             let (mut attempts, start) = (JoinSet::new(), Instant::now());
-            while !shared.stopped.load(Ordering::Relaxed) && start.elapsed() < LONGEST {
+            while !shared.stopped.load(Ordering::Relaxed) && start.elapsed() < LOAD_TIMEOUT {
                 ticks.tick().await;
-                attempts.spawn(attempt(tls.clone(), frontend, shared.clone()));
+                attempts.spawn(attempt(tls.clone(), frontend, timeout, shared.clone()));
             }
             attempts.join_all().await;
         });
@@ -76,9 +81,9 @@ impl Api {
     }
 }
 
-async fn attempt(tls: TlsConnector, frontend: SocketAddr, record: Arc<Record>) {
+async fn attempt(tls: TlsConnector, frontend: SocketAddr, timeout: Duration, record: Arc<Record>) {
     let start = Instant::now();
-    let deadline = (start + TIMEOUT).into();
+    let deadline = (start + timeout).into();
     let connected = timeout_at(deadline, TcpStream::connect(frontend)).await;
     let outcome = match connected.unwrap_or_else(|late| Err(late.into())) {
         Err(error) => Outcome::FailedConnect(error.to_string()),

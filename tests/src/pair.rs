@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use crate::{Agent, Backend, Host, Lab, Stream, Subnet, wait_until};
+use crate::{Agent, Backend, Carrier, Host, Lab, MIB, Stream, Subnet, wait_until};
 
 const KEY: &str = "a key for the testbed alone";
 
@@ -26,6 +26,7 @@ impl<'a> Pair<'a> {
             lab.serve(&hosts[node], SocketAddr::new(lab.address(number), 6443))
         };
         let backends = [serve(0, 1), serve(1, 2), apart];
+        lab.expect_carrier(Carrier::XdpAndTc("each node has a local backend"));
         lab.sandbox.write("peer.key", KEY);
         Self { lab, vip: SocketAddr::new(lab.add_vip(), 6443), hosts, backends }
     }
@@ -83,6 +84,21 @@ impl<'a> Pair<'a> {
     pub fn move_vip(&self, to: usize, agents: &[Agent; 2]) {
         self.drop_vip(1 - to, &agents[1 - to]);
         self.take_vip(to, &agents[to]);
+    }
+
+    /// Asserts that the streams work through the node with the VIP, and that its hook carries those
+    /// whose backend is remote.
+    #[track_caller]
+    pub fn assert_echoes(&self, holder: usize, agent: &Agent, streams: &[Stream]) {
+        let (local, remote): (Vec<_>, Vec<_>) =
+            streams.iter().partition(|stream| stream.backend == self.hosts[holder].name);
+        let echo = |streams: Vec<&Stream>| {
+            for stream in streams {
+                stream.assert_echoes(MIB / 4);
+            }
+        };
+        self.lab.assert_hook_carries(agent, || echo(remote));
+        echo(local);
     }
 
     /// Opens a connection to each backend.

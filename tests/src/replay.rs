@@ -10,6 +10,7 @@ use std::{
 };
 
 use aya::maps::MapType;
+use aya_obj::generated::BPF_F_XDP_HAS_FRAGS;
 
 use crate::assembly::{
     ADD, ADD_K, CALL_K, ITS_VALUE, LOAD_16, LOAD_64, LOAD_WIDE_K, MOVE, MOVE_K, SKIP_IF_AT_MOST_K,
@@ -17,8 +18,6 @@ use crate::assembly::{
 };
 use crate::kernel::{Program, XDP_ABORTED, cell};
 
-/// `BPF_F_XDP_HAS_FRAGS`, in which a tail call's two programs must agree.
-const HAS_FRAGS: u32 = 1 << 5;
 /// The ring starts with the offset of its next frame.
 const CURSOR: i16 = 8;
 
@@ -43,7 +42,9 @@ impl Replay {
         let length = first.len().try_into().expect("the frame is too long");
         let last = ((frames.len() - 1) * first.len()).try_into().expect("too many frames");
         let code = assemble(&ring, &target, length, last);
-        let wrapper = Program::load(&code, 0).or_else(|_| Program::load(&code, HAS_FRAGS));
+        // A tail call's two programs must agree in this flag.
+        let wrapper =
+            Program::load(&code, 0).or_else(|_| Program::load(&code, BPF_F_XDP_HAS_FRAGS));
         Self { wrapper: wrapper.expect("cannot load the wrapper"), first, _target: target }
     }
 

@@ -23,7 +23,7 @@ use signal_hook::{
     iterator::Signals,
 };
 
-use crate::process::Output;
+use crate::{deadline, paths::PathCheck, process::Output};
 
 /// Holds one directory for each sandbox, named `apilb-PID-NUMBER`. Its namespaces start with that name.
 const ROOT: &str = "/run/apilb-lab";
@@ -41,6 +41,7 @@ fn exclusive() -> MutexGuard<'static, ()> {
 /// A directory, a BPF filesystem, and the namespaces and processes made through it.
 pub struct Sandbox {
     name: String,
+    pub(crate) path_check: PathCheck,
 }
 
 impl Sandbox {
@@ -54,11 +55,13 @@ impl Sandbox {
         SET_UP.call_once(|| {
             remove_leftovers(false);
             remove_on_signal();
+            deadline::start_clock();
         });
 
         let guard = exclusive();
         let this = Self {
             name: format!("apilb-{}-{}", process::id(), COUNT.fetch_add(1, Ordering::Relaxed)),
+            path_check: PathCheck::default(),
         };
         let mounted = fs::create_dir_all(this.path("bpf")).and_then(|()| {
             Ok(mount(Some("bpf"), &this.path("bpf"), Some("bpf"), MsFlags::empty(), None::<&str>)?)

@@ -17,9 +17,7 @@ impl Host {
         let path = env::join_paths([own].into_iter().chain(env::split_paths(&path)))
             .expect("PATH was split");
         let mut command = Command::new(program);
-        command
-            .env("PATH", path)
-            .env("APILB_STATE_DIR", self.sandbox.path(&format!("{}-state", self.name)));
+        command.env("PATH", path).env("APILB_STATE_DIR", self.state_dir());
         command
     }
 

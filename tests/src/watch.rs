@@ -13,8 +13,8 @@ use tokio::{net::TcpStream, task::JoinHandle, time::timeout};
 
 use crate::{
     Api,
-    api::{Session, TIMEOUT, next_part},
-    wait_until,
+    api::{REQUEST_TIMEOUT, Session, next_part},
+    stretched, wait_until,
 };
 
 const PATH: &str = "/api/v1/namespaces/default/configmaps?watch=1&resourceVersion=0";
@@ -67,7 +67,7 @@ impl Api {
             });
             Ok(Watch { apiserver, seen, task })
         };
-        self.join(self.spawn(async { timeout(TIMEOUT, open).await? }))
+        self.join(self.spawn(async { timeout(stretched(REQUEST_TIMEOUT), open).await? }))
     }
 }
 

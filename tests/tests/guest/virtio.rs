@@ -44,6 +44,8 @@ fn native_xdp_carries_the_traffic(family: Family) {
     let (xdp, tc) = (agent.counter("packets/xdp"), agent.counter("packets/tc"));
     // Four mebibytes are some 2,900 full frames.
     assert!(xdp > 2800 && xdp > 10 * tc, "xdp {xdp}, tc {tc}");
+    let fast = agent.counter("packets/fast_path");
+    assert!(4 * fast > 3 * xdp, "fast_path {fast} of xdp {xdp}");
 
     // A backend on the host itself: XDP chooses it, and tc translates.
     let local = lab.serve(&lab.balancer, lab.node(7443));

@@ -2,11 +2,11 @@
 
 use std::{collections::HashSet, io::ErrorKind, net::SocketAddr, time::Duration};
 
-use testbed::{Agent, Backend, Lab, Stream, Subnet};
+use testbed::{Agent, Backend, Carrier, Lab, Stream, Subnet};
 
 use crate::shares;
 
-at_each_hook!(
+on_two_wires!(
     least_connections_refills_by_weight,
     round_robin_follows_the_weights,
     maglev_is_weighted_and_consistent,
@@ -108,6 +108,7 @@ fn sticky_clients_keep_their_backend(lab: &Lab) {
 }
 
 fn allow_admits_only_its_prefixes(lab: &Lab) {
+    lab.expect_carrier(Carrier::Deferred("the only backend is local"));
     let (local, stranger) =
         (lab.serve(&lab.balancer, lab.frontend()), lab.add_host("stranger", Subnet::Near, 66));
     let only = |number| {

@@ -4,15 +4,16 @@ use std::{
     net::SocketAddr,
     sync::atomic::{AtomicBool, Ordering},
     thread,
-    time::Instant,
 };
 
 use aya::programs::{ProgramInfo, SchedClassifier, TcAttachType};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
-use testbed::{Agent, Backend, Family, Lab, MIB, PATIENCE, Wire, wait_until};
+use testbed::{
+    Agent, Backend, Carrier, Deadline, Family, Lab, MIB, TIMEOUT, Verdict, Wire, wait_until,
+};
 
-use crate::foreign::{Foreign, Kind, has_tcx};
+use crate::foreign::{Foreign, has_tcx};
 
 const DIRECTIONS: [&str; 2] = ["ingress", "egress"];
 
@@ -76,9 +77,9 @@ impl Site {
 }
 
 /// A program for each direction, named `NAME_DIRECTION`.
-fn pair(lab: &Lab, name: &str, kind: Kind, attach: fn(&Foreign, &str)) -> [Foreign; 2] {
+fn pair(lab: &Lab, name: &str, verdict: Verdict, attach: fn(&Foreign, &str)) -> [Foreign; 2] {
     DIRECTIONS.map(|direction| {
-        let program = Foreign::load(lab, &format!("{name}_{direction}"), kind);
+        let program = Foreign::load(lab, &format!("{name}_{direction}"), verdict);
         attach(&program, direction);
         program
     })
@@ -108,7 +109,7 @@ fn attachments(lab: &Lab) -> String {
 }
 
 fn was_there_first(lab: &Lab, attach: fn(&Foreign, &str)) {
-    let theirs = pair(lab, "cni", Kind::EndsTheChain, attach);
+    let theirs = pair(lab, "cni", Verdict::EndsTheChain, attach);
     let found = attachments(lab);
     let mut site = Site::start(lab);
     site.assert_balances(lab);
@@ -124,22 +125,22 @@ fn was_there_first(lab: &Lab, attach: fn(&Foreign, &str)) {
 
 #[test]
 fn a_program_that_ends_the_chain_was_there_first() {
-    was_there_first(&Lab::new(Wire::TcOffloaded, Family::V4), Foreign::attach_first);
+    was_there_first(&crate::lab_on(Wire::TcOffloaded, Family::V4), Foreign::attach_first);
 }
 
 #[test]
 fn a_filter_that_ends_the_chain_was_there_first() {
-    was_there_first(&Lab::new(Wire::XdpOffloaded, Family::V6), Foreign::attach_filter);
+    was_there_first(&crate::lab_on(Wire::XdpOffloaded, Family::V6), Foreign::attach_filter);
 }
 
 #[test]
 fn a_program_that_ends_the_chain_gets_in_front_later() {
-    let lab = &Lab::new(Wire::TcOffloaded, Family::V6);
+    let lab = &crate::lab_on(Wire::TcOffloaded, Family::V6);
     let mut site = Site::start(lab);
     assert_eq!(site.others(), json!([]));
     // The copy that goes in front must use the maps of the new table.
     site.agent.reload(&format!("{}max-connections: 100000", site.config)).expect_success();
-    let theirs = pair(lab, "cni", Kind::EndsTheChain, Foreign::attach_first);
+    let theirs = pair(lab, "cni", Verdict::EndsTheChain, Foreign::attach_first);
     site.await_overtaking("cni");
     site.assert_balances(lab);
     site.assert_working(lab, &theirs);
@@ -147,7 +148,7 @@ fn a_program_that_ends_the_chain_gets_in_front_later() {
 
     // And another, while no agent runs.
     site.agent.process.stop(Signal::SIGKILL);
-    let later = pair(lab, "next", Kind::EndsTheChain, Foreign::attach_first);
+    let later = pair(lab, "next", Verdict::EndsTheChain, Foreign::attach_first);
     site.agent = lab.start(&site.config);
     site.assert_balances(lab);
 
@@ -159,7 +160,7 @@ fn a_program_that_ends_the_chain_gets_in_front_later() {
 
 #[test]
 fn getting_ahead_again_misses_no_packet() {
-    let lab = &Lab::new(Wire::Tc, Family::V4);
+    let lab = &crate::lab_on(Wire::Tc, Family::V4);
     let site = Site::start(lab);
     let is_over = AtomicBool::new(false);
     thread::scope(|scope| {
@@ -167,15 +168,15 @@ fn getting_ahead_again_misses_no_packet() {
         for stream in site.frontends.map(|frontend| lab.client.connect(frontend)) {
             let is_over = &is_over;
             scope.spawn(move || {
-                let start = Instant::now();
+                let deadline = Deadline::after(TIMEOUT);
                 while !is_over.load(Ordering::Relaxed) {
-                    assert!(start.elapsed() < PATIENCE, "the rounds did not end");
+                    assert!(!deadline.has_passed(), "the rounds did not end");
                     stream.assert_echoes(100);
                 }
             });
         }
         for name in ["one", "two", "three"] {
-            pair(lab, name, Kind::PassesOn, Foreign::attach_first);
+            pair(lab, name, Verdict::PassesOn, Foreign::attach_first);
             site.await_overtaking(name);
         }
         is_over.store(true, Ordering::Relaxed);
@@ -188,8 +189,8 @@ fn getting_ahead_again_misses_no_packet() {
 
 #[test]
 fn another_xdp_program_keeps_its_place() {
-    let lab = &Lab::new(Wire::TcOffloaded, Family::V4);
-    let theirs = [Foreign::load(lab, "cni_xdp", Kind::Xdp)];
+    let lab = &crate::lab_on(Wire::TcOffloaded, Family::V4);
+    let theirs = [Foreign::load(lab, "cni_xdp", Verdict::XdpPass)];
     theirs[0].attach_xdp("xdpdrv");
     let found = attachments(lab);
     let insists = lab.sandbox.write("xdp.yaml", "datapath: xdp\ninterfaces: [eth0]");
@@ -207,7 +208,8 @@ fn another_xdp_program_keeps_its_place() {
 
 #[test]
 fn detach_removes_our_qdisc_and_no_other() {
-    let lab = &Lab::new(Wire::Xdp, Family::V4);
+    let lab = &crate::lab_on(Wire::Xdp, Family::V4);
+    lab.expect_carrier(Carrier::XdpAndTc("one backend is local"));
     let bare = attachments(lab);
     let mut site = Site::start(lab);
     // The record of who added it outlives the agent.
@@ -227,7 +229,7 @@ fn detach_removes_our_qdisc_and_no_other() {
 
 #[test]
 fn a_plain_ingress_qdisc_works_with_tcx_and_is_named_without() {
-    let lab = &Lab::new(Wire::TcOffloaded, Family::V4);
+    let lab = &crate::lab_on(Wire::TcOffloaded, Family::V4);
     lab.balancer.run("tc qdisc add dev eth0 ingress");
     let found = attachments(lab);
     if has_tcx(&lab.balancer) {
@@ -246,7 +248,7 @@ fn a_plain_ingress_qdisc_works_with_tcx_and_is_named_without() {
 
 #[test]
 fn a_filter_of_another_kind_holds_the_first_priority() {
-    let lab = &Lab::new(Wire::TcOffloaded, Family::V4);
+    let lab = &crate::lab_on(Wire::TcOffloaded, Family::V4);
     lab.balancer.run("tc qdisc add dev eth0 clsact");
     lab.balancer.run(
         "tc filter add dev eth0 ingress pref 1 protocol ip u32 match ip protocol 17 0xff flowid 1:1",
@@ -260,7 +262,7 @@ fn a_filter_of_another_kind_holds_the_first_priority() {
     assert_eq!(site.others(), expected);
 
     // We still get ahead of those that we can.
-    let theirs = Foreign::load(lab, "cni", Kind::EndsTheChain);
+    let theirs = Foreign::load(lab, "cni", Verdict::EndsTheChain);
     theirs.attach_first("egress");
     site.agent.await_log("moved ahead of cni");
     wait_until("both are listed", || site.others().as_array().unwrap().len() == 2);

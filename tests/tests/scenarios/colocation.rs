@@ -2,11 +2,11 @@
 
 use std::net::SocketAddr;
 
-use testbed::{Lab, MIB};
+use testbed::{Carrier, Lab, MIB};
 
 use crate::shares;
 
-on_two_wires!(
+on_every_wire!(
     on_the_local_backends_own_address_and_port,
     a_mapped_port_under_a_strict_firewall,
     a_vip_leaves_the_same_port_of_the_node_alone,
@@ -14,6 +14,7 @@ on_two_wires!(
 );
 
 fn on_the_local_backends_own_address_and_port(lab: &Lab) {
+    lab.expect_carrier(Carrier::XdpAndTc("one backend is local"));
     let ([b1, b2], local) = (lab.add_backends(), lab.serve(&lab.balancer, lab.frontend()));
     let older = lab.client.connect(lab.frontend());
     let agent = lab.balance(&[local, b1, b2], "");
@@ -33,16 +34,17 @@ fn on_the_local_backends_own_address_and_port(lab: &Lab) {
 
 /// kube-proxy drops what conntrack finds invalid, so netfilter must see both directions or neither.
 fn a_mapped_port_under_a_strict_firewall(lab: &Lab) {
+    lab.expect_carrier(Carrier::XdpAndTc("one backend is local"));
     let chain = |hook| {
         format!(
             "chain {hook} {{ type filter hook {hook} priority 0; meta l4proto tcp ct state invalid counter drop; }}"
         )
     };
-    let rules = lab.sandbox.write(
-        "rules",
-        &format!("table inet strict {{\n{}\n{}\n}}\n", chain("input"), chain("output")),
-    );
-    lab.balancer.run(&format!("nft -f {rules}"));
+    lab.balancer.add_rules(&format!(
+        "table inet strict {{\n{}\n{}\n}}\n",
+        chain("input"),
+        chain("output")
+    ));
     let ([remote], local) = (lab.add_backends(), lab.serve(&lab.balancer, lab.node(6443)));
     let agent = lab.start(&lab.config(lab.node(443), &[local.address, remote.address], ""));
     agent.await_all_up();
@@ -51,7 +53,11 @@ fn a_mapped_port_under_a_strict_firewall(lab: &Lab) {
     let to_local = streams.iter().find(|stream| stream.backend == "lb").unwrap();
     assert_eq!(to_local.seen_as, to_local.socket.local_addr().unwrap());
     for stream in streams {
-        stream.assert_echoes(2 * MIB);
+        if stream.backend == "lb" {
+            stream.assert_echoes(2 * MIB);
+        } else {
+            lab.assert_hook_carries(&agent, || stream.assert_echoes(2 * MIB));
+        }
         stream.close();
     }
     lab.client.connect(local.address).assert_echoes(MIB);
@@ -77,6 +83,7 @@ fn a_vip_leaves_the_same_port_of_the_node_alone(lab: &Lab) {
 
 /// To the backend all of these would be one connection, if each kept its client's port.
 fn one_client_port_for_several_ways_to_one_backend(lab: &Lab) {
+    lab.expect_carrier(Carrier::Deferred("the only backend is local"));
     let local = lab.serve(&lab.balancer, lab.node(6443));
     let (mapped, other) = (lab.node(443), lab.node(8443));
     let service = format!(

@@ -6,7 +6,7 @@ use std::{
 };
 
 use nix::sys::signal::Signal;
-use testbed::{Agent, Cluster, Family, Lab, Load, Outcome, Wire, wait_until};
+use testbed::{Agent, Cluster, Lab, Load, Outcome, REQUEST_TIMEOUT, stretched, wait_until};
 
 /// New connections a second.
 const RATE: u32 = 20;
@@ -15,6 +15,10 @@ fn balance(lab: &Lab, cluster: &Cluster) -> Agent {
     let agent = lab.start(&lab.config(lab.frontend(), &cluster.addresses(), &cluster.health()));
     agent.await_all_up();
     agent
+}
+
+fn start_load(lab: &Lab, cluster: &Cluster) -> Load {
+    cluster.api.load_with_timeout(lab.frontend(), RATE, stretched(REQUEST_TIMEOUT))
 }
 
 #[track_caller]
@@ -27,11 +31,11 @@ fn assert_none_failed(load: Load, cluster: &Cluster) {
 
 #[test]
 fn a_rolling_restart_fails_no_request() {
-    let lab = Lab::alone(Wire::Xdp, Family::V4);
+    let lab = crate::heavy_lab();
     let mut cluster =
         Cluster::start_apart(&lab, "--anonymous-auth=false --shutdown-delay-duration=3s");
     let agent = balance(&lab, &cluster);
-    let load = cluster.api.load(lab.frontend(), RATE);
+    let load = start_load(&lab, &cluster);
 
     for (index, address) in cluster.addresses().into_iter().enumerate() {
         let watch = cluster.api.watch_each(lab.frontend(), 3).swap_remove(index);
@@ -60,11 +64,11 @@ fn while_etcd_stalls_cached_reads_flow_and_no_watch_is_cut() {
     /// Longer than a hung backend keeps its connections.
     const STALL: Duration = Duration::from_secs(12);
 
-    let lab = Lab::alone(Wire::Xdp, Family::V4);
+    let lab = crate::heavy_lab();
     let cluster = Cluster::start_apart(&lab, "--anonymous-auth=false");
     let agent = balance(&lab, &cluster);
     let watches = cluster.api.watch_each(lab.frontend(), 3);
-    let load = cluster.api.load(lab.frontend(), RATE);
+    let load = start_load(&lab, &cluster);
 
     cluster.etcd.signal(Signal::SIGSTOP);
     for address in cluster.addresses() {

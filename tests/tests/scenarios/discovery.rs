@@ -3,9 +3,9 @@
 use std::fs;
 
 use nix::sys::signal::Signal;
-use testbed::{Agent, Cluster, MIB, wait_until};
+use testbed::{Agent, Carrier, Cluster, MIB, wait_until};
 
-use crate::{any_lab, shares};
+use crate::{any_lab, default_lab, shares};
 
 fn addresses(agent: &Agent) -> Vec<String> {
     agent.backends().iter().map(|backend| backend["address"].as_str().unwrap().to_owned()).collect()
@@ -31,7 +31,7 @@ fn apply_takes_the_output_of_juju_show_unit() {
 
 #[test]
 fn a_name_is_followed_and_its_last_answer_outlives_a_failure_and_a_reboot() {
-    let lab = any_lab();
+    let lab = default_lab();
     let _backends = lab.add_backends::<2>();
     let hosts = lab.sandbox.write("hosts", "192.0.2.11 cp.test\n");
     let start = || Agent::start_with_hosts_file(&lab.balancer, &[]);
@@ -62,6 +62,9 @@ fn a_name_is_followed_and_its_last_answer_outlives_a_failure_and_a_reboot() {
 #[test]
 fn endpoint_slices_are_followed_through_an_api_behind_apilb_itself() {
     let lab = any_lab();
+    lab.expect_carrier(Carrier::XdpAndTc(
+        "one apiserver is local, and so is the agent as a client",
+    ));
     let mut cluster = Cluster::start(&lab);
     // Nothing on the host listens on 443, and the host's own connections are not balanced.
     let (frontend, all) = (lab.node(443), cluster.addresses());

@@ -9,9 +9,9 @@ use std::{
 
 use nix::sys::signal::Signal;
 use serde_json::Value;
-use testbed::{Family, Lab, Output, Subnet, Wire};
+use testbed::{Family, Lab, Output, Subnet, Verdict, Wire};
 
-use crate::foreign::{Foreign, Kind};
+use crate::{default_lab, foreign::Foreign};
 
 /// What the doctor found.
 struct Findings(Vec<Value>);
@@ -62,14 +62,10 @@ fn examine(lab: &Lab, config: &str) -> Findings {
     doctor(lab, &["--config", &lab.sandbox.write("examined.yaml", config)])
 }
 
-fn plain_lab() -> Lab {
-    Lab::new(Wire::TcOffloaded, Family::V4)
-}
-
 #[test]
 fn a_sound_host_passes_and_is_left_as_it_was() {
     for family in [Family::V4, Family::V6] {
-        let lab = Lab::new(Wire::TcOffloaded, family);
+        let lab = crate::lab_on(Wire::TcOffloaded, family);
         let [remote] = lab.add_backends();
         let local = lab.serve(&lab.balancer, lab.frontend());
         let look = || lab.balancer.run("ip -details link") + &lab.balancer.run("tc qdisc");
@@ -89,7 +85,7 @@ fn a_sound_host_passes_and_is_left_as_it_was() {
 
 #[test]
 fn it_examines_the_running_agent_and_else_what_was_applied() {
-    let lab = plain_lab();
+    let lab = default_lab();
     let [backend] = lab.add_backends();
     doctor(&lab, &[]).expect("note", "config", "--config");
 
@@ -116,7 +112,7 @@ fn it_examines_the_running_agent_and_else_what_was_applied() {
 
 #[test]
 fn it_names_what_the_host_lacks() {
-    let lab = plain_lab();
+    let lab = default_lab();
     let plain = command(&lab, &["--json"]);
     let mut unprivileged = Command::new("setpriv");
     unprivileged
@@ -146,8 +142,8 @@ fn it_names_what_the_host_lacks() {
 
 #[test]
 fn it_names_other_programs() {
-    let lab = plain_lab();
-    let _program = Foreign::load(&lab, "cni", Kind::Xdp);
+    let lab = default_lab();
+    let _program = Foreign::load(&lab, "cni", Verdict::XdpPass);
     lab.balancer
         .run(&format!("ip link set eth0 xdpdrv pinned {}", lab.sandbox.path("bpf/cni").display()));
     examine(&lab, "interfaces: [eth0]").expect_no_complaint().expect(
@@ -164,7 +160,7 @@ fn it_names_other_programs() {
 
 #[test]
 fn it_follows_the_way_to_each_backend_and_reads_its_certificate() {
-    let lab = plain_lab();
+    let lab = default_lab();
     let [backend] = lab.add_backends();
     lab.add_second_interface();
     let at =
@@ -190,7 +186,7 @@ fn it_follows_the_way_to_each_backend_and_reads_its_certificate() {
 
 #[test]
 fn it_finds_what_a_frontend_would_bypass_or_shadow() {
-    let lab = plain_lab();
+    let lab = default_lab();
     let [backend] = lab.add_backends();
     let rules = "table inet guard { chain input { type filter hook input priority 0
         ct state invalid drop
@@ -198,7 +194,7 @@ fn it_finds_what_a_frontend_would_bypass_or_shadow() {
         ip saddr != 192.0.2.0/28 tcp dport 6443 drop
         }
         }\n";
-    lab.balancer.run(&format!("nft -f {}", lab.sandbox.write("rules.nft", rules)));
+    lab.balancer.add_rules(rules);
     let config = |port, options| lab.config(lab.node(port), &[backend.address], options);
     examine(&lab, &config(6443, "")).expect(
         "warning",
@@ -218,13 +214,13 @@ fn it_finds_what_a_frontend_would_bypass_or_shadow() {
 
 #[test]
 fn only_the_holder_of_a_vip_tries_it_as_a_source() {
-    let lab = plain_lab();
+    let lab = default_lab();
     let [good, strict] = lab.add_backends();
     let vip = lab.address(100);
     let rules = format!(
         "table ip guard {{ chain input {{ type filter hook input priority 0; ip saddr {vip} counter drop; }}; }}\n"
     );
-    strict.host.run(&format!("nft -f {}", lab.sandbox.write("rules.nft", &rules)));
+    strict.host.add_rules(&rules);
     let config = lab.config(
         SocketAddr::new(vip, 6443),
         &[good.address, strict.address],
@@ -251,7 +247,7 @@ fn only_the_holder_of_a_vip_tries_it_as_a_source() {
 
 #[test]
 fn it_checks_nat_addresses_and_the_peer_key() {
-    let lab = plain_lab();
+    let lab = default_lab();
     let config = "nat-addresses: [192.0.2.1, 203.0.113.5]\npeer-key-file: peer.key";
     examine(&lab, config)
         .expect("ok", "nat-address", "192.0.2.1 is")

@@ -35,8 +35,7 @@ fn start_node(lab: &Lab, host: &Host, config: &str) -> (Agent, Process) {
 /// Each either goes on whole, or is reset by its next segment. Returns the former.
 fn survivors(streams: Vec<Stream>) -> Vec<Stream> {
     let lives = |stream: &Stream| {
-        match (&stream.socket).write_all(b"x").and_then(|()| (&stream.socket).read_exact(&mut [0]))
-        {
+        match stream.io().write_all(b"x").and_then(|()| stream.io().read_exact(&mut [0])) {
             Ok(()) => stream.assert_echoes(MIB / 64),
             Err(error) => {
                 assert_eq!(error.kind(), ErrorKind::ConnectionReset);

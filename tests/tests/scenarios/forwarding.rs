@@ -3,8 +3,8 @@
 use std::net::SocketAddr;
 
 use aya::maps::{Array, Map, MapData};
-use lb_common::layout::Settings;
-use testbed::{Lab, MIB, Subnet};
+use lb_common::layout::GlobalSettings;
+use testbed::{Carrier, Lab, MIB, Subnet, wait_until};
 
 use crate::shares;
 
@@ -21,7 +21,7 @@ fn backends_on_the_same_link(lab: &Lab) {
     assert_eq!(lab.client.spread(lab.frontend(), 30), shares([("b1", 10), ("b2", 10), ("b3", 10)]));
     let stream = lab.client.connect(lab.frontend());
     assert_eq!(stream.seen_as.ip(), lab.frontend().ip());
-    stream.assert_echoes(4 * MIB);
+    lab.assert_fast_path_carries(&agent, || stream.assert_echoes(4 * MIB));
 
     lab.assert_hook_carried(&agent);
     let hook = if lab.wire.datapath() == "xdp" { "xdp" } else { "tc" };
@@ -35,9 +35,10 @@ fn a_backend_and_a_client_behind_a_router(lab: &Lab) {
     lab.add_router(&[&server, &client]);
     let backend = lab.serve(&server, SocketAddr::new(Subnet::Far.address(lab.family, 14), 6443));
     let agent = lab.balance(&[backend], "");
-    lab.client.connect(lab.frontend()).assert_echoes(MIB);
-    client.connect(lab.frontend()).assert_echoes(MIB);
-    lab.assert_hook_carried(&agent);
+    for client in [&lab.client, &client] {
+        let stream = client.connect(lab.frontend());
+        lab.assert_fast_path_carries(&agent, || stream.assert_echoes(4 * MIB));
+    }
 }
 
 fn a_backend_on_another_interface(lab: &Lab) {
@@ -59,10 +60,14 @@ fn a_frontend_that_is_routed_to_the_host(lab: &Lab) {
     agent.await_all_up();
     let streams = [(); 2].map(|()| lab.client.connect(frontend));
     assert_ne!(streams[0].backend, streams[1].backend);
+    lab.expect_carrier(Carrier::XdpAndTc("one backend is local"));
     for stream in streams {
-        stream.assert_echoes(MIB);
+        if stream.backend == "lb" {
+            stream.assert_echoes(MIB);
+        } else {
+            lab.assert_fast_path_carries(&agent, || stream.assert_echoes(4 * MIB));
+        }
     }
-    lab.assert_hook_carried(&agent);
 }
 
 fn neighbours_may_be_unknown_or_change(lab: &Lab) {
@@ -80,6 +85,12 @@ fn neighbours_may_be_unknown_or_change(lab: &Lab) {
     backends[0].host.run("ip link set eth0 address 02:00:00:00:09:09");
     stream.assert_echoes(MIB);
     assert!(agent.counter("packets/tc") > 0);
+    wait_until("the fast path has the new address", || {
+        let before = agent.counter("packets/fast_path");
+        stream.assert_echoes(1);
+        agent.counter("packets/fast_path") >= before + 2
+    });
+    lab.assert_fast_path_carries(&agent, || stream.assert_echoes(4 * MIB));
 }
 
 /// The agent hears of every pod that starts, and must not doubt its clients' next hops for that.
@@ -89,7 +100,8 @@ fn only_a_change_of_next_hops_sends_replies_through_the_routing_table() {
     let agent = lab.balance(&lab.add_backends::<1>(), "");
     let epoch = || {
         let pin = MapData::from_pin(lab.sandbox.path("bpf/lb/apilb_SETTINGS")).unwrap();
-        let settings: Array<_, Settings> = Map::from_map_data(pin).unwrap().try_into().unwrap();
+        let settings: Array<_, GlobalSettings> =
+            Map::from_map_data(pin).unwrap().try_into().unwrap();
         settings.get(&0, 0).unwrap().hop_epoch
     };
     let (stream, before) = (lab.client.connect(lab.frontend()), epoch());
@@ -100,7 +112,7 @@ fn only_a_change_of_next_hops_sends_replies_through_the_routing_table() {
     assert_eq!(epoch(), before);
 
     lab.balancer.run("ip route add 198.51.100.0/24 via 192.0.2.254");
-    testbed::wait_until("the new route is noticed", || epoch() != before);
+    wait_until("the new route is noticed", || epoch() != before);
     stream.assert_echoes(MIB);
     lab.assert_hook_carried(&agent);
 }

@@ -2,6 +2,8 @@
 
 use nix::sys::signal::Signal;
 
+use testbed::Carrier;
+
 use crate::{any_lab, shares};
 
 #[test]
@@ -55,7 +57,7 @@ fn with_none_up_the_unready_serve_and_with_all_down_we_refuse() {
 
 #[test]
 fn tcp_probes_look_only_at_the_handshake() {
-    let lab = testbed::Lab::new(testbed::Wire::Xdp, testbed::Family::V6);
+    let lab = crate::lab_on(testbed::Wire::Xdp, testbed::Family::V6);
     let mut backends = lab.add_backends::<2>();
     backends[0].answer_probes_with(500);
     let agent = lab.balance(&backends, "health: {kind: tcp}");
@@ -67,6 +69,7 @@ fn tcp_probes_look_only_at_the_handshake() {
 #[test]
 fn probes_may_use_another_port_path_and_plain_http() {
     let lab = any_lab();
+    lab.expect_carrier(Carrier::Nothing("there are only probes"));
     let backends = lab.add_backends::<1>();
     let mut sidecar = lab.serve(&backends[0].host, (backends[0].address.ip(), 8080).into());
     sidecar.answer_probes_with(500);
@@ -78,6 +81,7 @@ fn probes_may_use_another_port_path_and_plain_http() {
 #[test]
 fn a_denial_means_alive_only_without_credentials() {
     let lab = any_lab();
+    lab.expect_carrier(Carrier::Nothing("there are only probes"));
     let backends = lab.add_backends::<1>();
     backends[0].answer_probes_with(401);
     let agent = lab.balance(&backends, "");
@@ -99,6 +103,7 @@ fn a_denial_means_alive_only_without_credentials() {
 #[test]
 fn a_ca_is_enforced() {
     let lab = any_lab();
+    lab.expect_carrier(Carrier::Nothing("there are only probes"));
     let [backend] = lab.add_backends();
     let agent =
         lab.start(&lab.config(lab.frontend(), &[backend.address], "health: {ca: pki/admin.crt}"));
@@ -109,6 +114,7 @@ fn a_ca_is_enforced() {
 #[test]
 fn a_closed_probe_connection_brings_the_next_probe_forward() {
     let lab = any_lab();
+    lab.expect_carrier(Carrier::Nothing("there are only probes"));
     let mut backends = lab.add_backends::<1>();
     let agent = lab.balance(&backends, "health: {interval: 1h, fall: 1, timeout: 5s}");
     backends[0].kill();

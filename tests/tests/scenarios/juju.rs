@@ -1,23 +1,18 @@
 //! The charm, with stand-in hook tools and the real `loadbalancer-interface` library as its consumer.
 
-use std::{fs, net::SocketAddr, process::Command};
+use std::{fs, net::SocketAddr};
 
 use nix::sys::signal::Signal;
 use serde_json::json;
-use testbed::{Agent, Cluster, Family, Host, Juju, Lab, MIB, Subnet, Wire, wait_until};
+use testbed::{Agent, Cluster, Host, Juju, Lab, MIB, Subnet, wait_until};
 
-use crate::shares;
+use crate::{default_lab, shares};
 
 const LB: &str = "apilb/0";
 const LEADER: &str = "control-plane/0";
 /// The internal and the external relation.
 const BOTH: [u32; 2] = [7, 8];
 const CHANGED: &str = "lb-consumers-relation-changed";
-
-/// The charm's agent has default settings, and so uses tc on these veths.
-fn lab() -> Lab {
-    Lab::new(Wire::TcOffloaded, Family::V4)
-}
 
 /// Installs apilb on the host with this number, and relates it to a control plane with no unit yet.
 fn deploy(lab: &Lab, host: &Host, number: u8) -> (Juju, Agent) {
@@ -66,7 +61,7 @@ fn await_status(juju: &mut Juju, status: &str) {
 
 #[test]
 fn on_a_control_plane_machine() {
-    let lab = lab();
+    let lab = default_lab();
     let cluster = Cluster::start(&lab);
     let (mut juju, agent) = deploy(&lab, &lab.balancer, 1);
     add_control_plane(&mut juju, cluster.hosts.iter().cloned().zip(cluster.addresses()));
@@ -124,7 +119,7 @@ fn on_a_control_plane_machine() {
 
 #[test]
 fn on_a_worker_with_an_ingress() {
-    let lab = lab();
+    let lab = default_lab();
     let cluster = Cluster::start(&lab);
     let worker = lab.add_host("worker", Subnet::Near, 11);
     let ingress = lab.serve(&worker, (lab.address(11), 443).into());
@@ -177,7 +172,7 @@ fn with_two_backends(lab: &Lab) -> (Juju, Agent) {
 
 #[test]
 fn nothing_is_lost_to_a_failed_read_a_bad_option_or_an_upgrade() {
-    let lab = lab();
+    let lab = default_lab();
     let (mut juju, mut agent) = with_two_backends(&lab);
     let watch = lab.client.connect(lab.node(443));
     let answered = juju.model["relations"].clone();
@@ -221,7 +216,7 @@ fn nothing_is_lost_to_a_failed_read_a_bad_option_or_an_upgrade() {
 
 #[test]
 fn ports_are_given_up_to_other_units_and_host_ports() {
-    let lab = lab();
+    let lab = default_lab();
     let (mut juju, agent) = with_two_backends(&lab);
     let opened = |juju: &mut Juju| {
         juju.hook(LB, "update-status");
@@ -238,7 +233,7 @@ fn ports_are_given_up_to_other_units_and_host_ports() {
     assert_eq!(opened(&mut juju), json!([]));
 
     let rule = "table ip pods { chain in { type nat hook prerouting priority -100; tcp dport 443 dnat to 198.51.100.5; }; }";
-    lab.balancer.output(Command::new("nft").arg(rule)).expect_success();
+    lab.balancer.add_rules(rule);
     assert!(juju.hook(LB, "update-status").contains("used by a hostPort rule; a VIP"));
     assert_eq!(frontends(&agent), ["192.0.2.1:6443"]);
     lab.balancer.run("nft delete table ip pods");
@@ -248,7 +243,7 @@ fn ports_are_given_up_to_other_units_and_host_ports() {
 
 #[test]
 fn a_follower_serves_and_answers_only_once_it_leads() {
-    let lab = lab();
+    let lab = default_lab();
     let (mut juju, leader) = with_two_backends(&lab);
     juju.add_unit("apilb/1", &lab.add_host("lb2", Subnet::Near, 2), lab.address(2));
     juju.relate(1, ["apilb:peers", "apilb:peers"]);
@@ -272,7 +267,7 @@ fn a_follower_serves_and_answers_only_once_it_leads() {
 
 #[test]
 fn units_share_a_key_and_replicate_while_hacluster_floats_a_vip() {
-    let lab = lab();
+    let lab = default_lab();
     let (mut juju, leader) = with_two_backends(&lab);
     let second = lab.add_host("lb2", Subnet::Near, 2);
     juju.add_unit("apilb/1", &second, lab.address(2));
@@ -312,7 +307,7 @@ fn units_share_a_key_and_replicate_while_hacluster_floats_a_vip() {
 
 #[test]
 fn the_old_relations_work_alone_and_a_private_key_goes_nowhere() {
-    let lab = lab();
+    let lab = default_lab();
     let _backends = lab.add_backends::<2>();
     let (mut juju, agent) = deploy(&lab, &lab.balancer, 1);
     juju.relate(2, ["apilb:apiserver", "master:kube-api-endpoint"]);
@@ -357,7 +352,7 @@ fn the_old_relations_work_alone_and_a_private_key_goes_nowhere() {
 
 #[test]
 fn a_dying_unit_a_second_unit_and_a_forced_out_relation_change_nothing() {
-    let lab = lab();
+    let lab = default_lab();
     let (mut juju, agent) = with_two_backends(&lab);
 
     juju.model["relations"]["8"]["forced_out"] = true.into();
@@ -382,7 +377,7 @@ fn a_dying_unit_a_second_unit_and_a_forced_out_relation_change_nothing() {
 
 #[test]
 fn a_certificate_that_the_apiservers_reject_is_no_worse_than_none() {
-    let lab = lab();
+    let lab = default_lab();
     let (mut juju, _agent) = with_two_backends(&lab);
     for backend in ["b1", "b2"] {
         lab.sandbox.write(&format!("{backend}.readyz"), "401");

@@ -5,12 +5,11 @@ use std::{
     net::SocketAddr,
     sync::atomic::{AtomicBool, Ordering},
     thread,
-    time::Instant,
 };
 
 use nix::sys::signal::Signal;
 use testbed::{
-    Agent, Cluster, DEPLOY, Family, Host, Lab, MIB, PATIENCE, Process, Subnet, Wire, wait_until,
+    Agent, Carrier, Cluster, DEPLOY, Deadline, Host, Lab, MIB, Process, Subnet, TIMEOUT, wait_until,
 };
 
 struct Node {
@@ -67,7 +66,8 @@ fn start(lab: &Lab, hosts: &[Host; 3]) -> ([Node; 3], SocketAddr) {
 
 #[test]
 fn idle_and_busy_connections_outlive_a_power_cut_and_the_move_back() {
-    let lab = Lab::alone(Wire::Xdp, Family::V4);
+    let lab = crate::heavy_lab();
+    lab.expect_carrier(Carrier::XdpAndTc("each node has a local backend"));
     let hosts = hosts(&lab);
     let _backends = [0, 1, 2].map(|node| {
         lab.serve(&hosts[usize::from(node)], SocketAddr::new(lab.address(node + 1), 6443))
@@ -78,10 +78,10 @@ fn idle_and_busy_connections_outlive_a_power_cut_and_the_move_back() {
     second.agent.await_connections(4);
     third.agent.await_connections(3);
 
-    let (stop, began) = (AtomicBool::new(false), Instant::now());
+    let (stop, deadline) = (AtomicBool::new(false), Deadline::after(2 * TIMEOUT));
     thread::scope(|scope| {
         scope.spawn(|| {
-            while !stop.load(Ordering::Relaxed) && began.elapsed() < 2 * PATIENCE {
+            while !stop.load(Ordering::Relaxed) && !deadline.has_passed() {
                 busy.assert_echoes(MIB / 16);
                 thread::sleep(std::time::Duration::from_millis(5));
             }
@@ -111,7 +111,8 @@ fn idle_and_busy_connections_outlive_a_power_cut_and_the_move_back() {
 
 #[test]
 fn kubectl_watches_on_one_connection_across_a_failover() {
-    let lab = Lab::alone(Wire::Xdp, Family::V4);
+    let lab = crate::heavy_lab();
+    lab.expect_carrier(Carrier::XdpAndTc("each node has a local backend"));
     let hosts = hosts(&lab);
     let cluster = Cluster::start_on(&lab, hosts.clone());
     let ([mut first, second, _third], vip) = start(&lab, &hosts);

@@ -1,13 +1,14 @@
 //! kubectl, etcd and three real apiservers.
 
 use nix::sys::signal::Signal;
-use testbed::{Cluster, wait_until};
+use testbed::{Carrier, Cluster, wait_until};
 
 use crate::any_lab;
 
 #[test]
 fn kubectl_works_through_xdp_on_an_apiservers_own_address_and_port() {
     let lab = any_lab();
+    lab.expect_carrier(Carrier::XdpAndTc("one apiserver is local"));
     let mut cluster = Cluster::start(&lab);
     let frontend = lab.frontend();
     assert_eq!(cluster.addresses()[0], frontend);

@@ -4,9 +4,9 @@ use std::{fs, os::unix::fs::PermissionsExt as _, process::Command};
 
 use aya::maps::{Array, Map, MapData};
 use nix::sys::signal::Signal;
-use testbed::{Agent, Lab, MIB, sibling};
+use testbed::{Agent, Carrier, Lab, MIB, sibling};
 
-use crate::{any_lab, shares};
+use crate::{any_lab, default_lab, shares};
 
 /// Asserts that the host has no pin and no XDP program, and that nothing takes the frontend.
 #[track_caller]
@@ -24,7 +24,7 @@ fn run(lab: &Lab, config: &str) -> testbed::Output {
 
 #[test]
 fn flags_are_enough_and_ctrl_c_detaches() {
-    let lab = any_lab();
+    let lab = default_lab();
     let [one, two] = lab.add_backends().map(|backend| backend.address.to_string());
     let mut agent = Agent::start(&lab.balancer, &["--frontend", ":6443", "--backend", &one, &two]);
     agent.await_all_up();
@@ -95,6 +95,7 @@ fn a_second_agent_is_told_so() {
 #[test]
 fn a_failed_start_says_why_and_leaves_nothing() {
     let lab = any_lab();
+    lab.expect_carrier(Carrier::Nothing("no agent starts"));
     let config = lab.config(lab.frontend(), &[], "");
     run(&lab, &format!("{config}max-connections: many"))
         .expect_error("other.yaml: line 3: \"many\" is not a whole number");
@@ -134,7 +135,7 @@ fn a_failed_start_says_why_and_leaves_nothing() {
 
 #[test]
 fn auto_falls_back_to_tc_and_says_why() {
-    let lab = any_lab();
+    let lab = default_lab();
     lab.balancer.run("ip link add br0 type bridge");
     let status = lab.start("interfaces: [br0]").status();
     assert_eq!(status["interfaces"][0]["datapath"], "tc");

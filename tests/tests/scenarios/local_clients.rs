@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use testbed::{Agent, Family, Host, Lab, MIB, Subnet, wait_until};
+use testbed::{Agent, Carrier, Family, Host, Lab, MIB, Subnet, wait_until};
 
 use crate::{any_lab, shares};
 
@@ -26,6 +26,7 @@ fn clients(lab: &Lab, agent: &Agent) -> [Host; 3] {
 }
 
 fn the_host_and_its_pods_are_balanced(lab: &Lab) {
+    lab.expect_carrier(Carrier::Deferred("every client is local"));
     lab.balancer.sysctl("ipv4/conf/all/rp_filter", "1");
     let ([b1, b2], local) = (lab.add_backends(), lab.serve(&lab.balancer, lab.node(6443)));
     // `allow` is for others, and the host is not in it.
@@ -54,6 +55,7 @@ fn the_host_and_its_pods_are_balanced(lab: &Lab) {
 }
 
 fn the_local_apiserver_keeps_its_address_while_it_listens(lab: &Lab) {
+    lab.expect_carrier(Carrier::Deferred("every client is local"));
     let ([remote], mut local) = (lab.add_backends(), lab.serve(&lab.balancer, lab.frontend()));
     let agent = lab.start(&lab.config(lab.frontend(), &[local.address, remote.address], ""));
     agent.await_all_up();
@@ -82,6 +84,7 @@ fn the_local_apiserver_keeps_its_address_while_it_listens(lab: &Lab) {
 }
 
 fn local_clients_are_retried_and_reset(lab: &Lab) {
+    lab.expect_carrier(Carrier::Deferred("every client is local"));
     let mut backends = lab.add_backends::<3>();
     let agent = lab.balance(&backends, "algorithm: round-robin");
     let clients = clients(lab, &agent);
@@ -109,6 +112,7 @@ fn local_clients_are_retried_and_reset(lab: &Lab) {
 
 /// So a kubelet on a standby node depends on no other balancer.
 fn a_vip_that_another_host_has(lab: &Lab) {
+    lab.expect_carrier(Carrier::Deferred("every client is local"));
     let (holder, [backend]) = (lab.add_host("holder", Subnet::Near, 100), lab.add_backends());
     lab.balancer.sysctl("ipv4/conf/all/rp_filter", "1");
     let frontend = SocketAddr::new(lab.address(100), 6443);
@@ -121,6 +125,7 @@ fn a_vip_that_another_host_has(lab: &Lab) {
 
 /// The masquerade picks from the very ports that balanced connections have, and the other way round.
 fn kube_proxys_connections_share_the_nat_ports(lab: &Lab) {
+    lab.expect_carrier(Carrier::XdpAndTc("tc reserves the ports of local connections"));
     let [backend] = lab.add_backends();
     let config = lab.config(lab.frontend(), &[backend.address], "health: {kind: none}");
     let agent = lab.start(&format!("nat-ports: 2000-2063\n{config}"));
@@ -152,17 +157,19 @@ fn kube_proxys_connections_share_the_nat_ports(lab: &Lab) {
 #[test]
 fn allow_applies_to_pods() {
     let lab = any_lab();
+    lab.expect_carrier(Carrier::Deferred("every client is local"));
     let agent = lab.balance(&lab.add_backends::<1>(), "allow: [192.0.2.10]");
     let [host, pod, _] = clients(&lab, &agent);
     host.connect(lab.frontend());
-    let patience = std::time::Duration::from_millis(300);
-    assert!(pod.inside(|| testbed::Stream::open(None, lab.frontend(), patience)).is_err());
-    assert!(agent.counter("dropped/not_allowed") > 0);
+    let timeout = std::time::Duration::from_millis(300);
+    assert!(pod.inside(|| testbed::Stream::open(None, lab.frontend(), timeout)).is_err());
+    wait_until("the drop is counted", || agent.counter("dropped/not_allowed") > 0);
 }
 
 #[test]
 fn turned_off_it_leaves_new_connections_alone_and_open_ones_whole() {
     let lab = any_lab();
+    lab.expect_carrier(Carrier::Deferred("every client is local"));
     let [backend] = lab.add_backends();
     let config = lab.config(lab.frontend(), &[backend.address], "");
     let off = format!("local-clients: false\n{config}");
@@ -183,6 +190,7 @@ fn turned_off_it_leaves_new_connections_alone_and_open_ones_whole() {
 #[test]
 fn a_cgroup_limits_which_processes_are_balanced() {
     let lab = any_lab();
+    lab.expect_carrier(Carrier::Deferred("every client is local"));
     let ([backend], cgroup) = (lab.add_backends(), lab.add_cgroup());
     let config =
         lab.sandbox.write("apilb.yaml", &lab.config(lab.frontend(), &[backend.address], ""));
@@ -201,6 +209,7 @@ fn a_cgroup_limits_which_processes_are_balanced() {
 #[test]
 fn a_pod_that_ends_leaves_nothing_behind() {
     let lab = any_lab();
+    lab.expect_carrier(Carrier::Nothing("nobody connects"));
     let agent = lab.balance(&lab.add_backends::<1>(), "");
     let pins = || std::fs::read_dir(lab.sandbox.path("bpf/lb")).unwrap().count();
     let before = pins();

@@ -4,16 +4,16 @@
 macro_rules! on_every_wire {
     ($($test:ident),* $(,)?) => {$(
         mod $test {
-            use testbed::{Family::{V4, V6}, Lab, Wire};
+            use testbed::{Family::{V4, V6}, Wire};
 
-            #[test] fn xdp_v4() { super::$test(&Lab::new(Wire::Xdp, V4)) }
-            #[test] fn xdp_v6() { super::$test(&Lab::new(Wire::Xdp, V6)) }
-            #[test] fn xdp_offloaded_v4() { super::$test(&Lab::new(Wire::XdpOffloaded, V4)) }
-            #[test] fn xdp_offloaded_v6() { super::$test(&Lab::new(Wire::XdpOffloaded, V6)) }
-            #[test] fn tc_v4() { super::$test(&Lab::new(Wire::Tc, V4)) }
-            #[test] fn tc_v6() { super::$test(&Lab::new(Wire::Tc, V6)) }
-            #[test] fn tc_offloaded_v4() { super::$test(&Lab::new(Wire::TcOffloaded, V4)) }
-            #[test] fn tc_offloaded_v6() { super::$test(&Lab::new(Wire::TcOffloaded, V6)) }
+            #[test] fn xdp_v4() { super::$test(&crate::lab_on(Wire::Xdp, V4)) }
+            #[test] fn xdp_v6() { super::$test(&crate::lab_on(Wire::Xdp, V6)) }
+            #[test] fn xdp_offloaded_v4() { super::$test(&crate::lab_on(Wire::XdpOffloaded, V4)) }
+            #[test] fn xdp_offloaded_v6() { super::$test(&crate::lab_on(Wire::XdpOffloaded, V6)) }
+            #[test] fn tc_v4() { super::$test(&crate::lab_on(Wire::Tc, V4)) }
+            #[test] fn tc_v6() { super::$test(&crate::lab_on(Wire::Tc, V6)) }
+            #[test] fn tc_offloaded_v4() { super::$test(&crate::lab_on(Wire::TcOffloaded, V4)) }
+            #[test] fn tc_offloaded_v6() { super::$test(&crate::lab_on(Wire::TcOffloaded, V6)) }
         }
     )*};
 }
@@ -22,24 +22,12 @@ macro_rules! on_every_wire {
 macro_rules! on_two_wires {
     ($($test:ident),* $(,)?) => {$(
         mod $test {
-            use testbed::{Family::{V4, V6}, Lab, Wire};
+            use testbed::{Family::{V4, V6}, Wire};
 
-            #[test] fn xdp_v4() { super::$test(&Lab::new(Wire::Xdp, V4)) }
-            #[test] fn xdp_v6() { super::$test(&Lab::new(Wire::Xdp, V6)) }
-            #[test] fn tc_v4() { super::$test(&Lab::new(Wire::TcOffloaded, V4)) }
-            #[test] fn tc_v6() { super::$test(&Lab::new(Wire::TcOffloaded, V6)) }
-        }
-    )*};
-}
-
-/// The same once at each hook, one in each family. Every start of an agent costs the verifier a second.
-macro_rules! at_each_hook {
-    ($($test:ident),* $(,)?) => {$(
-        mod $test {
-            use testbed::{Family::{V4, V6}, Lab, Wire};
-
-            #[test] fn xdp_v4() { super::$test(&Lab::new(Wire::Xdp, V4)) }
-            #[test] fn tc_v6() { super::$test(&Lab::new(Wire::TcOffloaded, V6)) }
+            #[test] fn xdp_v4() { super::$test(&crate::lab_on(Wire::Xdp, V4)) }
+            #[test] fn xdp_v6() { super::$test(&crate::lab_on(Wire::Xdp, V6)) }
+            #[test] fn tc_v4() { super::$test(&crate::lab_on(Wire::TcOffloaded, V4)) }
+            #[test] fn tc_v6() { super::$test(&crate::lab_on(Wire::TcOffloaded, V6)) }
         }
     )*};
 }
@@ -69,6 +57,7 @@ mod nodes;
 mod observing;
 mod overload;
 mod packages;
+mod paths;
 mod pins;
 mod repair;
 mod replication;
@@ -82,11 +71,33 @@ mod upgrade;
 
 use std::collections::BTreeMap;
 
-use testbed::{Family, Lab, Wire};
+use testbed::{Carrier, Family, Lab, Wire};
+
+/// A lab that fails its scenario unless the wire's hook carried the packets.
+///
+/// A scenario in which XDP cannot carry them says why with `Lab::expect_carrier`.
+fn lab_on(wire: Wire, family: Family) -> Lab {
+    checked(Lab::new(wire, family))
+}
 
 /// For stories in which the wire plays no part.
 fn any_lab() -> Lab {
-    Lab::new(Wire::Xdp, Family::V4)
+    lab_on(Wire::Xdp, Family::V4)
+}
+
+/// For stories that leave `datapath` at `auto`, which means tc on a veth.
+fn default_lab() -> Lab {
+    lab_on(Wire::TcOffloaded, Family::V4)
+}
+
+/// For heavy stories, which have the machine to themselves.
+fn heavy_lab() -> Lab {
+    checked(Lab::alone(Wire::Xdp, Family::V4))
+}
+
+fn checked(lab: Lab) -> Lab {
+    lab.expect_carrier(Carrier::Xdp);
+    lab
 }
 
 /// What `Host::spread` returns for these counts.

@@ -5,7 +5,7 @@ use std::{
     process::Command,
 };
 
-use testbed::{DEPLOY, Lab, Output, wait_until};
+use testbed::{Carrier, DEPLOY, Lab, Output, wait_until};
 
 use crate::any_lab;
 
@@ -77,6 +77,7 @@ fn promtool_accepts_the_metrics_and_our_files_use_no_others() {
 #[test]
 fn readyz_follows_the_backends_and_a_reload_moves_the_port() {
     let lab = any_lab();
+    lab.expect_carrier(Carrier::Nothing("nobody connects"));
     let [mut backend] = lab.add_backends();
     let config = lab.config(lab.frontend(), &[backend.address], "");
     let agent = lab.start(&config);

@@ -5,7 +5,7 @@ use std::{
     net::{SocketAddr, TcpStream},
 };
 
-use testbed::{Agent, Host, Lab, MIB, PATIENCE, Subnet, wait_until};
+use testbed::{Agent, Carrier, Host, Lab, MIB, Subnet, TIMEOUT, stretched, wait_until};
 
 on_two_wires!(
     a_narrow_link_towards_the_backend,
@@ -31,6 +31,7 @@ fn far_backend(lab: &Lab) -> testbed::Backend {
 }
 
 fn a_narrow_link_towards_the_backend(lab: &Lab) {
+    lab.expect_carrier(Carrier::XdpAndTc("two clients are local"));
     let backend = far_backend(lab);
     narrow_route(lab, &lab.add_router(&[&backend.host]), 14);
     let (agent, pod) = (lab.balance(&[backend], ""), lab.add_pod(2, false));
@@ -43,6 +44,7 @@ fn a_narrow_link_towards_the_backend(lab: &Lab) {
 }
 
 fn a_narrow_link_towards_the_client(lab: &Lab) {
+    lab.expect_carrier(Carrier::XdpAndTc("one backend is local"));
     let client = lab.add_host("away", Subnet::Far, 15);
     narrow_route(lab, &lab.add_router(&[&client]), 15);
     let ([remote], local) = (lab.add_backends(), lab.serve(&lab.balancer, lab.node(6443)));
@@ -79,8 +81,8 @@ fn one_of_our_interfaces_is_narrow(lab: &Lab) {
 fn one_of_our_interfaces_narrows_later(lab: &Lab) {
     let agent = through_two_interfaces(lab);
     let mut socket = lab.client.inside(|| TcpStream::connect(lab.frontend())).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
-    socket.set_write_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(stretched(TIMEOUT))).unwrap();
+    socket.set_write_timeout(Some(stretched(TIMEOUT))).unwrap();
     set_mtu(lab, "eth1", 1300);
     // The answer is short, since a long one would be lost before it reached us.
     write!(socket, "GET / HTTP/1.0\r\nPadding: {}\r\n\r\n", "x".repeat(MIB)).unwrap();
@@ -89,6 +91,7 @@ fn one_of_our_interfaces_narrows_later(lab: &Lab) {
 }
 
 fn jumbo_frames(lab: &Lab) {
+    lab.expect_carrier(Carrier::XdpAndTc("one backend is local"));
     let ([remote], local) = (lab.add_backends(), lab.serve(&lab.balancer, lab.node(6443)));
     for host in [&lab.client, &lab.balancer, &remote.host] {
         host.run("ip link set eth0 mtu 9000");

@@ -6,11 +6,11 @@ use std::{
     os::fd::AsRawFd as _,
 };
 
-use testbed::{Family, Lab, MIB, Stream, Subnet, wait_until};
+use testbed::{Carrier, Family, Lab, MIB, Stream, Subnet, TIMEOUT, stretched, wait_until};
 
 use crate::shares;
 
-at_each_hook!(
+on_two_wires!(
     a_vip_comes_and_goes,
     a_gateways_mac_address_changes,
     the_address_is_on_a_bridge,
@@ -59,6 +59,7 @@ fn a_gateways_mac_address_changes(lab: &Lab) {
 }
 
 fn the_address_is_on_a_bridge(lab: &Lab) {
+    lab.expect_carrier(Carrier::Tc("a bridge has no native XDP"));
     let host = &lab.balancer;
     host.run("ip link add br0 up address 02:00:00:00:08:01 type bridge mcast_snooping 0");
     host.run("ip address flush dev eth0");
@@ -90,6 +91,7 @@ fn set_option(stream: &Stream, level: i32, name: i32, value: &[u8]) {
 }
 
 fn segments_have_ip_options(lab: &Lab) {
+    lab.expect_carrier(Carrier::XdpAndTc("one backend is local"));
     let ([remote], local) = (lab.add_backends(), lab.serve(&lab.balancer, lab.node(6443)));
     let agent = lab.start(&lab.config(lab.node(443), &[remote.address, local.address], ""));
     agent.await_all_up();
@@ -121,18 +123,19 @@ fn fragments_are_dropped_and_counted() {
         &libc::IP_PMTUDISC_DONT.to_ne_bytes(),
     );
     router.run("ip route add 192.0.2.1 dev eth0 mtu lock 600");
-    (&stream.socket).write_all(&[7; 1000]).unwrap();
+    stream.io().write_all(&[7; 1000]).unwrap();
     wait_until("a fragment is counted", || agent.counter("dropped/fragment") > 0);
     assert_eq!(backends[0].host.statistic("IpReasmReqds"), 0);
 
     router.run("ip route del 192.0.2.1");
     let mut echo = [0; 1000];
-    (&stream.socket).read_exact(&mut echo).unwrap();
+    stream.io().read_exact(&mut echo).unwrap();
     assert_eq!(echo, [7; 1000]);
 }
 
 /// The backend closes first, and the next client's sequence numbers and timestamps are unrelated.
 fn ports_are_reused_against_time_wait(lab: &Lab) {
+    lab.expect_carrier(Carrier::XdpAndTc("tc retries the SYNs that meet TIME_WAIT"));
     let (other, [backend]) = (lab.add_host("other", Subnet::Near, 9), lab.add_backends());
     let config = lab.config(lab.frontend(), &[backend.address], "health: {kind: none}");
     let agent = lab.start(&format!("nat-ports: 2000-2015\n{config}"));
@@ -140,9 +143,9 @@ fn ports_are_reused_against_time_wait(lab: &Lab) {
         client.inside(|| {
             for _ in 0..16 {
                 let mut socket =
-                    std::net::TcpStream::connect_timeout(&lab.frontend(), testbed::PATIENCE)
+                    std::net::TcpStream::connect_timeout(&lab.frontend(), stretched(TIMEOUT))
                         .unwrap();
-                socket.set_read_timeout(Some(testbed::PATIENCE)).unwrap();
+                socket.set_read_timeout(Some(stretched(TIMEOUT))).unwrap();
                 socket.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
                 assert!(std::io::read_to_string(socket).unwrap().ends_with("b1\n"));
             }

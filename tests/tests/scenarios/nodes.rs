@@ -2,11 +2,11 @@
 
 use std::net::SocketAddr;
 
-use testbed::{Lab, MIB, Subnet};
+use testbed::{Carrier, Lab, MIB, Subnet};
 
 use crate::shares;
 
-at_each_hook!(
+on_two_wires!(
     a_backends_host_is_sent_back_to_itself,
     three_nodes_each_balance_on_their_apiservers_address
 );
@@ -19,6 +19,7 @@ fn a_backends_host_is_sent_back_to_itself(lab: &Lab) {
 }
 
 fn three_nodes_each_balance_on_their_apiservers_address(lab: &Lab) {
+    lab.expect_carrier(Carrier::XdpAndTc("each node has a local backend"));
     let hosts = [
         lab.balancer.clone(),
         lab.add_host("lb2", Subnet::Near, 2),
@@ -44,7 +45,8 @@ fn three_nodes_each_balance_on_their_apiservers_address(lab: &Lab) {
     agents[0].await_connections(0);
     assert_eq!(hosts[1].spread(addresses[0], 3), shares([("lb", 1), ("lb2", 1), ("lb3", 1)]));
     hosts[1].connect_to(addresses[0], "lb2").assert_echoes(MIB);
-    lab.client.connect_to(addresses[1], "lb3").assert_echoes(MIB);
+    let remote = lab.client.connect_to(addresses[1], "lb3");
+    lab.assert_hook_carries(&agents[1], || remote.assert_echoes(MIB));
 
     backends[1].answer_probes_with(500);
     backends[2].kill();

@@ -4,11 +4,11 @@ use std::{fs, process::Command};
 
 use nix::sys::signal::Signal;
 use serde_json::Value;
-use testbed::{Agent, Lab, Output, Process, wait_until};
+use testbed::{Agent, Carrier, Lab, Output, Process, wait_until};
 
 use crate::any_lab;
 
-at_each_hook!(a_trace_shows_both_forms_and_the_verdict);
+on_two_wires!(a_trace_shows_both_forms_and_the_verdict);
 
 fn connections(lab: &Lab, filter: &str) -> Vec<Value> {
     let arguments: Vec<_> =
@@ -163,6 +163,7 @@ fn status_has_colour_only_on_a_terminal_and_rates_when_watched() {
 #[test]
 fn the_log_can_be_json() {
     let lab = any_lab();
+    lab.expect_carrier(Carrier::Nothing("nobody connects"));
     let [backend] = lab.add_backends();
     let config =
         lab.sandbox.write("apilb.yaml", &lab.config(lab.frontend(), &[backend.address], ""));

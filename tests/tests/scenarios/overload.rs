@@ -5,22 +5,22 @@ use std::{
     io::{self, Read as _},
     net::{Shutdown, SocketAddr, TcpListener, TcpStream},
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use nix::sys::signal::Signal;
 use socket2::SockRef;
 use testbed::{
-    Family, Flood, Lab, MIB, PATIENCE,
+    Deadline, Flood, MIB,
     Stray::{Ack, Rst, Syn},
-    Stream, Subnet, Wire,
+    Stream, Subnet, TIMEOUT, stretched,
 };
 
 use crate::{any_lab, pins};
 
 #[test]
 fn a_syn_flood_takes_no_connection_and_no_memory() {
-    let lab = Lab::alone(Wire::Xdp, Family::V4);
+    let lab = crate::heavy_lab();
     let agent = lab.balance(&lab.add_backends::<3>(), "");
     let held: Vec<_> = (0..60).map(|_| lab.client.connect(lab.frontend())).collect();
     // Some stay idle throughout, like watches.
@@ -28,20 +28,27 @@ fn a_syn_flood_takes_no_connection_and_no_memory() {
     let flood = Flood::new(&lab, &[[Syn; 10].as_slice(), &[Ack, Rst]].concat(), 1);
     let memory = pins::map_memory(&lab);
 
+    let has_arrived = || agent.counter("packets/xdp") > 500_000;
     let (mut tried, mut failed) = (0, Vec::new());
     thread::scope(|scope| {
         // 50,000 SYNs a second for 10 s, and the strays among them.
-        let sender = scope.spawn(|| flood.send(600_000, 60_000));
+        let sender = scope.spawn(|| {
+            flood.send(600_000, 60_000);
+            // A loaded machine loses frames before XDP sees them.
+            for _ in (0..20).take_while(|_| !has_arrived()) {
+                flood.send(60_000, 60_000);
+            }
+        });
         while !sender.is_finished() {
             busy[tried % busy.len()].assert_echoes(1000);
-            let opened = lab.client.inside(|| Stream::open(None, lab.frontend(), PATIENCE));
+            let opened = lab.client.inside(|| Stream::open(None, lab.frontend(), TIMEOUT));
             failed.extend(opened.map(Stream::close).err());
             tried += 1;
         }
     });
 
     assert!(100 * failed.len() <= tried, "of {tried} connects: {failed:?}");
-    assert!(agent.counter("packets/xdp") > 500_000, "the flood did not arrive");
+    assert!(has_arrived(), "the flood did not arrive");
     assert_eq!(pins::map_memory(&lab), memory);
     for stream in &held {
         stream.assert_echoes(1000);
@@ -53,34 +60,35 @@ fn a_syn_flood_takes_no_connection_and_no_memory() {
 fn half_a_million_connections_need_no_agent() {
     const COUNT: u64 = 500_000;
     /// Far more than a slow machine needs.
-    const LONGEST: Duration = Duration::from_mins(10);
+    const TOTAL_TIMEOUT: Duration = Duration::from_mins(10);
 
-    let lab = Lab::alone(Wire::Xdp, Family::V4);
+    let lab = crate::heavy_lab();
     let backend = SocketAddr::new(lab.address(11), 6443);
     let host = lab.add_host("b1", Subnet::Near, 11);
     // The NAT ports go round every few seconds. A SYN that meets TIME_WAIT may be repeated, which
     // takes milliseconds, so only a few hundred are to meet it.
     host.sysctl("ipv4/tcp_max_tw_buckets", "32");
+    let timeout = stretched(TIMEOUT);
     let listener = host.inside(|| TcpListener::bind(backend)).unwrap();
-    SockRef::from(&listener).set_read_timeout(Some(PATIENCE)).unwrap();
+    SockRef::from(&listener).set_read_timeout(Some(timeout)).unwrap();
     let config = lab.config(lab.frontend(), &[backend], "health: {kind: none}");
     lab.start(&config).process.stop(Signal::SIGKILL);
 
     // One thread plays both ends, which spares each connection several context switches.
-    let converse = || -> io::Result<()> {
-        let mut client = TcpStream::connect_timeout(&lab.frontend(), PATIENCE)?;
+    let one_connection = || -> io::Result<()> {
+        let mut client = TcpStream::connect_timeout(&lab.frontend(), timeout)?;
         let (mut server, _) = listener.accept()?;
         server.shutdown(Shutdown::Write)?;
-        client.set_read_timeout(Some(PATIENCE))?;
+        client.set_read_timeout(Some(timeout))?;
         client.read_to_end(&mut Vec::new())?;
         drop(client);
         server.read_to_end(&mut Vec::new()).map(drop)
     };
-    let start = Instant::now();
+    let deadline = Deadline::after(TOTAL_TIMEOUT);
     lab.client.inside(|| {
         for number in 0..COUNT {
-            converse().unwrap_or_else(|error| panic!("connection {number} failed: {error}"));
-            assert!(start.elapsed() < LONGEST, "gave up after {number} connections");
+            one_connection().unwrap_or_else(|error| panic!("connection {number} failed: {error}"));
+            assert!(!deadline.has_passed(), "gave up after {number} connections");
         }
     });
 

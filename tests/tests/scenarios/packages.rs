@@ -9,7 +9,7 @@ use std::{
 
 use nix::sys::signal::Signal;
 use tempfile::TempDir;
-use testbed::{Agent, DEPLOY, Lab, MIB, Output, PATIENCE, sibling};
+use testbed::{Agent, Carrier, DEPLOY, Lab, MIB, Output, TIMEOUT, sibling, stretched};
 
 use crate::any_lab;
 
@@ -108,7 +108,7 @@ impl<'a> System<'a> {
     fn start(&self) -> Agent {
         let _ = fs::remove_file(self.path("notify"));
         let notifications = UnixDatagram::bind(self.path("notify")).unwrap();
-        notifications.set_read_timeout(Some(PATIENCE)).unwrap();
+        notifications.set_read_timeout(Some(stretched(TIMEOUT))).unwrap();
         let agent = Agent::start_by(
             &self.lab.balancer,
             self.exec("ExecStart", "").env("NOTIFY_SOCKET", self.path("notify")),
@@ -124,6 +124,7 @@ impl<'a> System<'a> {
 #[test]
 fn the_deb_is_installed_upgraded_and_removed_under_a_connection() {
     let lab = any_lab();
+    lab.expect_carrier(Carrier::XdpAndTc("one client is local"));
     let (system, deb) = (System::new(&lab), package("deb").display().to_string());
     assert_eq!(system.dpkg(&["--install", &deb]), "daemon-reload\n");
     let (backends, file) = (lab.add_backends::<2>(), system.path("etc/apilb/apilb.yaml"));

@@ -1,8 +1,5 @@
 //! What the balancer has pinned, reached behind the agent's back.
 
-#[path = "../../../lb-userspace/src/datapath/sys.rs"]
-mod sys;
-
 use std::{
     fs,
     os::fd::{AsFd as _, AsRawFd as _},
@@ -11,8 +8,11 @@ use std::{
 };
 
 use aya::maps::{Array, HashMap, Map, MapData};
-use lb_common::{layout::Connection, net::Tuple};
-use testbed::Lab;
+use lb_common::{
+    layout::{ConntrackEntry, IndexValue},
+    net::Tuple,
+};
+use testbed::{Lab, detach_link};
 
 /// The pinned links, and the pinned maps.
 fn links_and_maps(lab: &Lab) -> (Vec<PathBuf>, Vec<PathBuf>) {
@@ -23,22 +23,26 @@ fn links_and_maps(lab: &Lab) -> (Vec<PathBuf>, Vec<PathBuf>) {
 /// Takes all programs off the balancer's interface.
 pub fn remove_programs(lab: &Lab) {
     for link in links_and_maps(lab).0 {
-        sys::detach_link(&link).unwrap();
+        detach_link(&link);
     }
     // Before Linux 6.6 the tc programs are no links. Later there is no such qdisc.
     lab.balancer.output(Command::new("tc").args(["qdisc", "delete", "dev", "eth0", "clsact"]));
 }
 
-/// For each key of the connection table's index, the connection that it leads to. A connection
+/// For each key of the conntrack table's index, the connection that it leads to. A connection
 /// has two, in any phase.
-pub fn indexed(lab: &Lab) -> Vec<Connection> {
+pub fn indexed(lab: &Lab) -> Vec<ConntrackEntry> {
     let map = |name| {
         let data = MapData::from_pin(lab.sandbox.path(&format!("bpf/lb/apilb_{name}")));
         Map::from_map_data(data.unwrap()).unwrap()
     };
     let index: HashMap<_, Tuple, u32> = map("INDEX").try_into().unwrap();
-    let table: Array<_, Connection> = map("CONNECTIONS").try_into().unwrap();
-    index.iter().flatten().map(|(_, link)| table.get(&(link >> 1), 0).unwrap()).collect()
+    let table: Array<_, ConntrackEntry> = map("CONNECTIONS").try_into().unwrap();
+    index
+        .iter()
+        .flatten()
+        .map(|(_, value)| table.get(&IndexValue(value).slot(), 0).unwrap())
+        .collect()
 }
 
 /// The bytes that the kernel charges for all maps.

@@ -8,7 +8,7 @@ use std::{
 
 use nix::sys::signal::Signal;
 use socket2::{Domain, Socket, Type};
-use testbed::{Host, Lab, MIB, PATIENCE, Pair, Stream, Subnet, wait_until};
+use testbed::{Carrier, Host, Lab, MIB, Pair, Stream, Subnet, TIMEOUT, stretched, wait_until};
 
 use crate::any_lab;
 
@@ -33,9 +33,7 @@ fn connections_follow_the_vip_there_and_back(lab: &Lab) {
         kubelet.close();
         agents[next].await_connections(streams.len() as u64);
         pair.move_vip(next, &agents);
-        for stream in &streams {
-            stream.assert_echoes(MIB / 4);
-        }
+        pair.assert_echoes(next, &agents[next], &streams);
     }
     assert_eq!(agents[0].status()["warnings"], serde_json::json!([]));
     streams.into_iter().for_each(Stream::close);
@@ -81,7 +79,7 @@ fn a_node_without_the_vip_never_sends_from_it() {
 
     // The client has the wrong node in its cache.
     pair.announce(1, &[&lab.client]);
-    (&streams[0].socket).write_all(b"x").unwrap();
+    streams[0].io().write_all(b"x").unwrap();
     assert!(
         lab.client
             .inside(|| Stream::open(None, pair.vip, std::time::Duration::from_millis(300)))
@@ -98,7 +96,7 @@ fn a_node_without_the_vip_never_sends_from_it() {
     agents[1].await_state(pair.backends[2].address, "down");
     thread::sleep(std::time::Duration::from_secs(4));
     pair.announce(0, &[&lab.client]);
-    (&streams[0].socket).read_exact(&mut [0]).unwrap();
+    streams[0].io().read_exact(&mut [0]).unwrap();
     for stream in streams {
         stream.assert_echoes(1000);
     }
@@ -168,7 +166,7 @@ fn a_split_brain_heals_with_every_stream_whole() {
 /// Sends bytes to a node's peer port, and waits until it hangs up.
 fn knock(from: &Host, to: SocketAddr, bytes: &[u8]) {
     let mut socket = from.inside(|| TcpStream::connect(to)).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(stretched(TIMEOUT))).unwrap();
     // It may hang up at any point.
     let _ = socket.write_all(bytes);
     let _ = socket.read_to_end(&mut Vec::new());
@@ -243,6 +241,7 @@ fn a_wrong_key_garbage_and_a_replay_change_nothing() {
 #[test]
 fn ready_needs_an_agent_and_some_backend() {
     let lab = any_lab();
+    lab.expect_carrier(Carrier::Nothing("nobody connects"));
     let ready = |arguments: &[&str]| lab.balancer.apilb(&[&["ready"], arguments].concat());
     ready(&[]).expect_error("no agent is running");
     let ([remote], local) = (lab.add_backends(), lab.serve(&lab.balancer, lab.frontend()));

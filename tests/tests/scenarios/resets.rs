@@ -3,11 +3,11 @@
 use std::{io::Write as _, thread::sleep, time::Duration};
 
 use nix::sys::signal::Signal;
-use testbed::{Agent, Lab, MIB, Stream, wait_until};
+use testbed::{Agent, Carrier, Lab, MIB, Stream, wait_until};
 
 use crate::{any_lab, shares};
 
-at_each_hook!(a_silent_backends_clients_are_reset);
+on_every_wire!(a_silent_backends_clients_are_reset);
 
 fn one_each(lab: &Lab, names: &[&str]) -> Vec<Stream> {
     names.iter().map(|name| lab.client.connect_to(lab.frontend(), name)).collect()
@@ -45,7 +45,7 @@ fn the_reset_passes_a_strict_firewall_at_the_client() {
     let lab = any_lab();
     let rules =
         "table inet t { chain c { type filter hook input priority 0; ct state invalid drop; }; }";
-    lab.client.run(&format!("nft -f {}", lab.sandbox.write("rules.nft", rules)));
+    lab.client.add_rules(rules);
     let backends = lab.add_backends::<2>();
     let _agent = lab.balance(&backends, "");
     let watch = lab.client.connect_to(lab.frontend(), "b1");
@@ -68,6 +68,7 @@ fn a_removed_backend_is_still_watched() {
 #[test]
 fn frozen_backends_are_reset_late_and_only_if_another_is_up() {
     let lab = any_lab();
+    lab.expect_carrier(Carrier::XdpAndTc("one backend is local"));
     let [b1, b2] = lab.add_backends();
     let backends = [lab.serve(&lab.balancer, lab.frontend()), b1, b2];
     let agent = lab.balance(&backends, "");
@@ -90,6 +91,7 @@ fn frozen_backends_are_reset_late_and_only_if_another_is_up() {
 #[test]
 fn a_fault_of_our_own_resets_nobody() {
     let lab = any_lab();
+    lab.expect_carrier(Carrier::XdpAndTc("one backend is local"));
     let [b1, b2] = lab.add_backends();
     let backends = [lab.serve(&lab.balancer, lab.frontend()), b1, b2];
     let agent = lab.balance(&backends, "");
@@ -114,7 +116,7 @@ fn lose_probes(lab: &Lab, condition: &str) {
         "table inet t {{ chain c {{ type filter hook output priority 0; ip daddr {} {condition} counter drop; }}; }}",
         lab.address(11)
     );
-    lab.balancer.run(&format!("nft -f {}", lab.sandbox.write("rules.nft", &rules)));
+    lab.balancer.add_rules(&rules);
 }
 
 #[test]

@@ -6,13 +6,14 @@ use std::{
 };
 
 use nix::sys::signal::Signal;
-use testbed::MIB;
+use testbed::{Carrier, MIB};
 
 use crate::any_lab;
 
 #[test]
 fn connections_are_carried_into_a_table_of_another_size() {
     let lab = any_lab();
+    lab.expect_carrier(Carrier::XdpAndTc("one backend is local"));
     let [b1] = lab.add_backends();
     let backends = [b1.address, lab.serve(&lab.balancer, lab.node(7443)).address];
     let config = |limit: u32| {

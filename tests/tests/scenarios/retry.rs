@@ -3,14 +3,15 @@
 use std::{collections::BTreeSet, thread};
 
 use nix::sys::signal::Signal;
-use testbed::Lab;
+use testbed::{Carrier, Lab};
 
 use crate::{any_lab, shares};
 
-on_two_wires!(a_refused_syn_goes_elsewhere_unseen, a_retransmitted_syn_goes_elsewhere);
+on_every_wire!(a_refused_syn_goes_elsewhere_unseen, a_retransmitted_syn_goes_elsewhere);
 
 /// Each pair of a remote and a local backend is tried, in both roles.
 fn a_refused_syn_goes_elsewhere_unseen(lab: &Lab) {
+    lab.expect_carrier(Carrier::XdpAndTc("one backend is local"));
     let [b1, b2] = lab.add_backends();
     let mut backends = [lab.serve(&lab.balancer, lab.node(7443)), b1, b2];
     let agent = lab.balance(&backends, "algorithm: round-robin, health: {kind: none}");
@@ -23,7 +24,7 @@ fn a_refused_syn_goes_elsewhere_unseen(lab: &Lab) {
             agent.counter("packets/retried") > before
         });
         others().for_each(|index| backends[index].restart());
-        // Until then they are shunned, and a refusal with nowhere else to go reaches the client.
+        // Until then they are penalized, and a refusal with nowhere else to go reaches the client.
         testbed::wait_until("all serve again", || lab.client.spread(lab.frontend(), 3).len() == 3);
     }
     assert_eq!(lab.client.statistic("TcpExtTCPSynRetrans"), 0);

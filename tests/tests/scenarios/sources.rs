@@ -3,9 +3,9 @@
 use std::net::SocketAddr;
 
 use nix::sys::signal::Signal;
-use testbed::{Agent, MIB, wait_until};
+use testbed::{Agent, Carrier, MIB, wait_until};
 
-use crate::{any_lab, shares};
+use crate::{any_lab, default_lab, shares};
 
 fn owners(agent: &Agent) -> Vec<String> {
     let owner = |service: &serde_json::Value| {
@@ -46,6 +46,7 @@ fn a_bad_reload_keeps_the_running_config() {
 #[test]
 fn a_reload_changes_the_hook_and_the_limit_under_a_connection() {
     let lab = any_lab();
+    lab.expect_carrier(Carrier::Tc("the hook is tc for a while"));
     let [backend] = lab.add_backends();
     let config = lab.config(lab.frontend(), &[backend.address], "");
     let agent = lab.start(&format!("{config}max-connections: 4"));
@@ -65,6 +66,7 @@ fn a_reload_changes_the_hook_and_the_limit_under_a_connection() {
 #[test]
 fn each_source_owns_its_services_across_restarts() {
     let lab = any_lab();
+    lab.expect_carrier(Carrier::Tc("the last agent has no config, and `auto` means tc on a veth"));
     let backends = lab.add_backends::<2>();
     let mut agent = lab.balance(&backends[..1], "");
     let team = lab.config(lab.node(443), &[backends[1].address], "");
@@ -98,7 +100,7 @@ fn each_source_owns_its_services_across_restarts() {
 
 #[test]
 fn an_apply_that_cannot_be_stored_is_undone() {
-    let lab = any_lab();
+    let lab = default_lab();
     let [backend] = lab.add_backends();
     let agent = lab.start("services: []");
     std::fs::create_dir(lab.sandbox.path("lb-state/applied.new")).unwrap();
@@ -130,6 +132,7 @@ fn the_control_socket_refuses_oversized_and_deeply_nested_requests() {
     use std::io::Write as _;
 
     let lab = any_lab();
+    lab.expect_carrier(Carrier::Nothing("nobody connects"));
     let _agent = lab.balance(&lab.add_backends::<1>(), "");
     let nested = format!(r#"{{"apply": {{"other": {}"#, "[".repeat(1 << 20));
     for (request, complaint) in

@@ -5,11 +5,11 @@ use std::{
     thread,
 };
 
-use testbed::{Lab, MIB};
+use testbed::{Carrier, Lab, MIB};
 
 use crate::{any_lab, shares};
 
-at_each_hook!(
+on_every_wire!(
     backend_changes_move_and_break_nothing,
     a_full_table_refuses_and_counts,
     closed_entries_and_ports_are_reclaimed,
@@ -78,6 +78,7 @@ fn closed_entries_and_ports_are_reclaimed(lab: &Lab) {
 }
 
 fn no_backend_means_an_immediate_reset(lab: &Lab) {
+    lab.expect_carrier(Carrier::Nothing("the only SYN is refused"));
     // It would take any connection that we merely let pass.
     let _listener = lab.serve(&lab.balancer, lab.frontend());
     let agent = lab.balance(&[], "");

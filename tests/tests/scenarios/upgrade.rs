@@ -4,12 +4,12 @@ use std::fs;
 
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
-use testbed::{Agent, Host, Lab, MIB, Pair, Stream, wait_until};
+use testbed::{Agent, Carrier, Host, Lab, MIB, Pair, Stream, wait_until};
 
-use crate::{any_lab, shares};
+use crate::{any_lab, default_lab, shares};
 
 on_two_wires!(a_stop_loses_nothing_either_way, a_kill_loses_nothing_either_way);
-at_each_hook!(an_old_and_a_new_node_share_a_vip);
+on_two_wires!(an_old_and_a_new_node_share_a_vip);
 
 /// What an operator does, with the agent stopped, before the release may run again.
 fn prepare_rollback(_lab: &Lab) {}
@@ -36,6 +36,7 @@ fn a_kill_loses_nothing_either_way(lab: &Lab) {
 }
 
 fn upgrade_and_roll_back(lab: &Lab, signal: Signal) {
+    lab.expect_carrier(Carrier::XdpAndTc("the applied service has a local backend"));
     let (old, new) = (lab.balancer.with_release(), &lab.balancer);
     let mut backends = lab.add_backends::<4>();
     let addresses = backends.each_ref().map(|backend| backend.address);
@@ -71,7 +72,7 @@ fn upgrade_and_roll_back(lab: &Lab, signal: Signal) {
             }
             agent = lab.start_on(next, &config);
         });
-        assert_eq!(Vec::from_iter(served.keys()), ["b1"], "the others take no new connection");
+        assert_eq!(served.keys().collect::<Vec<_>>(), ["b1"], "the others take no new connection");
         opened += served["b1"];
         wait_until("the backends stand as before", || standing(&agent) == before);
         agent.await_connections(4);
@@ -90,7 +91,7 @@ fn upgrade_and_roll_back(lab: &Lab, signal: Signal) {
 
 #[test]
 fn each_reads_the_others_state_directory_after_a_reboot() {
-    let lab = any_lab();
+    let lab = default_lab();
     let (old, new) = (lab.balancer.with_release(), &lab.balancer);
     let backends = lab.add_backends::<3>();
     let hosts = lab.sandbox.write("hosts", "");
@@ -188,9 +189,7 @@ fn an_old_and_a_new_node_share_a_vip(lab: &Lab) {
         streams.extend(pair.connect());
         agents[next].await_connections(streams.len() as u64);
         pair.move_vip(next, &agents);
-        for stream in &streams {
-            stream.assert_echoes(MIB / 4);
-        }
+        pair.assert_echoes(next, &agents[next], &streams);
         // The end of a connection is replicated too.
         streams.remove(0).close();
         agents[1 - next].await_connections(streams.len() as u64);

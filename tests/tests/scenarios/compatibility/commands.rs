@@ -51,7 +51,7 @@ fn entries(body: &str) -> impl Iterator<Item = String> {
     for line in body.lines().skip(1) {
         match entries.last_mut() {
             Some(entry) if line.starts_with("        ") => {
-                *entry = format!("{entry}  {}", line.trim())
+                *entry = format!("{entry}  {}", line.trim());
             }
             _ => entries.push(line.trim().to_owned()),
         }

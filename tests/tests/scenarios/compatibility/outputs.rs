@@ -6,17 +6,17 @@ use std::{
 };
 
 use serde_json::Value;
-use testbed::{Agent, Family, Host, Lab, Subnet, Wire, wait_until};
+use testbed::{Agent, Family, Host, Lab, Subnet, Verdict, Wire, wait_until};
 
 use super::{Facts, assert_kept};
-use crate::foreign::{Foreign, Kind};
+use crate::foreign::Foreign;
 
 const WEB: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 9643));
 
 #[test]
 fn every_field_metric_and_route_stays() {
     let [released, current] = [true, false].map(|is_release| {
-        let lab = Lab::new(Wire::TcOffloaded, Family::V4);
+        let lab = crate::lab_on(Wire::TcOffloaded, Family::V4);
         let node = if is_release { lab.balancer.with_release() } else { lab.balancer.clone() };
         observe(&lab, &node)
     });
@@ -47,7 +47,7 @@ fn every_field_metric_and_route_stays() {
 /// Runs a node with something of everything, and gathers what it shows.
 fn observe(lab: &Lab, node: &Host) -> Facts {
     let _backends = lab.add_backends::<2>();
-    Foreign::load(lab, "cni", Kind::PassesOn).attach_first("ingress");
+    Foreign::load(lab, "cni", Verdict::PassesOn).attach_first("ingress");
     // A bridge has no native XDP, on which the status has a note.
     node.run("ip link add br0 up type bridge");
     lab.sandbox.write("peer.key", "a key for the testbed alone");

@@ -13,13 +13,13 @@ use std::{
 
 use fastrand::Rng;
 use faults::{BackendFault, BalancerFault, Harm, Site};
-use testbed::{Family, Lab, Stream, Wire, wait_until, wait_up_to};
+use testbed::{Lab, Stream, wait_until, wait_up_to};
 use traffic::Break;
 
 use crate::pins;
 
 /// An abandoned handshake keeps its entry for 30 s, and the sweep needs a while to come by.
-const EXPIRY: Duration = Duration::from_mins(2);
+const EXPIRY_TIMEOUT: Duration = Duration::from_mins(2);
 
 #[test]
 fn mixed_faults_corrupt_nothing_and_leak_nothing() {
@@ -29,7 +29,7 @@ fn mixed_faults_corrupt_nothing_and_leak_nothing() {
     println!("seed {seed}");
     let mut random = Rng::with_seed(seed);
 
-    let lab = Lab::alone(Wire::Xdp, Family::V4);
+    let lab = crate::heavy_lab();
     let mut site = Site::new(&lab, random.fork());
     let (harms, report) =
         traffic::during(&lab, random.fork(), || inflict(&mut site, &mut random, length));
@@ -49,7 +49,7 @@ fn mixed_faults_corrupt_nothing_and_leak_nothing() {
 
     report.open.into_iter().for_each(Stream::close);
     await_true_counts(&site, &[]);
-    wait_up_to(EXPIRY, "the table is empty", || pins::indexed(&lab).is_empty());
+    wait_up_to(EXPIRY_TIMEOUT, "the table is empty", || pins::indexed(&lab).is_empty());
 }
 
 /// Deals from shuffled decks, so that even the shortest run has every fault.
@@ -106,7 +106,7 @@ impl Drop for Leftovers<'_> {
         if thread::panicking() {
             for entry in pins::indexed(self.0).iter().filter(|entry| !entry.state.is_over()) {
                 let (state, backend) = (entry.state, entry.backend);
-                eprintln!("{:?} {:#x} to {backend}: {:?}", state.phase(), state.0, entry.marks);
+                eprintln!("{:?} {:#x} to {backend}: {:?}", state.phase(), state.0, entry.seq);
             }
         }
     }

@@ -84,7 +84,7 @@ impl Client<'_> {
         while !self.over.load(Ordering::Relaxed) {
             let start = Instant::now();
             match Stream::open(None, self.frontend, TIMEOUT) {
-                Ok(stream) => self.converse(stream, start),
+                Ok(stream) => self.use_connection(stream, start),
                 Err(error) => self.note(None, start, error),
             }
             self.pause();
@@ -92,7 +92,7 @@ impl Client<'_> {
         self.report
     }
 
-    fn converse(&mut self, stream: Stream, mut worked: Instant) {
+    fn use_connection(&mut self, stream: Stream, mut worked: Instant) {
         self.report.opened += 1;
         loop {
             let (start, is_last) = (Instant::now(), self.over.load(Ordering::Relaxed));
@@ -117,8 +117,8 @@ impl Client<'_> {
         self.random.fill(&mut sent);
         for chunk in sent.chunks(CHUNK) {
             let mut echo = vec![0; chunk.len()];
-            (&stream.socket).write_all(chunk)?;
-            (&stream.socket).read_exact(&mut echo)?;
+            stream.io().write_all(chunk)?;
+            stream.io().read_exact(&mut echo)?;
             assert!(echo == chunk, "corrupt bytes on {stream:?}");
             self.report.bytes += chunk.len();
         }
