@@ -1,28 +1,35 @@
-//! apilb's agent and command line. `docs/architecture.md` shows how the modules fit together.
+//! apilb's agent and command line.
+//!
+//! The modules form layers, and each imports only from those below it. `tests/layers.rs` checks
+//! that, and `docs/architecture.md` shows how the modules work together.
 
-mod agent;
+// 5: the commands.
 mod cli;
-mod config;
-mod connections;
-mod control;
+
+// 4: the long-running agent, and the tools that run once.
+mod agent;
+mod doctor;
+mod import;
+mod juju;
+
+// 3: all that talks to the kernel, the network or the disk on the agent's behalf.
+mod api;
 mod datapath;
 mod discovery;
-mod doctor;
 mod health;
-mod help;
+mod replication;
+mod store;
+
+// 2: decisions, as pure functions.
+mod plan;
+
+// 1: what the layers above have in common.
 mod host;
 mod https;
-mod import;
-mod input;
-mod juju;
-mod machine;
-mod peers;
-mod plan;
-mod reset;
-mod sources;
-mod state_dir;
-mod status;
-mod trace;
-mod web;
+mod model;
+
+// 0: the foundations.
+mod config;
+mod error;
 
 pub use cli::main;

@@ -5,12 +5,12 @@ use std::{collections::BTreeSet, net::IpAddr, path::Path};
 use anyhow::{Context as _, Result};
 
 use crate::{
+    agent::connection_log::Log,
     config::{Config, Name, Service, Settings},
-    connections::Log,
     https::{Credentials, Kubeconfig},
-    peers::Key,
-    sources::{self, Applied},
-    state_dir::PEER_KEY,
+    model::sources::{self, Applied},
+    replication::Key,
+    store::PEER_KEY,
 };
 
 #[derive(Clone, Default)]

@@ -11,9 +11,10 @@ use lb_common::{layout::Connection, tcp::Side};
 use super::state::Agent;
 use crate::{
     datapath,
-    health::loss::{self, Loss, Sign, Way},
-    plan::{BackendKey, Reach},
-    reset::{self, Reset},
+    datapath::rst::{self, Reset},
+    health::loss::{self, Egress, Evidence, Loss},
+    model::BackendKey,
+    plan::Reach,
 };
 
 /// How long an interface is in doubt after it gets its carrier. A switch may block the port at first.
@@ -55,16 +56,17 @@ impl Agent {
             return Vec::new();
         }
         let signs: Vec<_> = self.plan.backends.keys().filter_map(|&key| self.sign(key)).collect();
-        let judge = |sign: &Sign| {
+        let judge = |sign: &Evidence| {
             let limit = self.checks.get(&sign.key.service)?.silence_limit()?;
             Some((sign.key, loss::judge(sign, limit, &signs, now)?, limit))
         };
         signs.iter().filter(|sign| suspects.contains(&sign.key)).filter_map(judge).collect()
     }
 
-    fn sign(&self, key: BackendKey) -> Option<Sign> {
+    fn sign(&self, key: BackendKey) -> Option<Evidence> {
         let backend = self.plan.backends.get(&key)?;
-        let (state, pulse) = self.monitor.pulse(key.address, self.checks.get(&key.service)?)?;
+        let (state, liveness) =
+            self.monitor.liveness(key.address, self.checks.get(&key.service)?)?;
         let is_steady = |index| {
             self.host.links.get(&index).is_some_and(|link| link.is_running)
                 && self
@@ -74,11 +76,13 @@ impl Agent {
                     .is_none_or(|since| since.elapsed() > NEW_CARRIER)
         };
         let way = match backend.reach {
-            Reach::Local => Way::Local,
-            Reach::Remote { hop, .. } if is_steady(hop.interface) => Way::Link(hop.interface),
-            _ => Way::Doubtful,
+            Reach::Local => Egress::Local,
+            Reach::Remote { hop, .. } if is_steady(hop.interface) => {
+                Egress::Interface(hop.interface)
+            }
+            _ => Egress::Unreliable,
         };
-        Some(Sign { key, listed: backend.listed, way, state, pulse })
+        Some(Evidence { key, listed: backend.listed, way, state, liveness })
     }
 
     fn reset_connections(&mut self, key: BackendKey, loss: Loss, limit: Duration) -> Result<()> {
@@ -122,7 +126,7 @@ impl Agent {
             self.lookout.reprieves.insert(key, Instant::now() + STANDBY_PAUSE);
             return Ok(());
         }
-        reset::send(resets)?;
+        rst::send(resets)?;
         let why = if loss == Loss::Hung { "hung" } else { "silent" };
         log::warn!(backend:% = key.address, reset = count; "backend {} is {why}; connections reset: {count}", key.address);
         Ok(())

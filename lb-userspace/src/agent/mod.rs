@@ -1,5 +1,6 @@
 //! The running agent. One task owns the state, and everything else sends it events.
 
+mod connection_log;
 mod desired;
 mod losses;
 mod replicas;
@@ -26,18 +27,20 @@ use tokio::{
 };
 
 use crate::{
+    agent::connection_log::Log,
+    api::{
+        control::{self, Call, Request},
+        web::Question,
+    },
     config::Config,
-    connections::Log,
-    control::{self, Call, Request},
     datapath::{self, Datapath, Effort, Events},
     discovery::Discovery,
     health::{Monitor, Report},
     host::{self, Change, Netlink},
-    peers::{News, Peers},
+    model::sources::{self, Sources},
     plan::{self, Plan},
-    sources::{self, Sources},
-    state_dir::StateDir,
-    web::Question,
+    replication::{PeerEvent, Peers},
+    store::StateDir,
 };
 
 /// How long the start waits for first probes, so that first connections go to backends that work.
@@ -160,7 +163,7 @@ struct Inbox {
     calls: mpsc::Receiver<Call>,
     reports: mpsc::UnboundedReceiver<Report>,
     events: Events,
-    news: mpsc::Receiver<News>,
+    news: mpsc::Receiver<PeerEvent>,
     questions: mpsc::Receiver<Question>,
 }
 

@@ -21,8 +21,9 @@ use lb_common::{
 use super::state::Agent;
 use crate::{
     datapath,
-    peers::{Message, News, Setup},
-    plan::{BackendKey, Sharing},
+    model::BackendKey,
+    plan::VipRole,
+    replication::{Message, PeerEvent, Setup},
 };
 
 /// How long the holder gets to learn of what its table lacked, before that is forgotten here.
@@ -45,21 +46,21 @@ struct TheirTable {
 }
 
 impl Agent {
-    fn sharing(&self, frontend: SocketAddr) -> Sharing {
-        self.plan.frontends.get(&frontend).map_or(Sharing::None, |frontend| frontend.sharing)
+    fn vip_role(&self, frontend: SocketAddr) -> VipRole {
+        self.plan.frontends.get(&frontend).map_or(VipRole::None, |frontend| frontend.vip_role)
     }
 
     /// Whether the connection is another node's to carry, and to end.
     pub fn is_standby_for(&self, connection: &Connection) -> bool {
         connection.state.has(State::SHARED)
-            && self.sharing(connection.frontend()) == Sharing::Standby
+            && self.vip_role(connection.frontend()) == VipRole::Standby
     }
 
     /// Makes replication follow the plan.
     pub fn follow_peers(&mut self) -> Result<()> {
-        let frontends = |wanted: &[Sharing]| -> BTreeSet<_> {
+        let frontends = |wanted: &[VipRole]| -> BTreeSet<_> {
             let all = self.plan.frontends.iter();
-            all.filter(|(_, frontend)| wanted.contains(&frontend.sharing))
+            all.filter(|(_, frontend)| wanted.contains(&frontend.vip_role))
                 .map(|(&address, _)| address)
                 .collect()
         };
@@ -69,13 +70,13 @@ impl Agent {
             port: self.desired.settings.peer_port,
             key,
             ports: self.plan.nat.shared_ports,
-            frontends: frontends(&[Sharing::Holder, Sharing::Standby]),
+            frontends: frontends(&[VipRole::Active, VipRole::Standby]),
         }))?;
-        let held = frontends(&[Sharing::Holder]);
+        let held = frontends(&[VipRole::Active]);
         for frontend in held.symmetric_difference(&self.ledger.held) {
             let role = if held.contains(frontend) { "active" } else { "no longer active" };
             log::info!(frontend:% = frontend; "this node is {role} for {frontend}");
-            self.peers.retell();
+            self.peers.request_full_sync();
         }
         self.ledger.held = held;
         Ok(())
@@ -85,7 +86,7 @@ impl Agent {
     pub fn tell_peers(&mut self, reports: &[Connection]) {
         let now = datapath::now();
         let message = |connection: &Connection| {
-            let held = self.sharing(connection.frontend()) == Sharing::Holder;
+            let held = self.vip_role(connection.frontend()) == VipRole::Active;
             if connection.state.is_established() {
                 Some(Message::open(connection, now, held))
             } else {
@@ -99,18 +100,18 @@ impl Agent {
         if let Ok(lost) = self.datapath.lost_events()
             && std::mem::replace(&mut self.ledger.lost_events, lost) != lost
         {
-            self.peers.retell();
+            self.peers.request_full_sync();
         }
     }
 
-    pub async fn hear_peer(&mut self, news: News) {
+    pub async fn hear_peer(&mut self, news: PeerEvent) {
         let result = match news {
             // The task may have ended.
-            News::WantsTable(answer) => self
+            PeerEvent::WantsTable(answer) => self
                 .datapath
                 .table()
                 .map(|table| drop(answer.send((table, self.ledger.held.clone())))),
-            News::Heard(peer, messages) => self.take_in(peer, messages).await,
+            PeerEvent::Heard(peer, messages) => self.take_in(peer, messages).await,
         };
         if let Err(error) = result {
             log::error!("cannot replicate: {error:#}");
@@ -180,12 +181,12 @@ impl Agent {
             .plan
             .frontends
             .get(&replica.frontend())
-            .filter(|found| found.sharing != Sharing::None)
+            .filter(|found| found.vip_role != VipRole::None)
         else {
             return Ok(false);
         };
         let (is_holder, backend) = (
-            frontend.sharing == Sharing::Holder,
+            frontend.vip_role == VipRole::Active,
             BackendKey { service: frontend.service, address: replica.server() },
         );
         replica.client_hop = self.way_to_clients(replica.frontend().ip());
@@ -210,7 +211,7 @@ impl Agent {
         replica.state =
             State(State::SHARED | State::REPLICA | if is_holder { State::DOUBTED } else { 0 });
         if is_holder {
-            self.peers.retell();
+            self.peers.request_full_sync();
         }
         self.datapath.insert(backend, replica)
     }

@@ -11,11 +11,14 @@ use lb_common::{
 use super::state::Agent;
 use crate::{
     config::Mode,
-    connections::Row,
     datapath::{self, Attachment},
-    plan::{BackendKey, Reach, Sharing},
-    sources::Owned,
-    status::{self, Status},
+    model::{
+        BackendKey,
+        connection::Row,
+        sources::Owned,
+        status::{self, Status},
+    },
+    plan::{Reach, VipRole},
 };
 
 impl Agent {
@@ -41,7 +44,8 @@ impl Agent {
             .chain(&self.plan.warnings)
             .chain(self.datapath.warnings())
             .cloned();
-        let shares = self.plan.frontends.values().any(|frontend| frontend.sharing != Sharing::None);
+        let shares =
+            self.plan.frontends.values().any(|frontend| frontend.vip_role != VipRole::None);
         let replication = match (
             self.desired.settings.peer_key_file.is_some(),
             !self.plan.peers.is_empty(),
@@ -186,7 +190,7 @@ impl Agent {
         }
         let frontends = self.plan.frontends.iter().filter(|(_, frontend)| frontend.service == id);
         let standby =
-            frontends.clone().filter(|(_, frontend)| frontend.sharing == Sharing::Standby);
+            frontends.clone().filter(|(_, frontend)| frontend.vip_role == VipRole::Standby);
         Ok(status::Service {
             name: service.name.clone(),
             source: owned.source.clone(),

@@ -13,18 +13,21 @@ use tokio::sync::mpsc;
 
 use super::{desired::Desired, losses::Lookout, replicas::Ledger};
 use crate::{
+    agent::connection_log::Log,
+    api::web::{Question, Web},
     config::{Config, HealthCheck, Name, ProbeKind, Service},
-    connections::Log,
     datapath::{Datapath, Effort},
     discovery::Discovery,
+    error,
     health::{Monitor, Target},
-    help,
-    host::{Host, Neighbour, Netlink, Sighting},
-    peers::Peers,
-    plan::{self, BackendKey, Inputs, Plan},
-    sources::{self, Sources},
-    state_dir::StateDir,
-    web::{Question, Web},
+    host::{Host, Neighbour, NeighbourState, Netlink},
+    model::{
+        BackendKey,
+        sources::{self, Sources},
+    },
+    plan::{self, Inputs, Plan},
+    replication::Peers,
+    store::StateDir,
 };
 
 pub struct Agent {
@@ -70,7 +73,7 @@ impl Agent {
 
     async fn try_reload(&mut self) -> Result<()> {
         let no_file = || {
-            help::error(
+            error::with_help(
                 "the agent was started without a config file",
                 "use `apilb apply`, or restart it with --config",
             )
@@ -80,7 +83,7 @@ impl Agent {
             && !self.desired.supplied.sources.of(&sources::config()).is_empty()
         {
             // More likely a file caught while it is written.
-            return Err(help::error(
+            return Err(error::with_help(
                 "the config file has no `services`",
                 "to remove them all, write `services: []`",
             ));
@@ -236,7 +239,7 @@ impl Agent {
         if before
             .gateway_routes
             .symmetric_difference(&self.host.gateway_routes)
-            .any(|(_, gateway)| attached.outer.contains(&gateway.interface))
+            .any(|(_, gateway)| attached.uplinks.contains(&gateway.interface))
         {
             self.datapath.outdate_client_hops()?;
         }
@@ -244,15 +247,15 @@ impl Agent {
     }
 
     /// Takes in news of a neighbour, and says whether the way to a backend changed.
-    pub fn note_neighbour(&mut self, neighbour: Neighbour, news: Sighting) -> bool {
-        let mac = if let Sighting::At(mac) = news { Some(mac) } else { None };
+    pub fn note_neighbour(&mut self, neighbour: Neighbour, news: NeighbourState) -> bool {
+        let mac = if let NeighbourState::Reachable(mac) = news { Some(mac) } else { None };
         let before = match mac {
             Some(mac) => self.host.neighbours.insert(neighbour, mac),
             None => self.host.neighbours.remove(&neighbour),
         };
-        let moved = before.is_some() && before != mac && news != Sighting::Forgotten;
+        let moved = before.is_some() && before != mac && news != NeighbourState::Deleted;
         if moved
-            && self.datapath.attached().outer.contains(&neighbour.interface)
+            && self.datapath.attached().uplinks.contains(&neighbour.interface)
             && let Err(error) = self.datapath.outdate_client_hops()
         {
             log::error!("{error:#}");

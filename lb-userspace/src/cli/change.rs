@@ -10,12 +10,10 @@ use anyhow::{Result, bail, ensure};
 
 use super::output::{count, done, print};
 use crate::{
-    config::{Config, Name, Settings},
-    control::{self, Request},
-    help,
-    input::Input,
-    juju,
-    status::Status,
+    api::control::{self, Request},
+    config::{Config, Name, Settings, input::Input},
+    error, juju,
+    model::status::Status,
 };
 
 pub fn reload(state_dir: &Path) -> Result<()> {
@@ -33,7 +31,7 @@ pub fn apply(state_dir: &Path, source: Name, addresses: &[IpAddr], file: &Path) 
         );
         let config = Config::read(&input)?;
         let Some(services) = config.services else {
-            bail!(help::error(
+            bail!(error::with_help(
                 "the file has no `services`",
                 "to remove all services of the source, write `services: []`"
             ));

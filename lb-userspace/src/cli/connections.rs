@@ -8,11 +8,11 @@ use lb_common::{layout::Connection, tcp::State};
 
 use super::{filter::Filter, output::print};
 use crate::{
-    connections::Row,
-    control::{self, Request},
+    api::control::{self, Request},
+    cli::status::text::brief,
     datapath::{self, observe},
-    help::printable,
-    status::{Status, brief},
+    error::printable,
+    model::{connection::Row, status::Status},
 };
 
 pub fn list(state_dir: &Path, filter: &Filter, all: bool, json: bool) -> Result<()> {

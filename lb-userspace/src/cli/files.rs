@@ -6,10 +6,9 @@ use anyhow::Result;
 
 use super::output::{count, done};
 use crate::{
-    config::Config,
+    config::{Config, input::Input},
     import::{self, Imported},
-    input::Input,
-    sources::{self, Sources},
+    model::sources::{self, Sources},
 };
 
 pub fn check(file: &Path) -> Result<()> {

@@ -11,7 +11,7 @@ use ipnet::IpNet;
 
 use crate::{
     config::{Name, Port},
-    status::Status,
+    model::status::Status,
 };
 
 /// An address, a prefix, `ADDR:PORT` or `:PORT`.

@@ -36,7 +36,7 @@ pub fn start(format: Format) {
         let (time, level, message) =
             (out.timestamp_millis(), record.level(), record.args().to_string());
         if matches!(format, Format::Text) {
-            return writeln!(out, "[{time} {level:5}] {}", crate::help::one_line(&message));
+            return writeln!(out, "[{time} {level:5}] {}", crate::error::one_line(&message));
         }
         let fixed = [
             ("time", time.to_string()),

@@ -9,8 +9,8 @@ mod lifecycle;
 mod logging;
 mod manual;
 mod output;
+mod status;
 mod trace;
-mod view;
 
 use std::{
     net::{IpAddr, SocketAddr},
@@ -22,7 +22,7 @@ use clap::{Args, Parser, Subcommand};
 
 use crate::{
     config::{BackendAddress, Frontend, Name},
-    help, juju,
+    error, juju,
 };
 
 /// A load balancer for Kubernetes apiservers that runs in XDP.
@@ -193,13 +193,13 @@ pub fn main() -> ExitCode {
     });
     let result = match command {
         Command::Run(arguments) => lifecycle::run(arguments, &state_dir),
-        Command::Status { json, watch: false } => view::status(&state_dir, json),
-        Command::Status { json, watch: true } => view::watch(&state_dir, json),
+        Command::Status { json, watch: false } => status::status(&state_dir, json),
+        Command::Status { json, watch: true } => status::watch(&state_dir, json),
         Command::Connections { json, all, filter } => {
             connections::list(&state_dir, &filter, all, json)
         }
         Command::Trace(arguments) => block_on(trace::trace(&arguments, &state_dir)),
-        Command::Ready { service } => view::ready(&state_dir, &service),
+        Command::Ready { service } => status::ready(&state_dir, &service),
         Command::Check { file } => files::check(&file),
         Command::Doctor(arguments) => doctor::doctor(&arguments, &state_dir),
         Command::Import { file } => files::import(&file),
@@ -218,10 +218,10 @@ pub fn main() -> ExitCode {
     };
     result.map_or_else(
         |error| {
-            let (cause, advice) = help::split(&error);
-            eprintln!("error: {}", help::printable(&cause));
+            let (cause, advice) = error::split(&error);
+            eprintln!("error: {}", error::printable(&cause));
             if let Some(advice) = advice {
-                eprintln!("  help: {}", help::printable(&advice));
+                eprintln!("  help: {}", error::printable(&advice));
             }
             ExitCode::FAILURE
         },

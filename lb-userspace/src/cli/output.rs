@@ -13,7 +13,7 @@ pub fn count(number: usize, noun: &str) -> String {
 
 pub fn done(warnings: Vec<String>, message: impl Display) -> Result<()> {
     for warning in warnings {
-        eprintln!("warning: {}", crate::help::one_line(&warning));
+        eprintln!("warning: {}", crate::error::one_line(&warning));
     }
     print(message)
 }

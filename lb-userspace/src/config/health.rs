@@ -74,7 +74,7 @@ impl Default for HealthCheck {
 
 impl HealthCheck {
     /// How long a probe may go unanswered before the backend ceases to be up.
-    pub fn patience(&self) -> Duration {
+    pub fn fall_timeout(&self) -> Duration {
         self.timeout.0 * self.fall.0
     }
 

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod health;
+pub mod input;
 mod service;
 mod settings;
 mod slices;
@@ -17,6 +18,7 @@ use std::{
 pub use addresses::{BackendAddress, Frontend, Prefix};
 use anyhow::{Context as _, Result, bail};
 pub use health::{HealthCheck, ProbeKind};
+use input::Input;
 use serde::Deserialize;
 use serde_saphyr::Spanned;
 pub use service::{Algorithm, Backend, NatSource, Service};
@@ -25,10 +27,7 @@ pub use slices::EndpointSlices;
 use values::Trimmed;
 pub use values::{Bounded, Name, Period, Port, PortRange};
 
-use crate::{
-    help,
-    input::{self, Input},
-};
+use crate::error;
 
 /// A valid config.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -76,7 +75,10 @@ impl Config {
     fn parse(text: &str, directory: &Path) -> Result<Self> {
         let Some(document) = input::yaml::<Option<Document>>(text)? else {
             // More likely a file caught while it is written than a wish to remove every service.
-            return Err(help::error("it is empty", "to have no services, write `services: []`"));
+            return Err(error::with_help(
+                "it is empty",
+                "to have no services, write `services: []`",
+            ));
         };
 
         if let Some(interfaces) =

@@ -15,8 +15,8 @@ use lb_common::{
 
 use super::programs::Programs;
 use crate::{
-    health::State,
-    plan::{self, BackendKey, Plan, Reach},
+    model::{BackendKey, health::State},
+    plan::{self, Plan, Reach},
 };
 
 /// How long a removed backend's entry outlives its last connection, which is no longer counted

@@ -8,7 +8,7 @@ use lb_common::{
 };
 
 use super::Datapath;
-use crate::plan::BackendKey;
+use crate::model::BackendKey;
 
 impl Datapath {
     /// The connection that has `tuple`, in any phase, and its slot.

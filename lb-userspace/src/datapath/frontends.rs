@@ -18,7 +18,10 @@ use lb_common::{
 };
 
 use super::{backends::Backends, programs::Programs};
-use crate::plan::{BackendKey, Frontend, Plan, schedule::schedule};
+use crate::{
+    model::BackendKey,
+    plan::{Frontend, Plan, schedule::schedule},
+};
 
 /// Lets the arrays that are swapped in differ in length.
 const BPF_F_INNER_MAP: u32 = 1 << 12;

@@ -1,18 +1,19 @@
 //! The programs, maps and links in the kernel. Only this module knows aya.
 
+mod attachments;
 mod backends;
 mod commands;
 mod events;
 mod frontends;
 mod grace;
 mod hook;
-mod links;
 pub mod observe;
 mod pins;
 mod privilege;
 mod programs;
 mod resize;
 mod roles;
+pub mod rst;
 mod sys;
 mod table;
 
@@ -23,6 +24,8 @@ use std::{
 };
 
 use anyhow::{Context as _, Result};
+use attachments::Links;
+pub use attachments::{Attachment, Effort};
 use aya::maps::{Array, HashMap, MapData, PerCpuArray};
 use backends::Backends;
 pub use events::Events;
@@ -33,8 +36,6 @@ use lb_common::{
     net::Hop,
     time::Instant,
 };
-use links::Links;
-pub use links::{Attachment, Effort};
 use pins::Pins;
 pub use privilege::check as check_privilege;
 use programs::Programs;
@@ -43,9 +44,9 @@ pub use table::{Table, now};
 
 use crate::{
     config::Settings,
-    health::State,
-    plan::{Attached, BackendKey, Plan},
-    state_dir::StateDir,
+    model::{BackendKey, health::State},
+    plan::{Attached, Plan},
+    store::StateDir,
 };
 
 /// Calls of [`Datapath::tidy`] in which the sweep goes round the table, unless that is very large.
@@ -155,7 +156,7 @@ impl Datapath {
         let (max_connections, cgroup) = (wanted.max_connections.min(self.capacity()), self.cgroup);
         // What egress hands to the loopback interface would be lost without our program there.
         let local_clients =
-            wanted.local_clients && self.attached().inner.contains(&Hop::LOOPBACK.interface);
+            wanted.local_clients && self.attached().local.contains(&Hop::LOOPBACK.interface);
         self.change_settings(|settings| {
             *settings = layout::Settings {
                 max_connections,
@@ -177,7 +178,7 @@ impl Datapath {
     }
 
     fn write_interfaces(&mut self) -> Result<()> {
-        let Attached { outer, inner } = self.links.indices();
+        let Attached { uplinks: outer, local: inner } = self.links.indices();
         for index in self.interfaces.keys().collect::<Result<Vec<_>, _>>()? {
             if !outer.contains(&index) && !inner.contains(&index) {
                 self.interfaces.remove(&index)?;
@@ -240,7 +241,7 @@ impl Datapath {
     }
 
     /// What else is attached to an interface. Nothing, if the interface has just gone.
-    pub fn other_programs(&self, interface: u32) -> Vec<crate::status::OtherProgram> {
+    pub fn other_programs(&self, interface: u32) -> Vec<crate::model::status::OtherProgram> {
         hook::Hook::others_on(interface, &self.pins).unwrap_or_default()
     }
 

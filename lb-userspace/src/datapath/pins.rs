@@ -13,8 +13,8 @@ use bytemuck::{Pod, Zeroable};
 use lb_common::layout;
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 
-use super::links;
-use crate::help;
+use super::attachments;
+use crate::error;
 
 /// Starts the name of each of our pins, since the directory may be shared.
 pub const PREFIX: &str = "apilb_";
@@ -60,7 +60,7 @@ impl Pins {
             owner.state_dir.split(|&byte| byte == 0).next().unwrap_or_default(),
         ));
         if theirs != state_dir {
-            return Err(help::error(
+            return Err(error::with_help(
                 format!(
                     "the pins in {} belong to the state directory {}",
                     directory.display(),
@@ -79,7 +79,7 @@ impl Pins {
             if pins.layout_version != layout::VERSION {
                 let (place, found, known) =
                     (directory.display(), pins.layout_version, layout::VERSION);
-                return Err(help::error(
+                return Err(error::with_help(
                     format!(
                         "the pins in {place} have layout version {found}, and this apilb uses {known}; they keep forwarding"
                     ),
@@ -92,7 +92,7 @@ impl Pins {
         let nearest =
             std::path::absolute(directory)?.ancestors().find_map(|path| statfs(path).ok());
         if nearest.is_none_or(|filesystem| filesystem.filesystem_type() != BPF_FS_MAGIC) {
-            return Err(help::error(
+            return Err(error::with_help(
                 format!("the pin directory {} is not on a BPF filesystem", directory.display()),
                 "mount one with `mount -t bpf bpf /sys/fs/bpf`, or choose another --pin-dir",
             ));
@@ -118,7 +118,7 @@ impl Pins {
             .context("the state directory's path is too long")?
             .copy_from_slice(name);
         let mut map = Array::<_, OwnerBytes>::create(1, 0).map_err(|error| {
-            help::error(
+            error::with_help(
                 anyhow!(error),
                 "apilb needs Linux 5.15, and root on the host or in a privileged container",
             )
@@ -173,7 +173,7 @@ impl Pins {
 
     /// Detaches and removes everything.
     pub fn remove_all(&self) -> Result<()> {
-        links::detach_all(self)?;
+        attachments::detach_all(self)?;
         for name in self.names()?.iter().filter(|name| *name != OWNER) {
             self.unpin(name)?;
         }

@@ -4,7 +4,7 @@ use std::fs;
 
 use anyhow::Result;
 
-use crate::help;
+use crate::error;
 
 const SYS_ADMIN: u32 = 21;
 /// Each capability's name and bit, and whether `CAP_SYS_ADMIN` includes it.
@@ -29,7 +29,7 @@ pub fn check() -> Result<()> {
     if missing.is_empty() {
         return Ok(());
     }
-    Err(help::error(
+    Err(error::with_help(
         format!("missing privilege: this process lacks {}", missing.join(", ")),
         "run it as root",
     ))

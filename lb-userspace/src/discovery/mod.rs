@@ -16,8 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     config::{Backend, BackendAddress, Service},
-    sources::Sources,
-    state_dir::Answers,
+    model::{Answers, sources::Sources},
 };
 
 /// The system's resolver does not tell an answer's lifetime.

@@ -11,7 +11,7 @@ use crate::{
     https::{Connection, Kubeconfig},
 };
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_BODY: usize = 8 << 20;
 
 /// What to list, and the service that it is for.
@@ -47,7 +47,7 @@ impl Client {
 
     pub async fn list(&mut self, query: &Query) -> Result<Vec<SocketAddr>> {
         if let Some((connection, path)) = self.kept.take()
-            && let Ok(Ok(found)) = timeout(PATIENCE, self.ask(connection, path, query)).await
+            && let Ok(Ok(found)) = timeout(TIMEOUT, self.ask(connection, path, query)).await
         {
             return Ok(found);
         }
@@ -89,7 +89,7 @@ impl Client {
                 Connection::open(TcpStream::connect(server).await?, Some(secure)).await?;
             self.ask(connection, path, query).await
         };
-        timeout(PATIENCE, exchange).await.ok().context("the API does not answer")?
+        timeout(TIMEOUT, exchange).await.ok().context("the API does not answer")?
     }
 
     async fn ask(

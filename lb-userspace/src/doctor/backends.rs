@@ -17,11 +17,11 @@ use crate::{
     config::{Frontend, NatSource, ProbeKind, Service},
     host::Route,
     https::ServerCertificate,
-    sources::Owned,
+    model::sources::Owned,
 };
 
 /// Enough for a lost SYN to be sent again.
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 const AT_ONCE: usize = 64;
 
 pub async fn check(survey: &Survey) -> Vec<Finding> {
@@ -104,7 +104,7 @@ async fn connect(from: Option<IpAddr>, to: SocketAddr) -> io::Result<TcpStream> 
     if let Some(from) = from {
         socket.bind(SocketAddr::new(from, 0))?;
     }
-    timeout(PATIENCE, socket.connect(to)).await?
+    timeout(TIMEOUT, socket.connect(to)).await?
 }
 
 async fn certificate(
@@ -124,7 +124,7 @@ async fn certificate(
     }
     let is_tls = probed == Some(ProbeKind::Https);
     let certificate =
-        match async { timeout(PATIENCE, ServerCertificate::fetch(stream)).await? }.await {
+        match async { timeout(TIMEOUT, ServerCertificate::fetch(stream)).await? }.await {
             Ok(certificate) => certificate,
             Err(error) => {
                 return is_tls.then(|| {

@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 
 use serde::Serialize;
 
-use crate::help;
+use crate::error;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -44,7 +44,7 @@ impl Finding {
 
     /// An error as a finding. Its own advice, if it has any, takes the place of `fix`.
     pub fn failure(check: &'static str, error: &anyhow::Error, fix: &str) -> Self {
-        let (cause, advice) = help::split(error);
+        let (cause, advice) = error::split(error);
         Self::error(check, cause, advice.as_deref().unwrap_or(fix))
     }
 }
@@ -64,9 +64,9 @@ impl Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         for Finding { check, level, message, fix } in &self.findings {
             let level = format!("{level:?}").to_lowercase();
-            writeln!(out, "{level:9}{check:13}{}", help::printable(message))?;
+            writeln!(out, "{level:9}{check:13}{}", error::printable(message))?;
             if let Some(fix) = fix {
-                writeln!(out, "{:22}fix: {}", "", help::printable(fix))?;
+                writeln!(out, "{:22}fix: {}", "", error::printable(fix))?;
             }
         }
         Ok(())

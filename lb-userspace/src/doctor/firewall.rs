@@ -7,7 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 
 use super::{Finding, Survey, list};
-use crate::machine::Machine;
+use crate::host::machine::Machine;
 
 const CHECK: &str = "firewall";
 

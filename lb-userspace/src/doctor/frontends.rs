@@ -3,7 +3,10 @@
 use std::net::SocketAddr;
 
 use super::{Finding, Survey};
-use crate::{config::Service, host::Route, machine::Machine};
+use crate::{
+    config::Service,
+    host::{Route, machine::Machine},
+};
 
 pub fn check(survey: &Survey, machine: &Machine) -> Vec<Finding> {
     let mut findings = Vec::new();

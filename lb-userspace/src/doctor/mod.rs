@@ -19,7 +19,7 @@ use finding::Finding;
 pub use finding::Report;
 use survey::Survey;
 
-use crate::machine::Machine;
+use crate::host::machine::Machine;
 
 /// Examines `config` if there is one, else the running agent, else the applied services.
 pub async fn examine(config: Option<&Path>, state_dir: &Path, pin_dir: &Path) -> Result<Report> {

@@ -3,7 +3,7 @@
 use std::{fs, net::IpAddr, os::unix::fs::PermissionsExt as _, path::Path};
 
 use super::{Finding, Survey};
-use crate::{config::PortRange, help, host::Route, https::Credentials, peers::Key};
+use crate::{config::PortRange, error, host::Route, https::Credentials, replication::Key};
 
 /// The permission bits of the group and of others.
 const NOT_OWNER: u32 = 0o077;
@@ -69,7 +69,7 @@ fn peer_key(path: &Path) -> Finding {
         "put the same secret on every peer; `(umask 077; openssl rand -base64 32 > {file})` makes one"
     );
     match Key::read(path).and_then(|_| Ok(fs::metadata(path)?)) {
-        Err(error) => Finding::error(CHECK, help::split(&error).0, create),
+        Err(error) => Finding::error(CHECK, error::split(&error).0, create),
         Ok(metadata) if metadata.permissions().mode() & NOT_OWNER != 0 => Finding::error(
             CHECK,
             format!("{file} is open to others than its owner"),

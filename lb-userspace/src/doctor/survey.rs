@@ -6,20 +6,22 @@ use anyhow::Result;
 
 use super::Finding;
 use crate::{
+    api::control::{self, Request},
     config::{Config, Service, Settings},
-    control::{self, Request},
     discovery::Discovery,
-    health::State,
     host::{Host, Netlink},
+    model::{
+        health::State,
+        sources::{self, Owned, Sources},
+        status::Status,
+    },
     plan::{self, Attached, Inputs, Plan},
-    sources::{self, Owned, Sources},
-    state_dir,
-    status::Status,
+    store,
 };
 
 const CHECK: &str = "config";
 /// How long an API gets to list a service's endpoints.
-const SLICE_PATIENCE: Duration = Duration::from_secs(3);
+const SLICE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Survey {
     pub settings: Settings,
@@ -58,7 +60,9 @@ impl Survey {
             recovered: &|_, _| None,
             held: &BTreeSet::new(),
             attached: &Attached {
-                outer: attached.filter_map(|interface| host.link_index(&interface.name)).collect(),
+                uplinks: attached
+                    .filter_map(|interface| host.link_index(&interface.name))
+                    .collect(),
                 ..Attached::default()
             },
             peers: &peers,
@@ -100,7 +104,7 @@ fn subject(
             )),
         }
     }
-    let mut sources = state_dir::peek_sources(state_dir).unwrap_or_else(|error| {
+    let mut sources = store::peek_sources(state_dir).unwrap_or_else(|error| {
         findings.push(Finding::failure(
             CHECK,
             &error,
@@ -132,7 +136,7 @@ fn subject(
 }
 
 async fn resolve(sources: &Sources, state_dir: &Path, findings: &mut Vec<Finding>) -> Sources {
-    let mut discovery = Discovery::new(state_dir::peek_answers(state_dir).unwrap_or_default());
+    let mut discovery = Discovery::new(store::peek_answers(state_dir).unwrap_or_default());
     discovery.watch(sources).await;
     let follows_slices = |service: &Service| service.endpoint_slices.is_some();
     if sources.iter().any(|owned| follows_slices(owned.service)) {
@@ -141,7 +145,7 @@ async fn resolve(sources: &Sources, state_dir: &Path, findings: &mut Vec<Finding
                 discovery.next().await;
             }
         };
-        let _: Result<(), _> = tokio::time::timeout(SLICE_PATIENCE, listen).await;
+        let _: Result<(), _> = tokio::time::timeout(SLICE_TIMEOUT, listen).await;
     }
     for warning in discovery.warnings() {
         findings.push(Finding::warning(

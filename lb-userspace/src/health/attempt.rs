@@ -5,7 +5,7 @@ use std::{net::SocketAddr, time::Duration};
 use hyper::StatusCode;
 use tokio::time::timeout;
 
-use super::{Health, State, Target, dialer::Dialer, pulse::SharedPulse};
+use super::{Health, State, Target, dialer::Dialer, liveness::SharedLiveness};
 use crate::{
     config::ProbeKind,
     https::{Connection, Credentials},
@@ -14,9 +14,9 @@ use crate::{
 /// A longer body is not read to its end, at the price of a new connection for the next probe.
 const MAX_BODY: usize = 64 << 10;
 /// How long a late answer is still awaited. Without etcd, `/readyz` takes 2 s to say so.
-pub const LATE: Duration = Duration::from_secs(5);
+pub const LATE_ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 /// Allows for one retransmitted SYN.
-const LATE_HANDSHAKE: Duration = Duration::from_millis(1500);
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
 
 /// How an attempt ended.
 pub enum Outcome {
@@ -34,32 +34,32 @@ pub enum Outcome {
 pub async fn run(
     target: &Target,
     kept: Option<Connection>,
-    pulse: &SharedPulse,
+    liveness: &SharedLiveness,
     dialer: &Dialer,
 ) -> Outcome {
-    let limit = target.check.patience().max(LATE);
+    let limit = target.check.fall_timeout().max(LATE_ANSWER_TIMEOUT);
     let outcome = match kept {
         Some(connection) => timeout(limit, ask(target, connection))
             .await
             .map(|asked| asked.unwrap_or(Outcome::Closed)),
-        None => timeout(limit, afresh(target, pulse, dialer)).await,
+        None => timeout(limit, afresh(target, liveness, dialer)).await,
     };
     outcome.unwrap_or(Outcome::Nothing(None))
 }
 
-async fn afresh(target: &Target, pulse: &SharedPulse, dialer: &Dialer) -> Outcome {
+async fn afresh(target: &Target, liveness: &SharedLiveness, dialer: &Dialer) -> Outcome {
     let check = &target.check;
     let address = SocketAddr::new(
         target.backend.ip(),
         check.port.map_or(target.backend.port(), |port| port.0),
     );
-    let stream = match timeout(check.patience().max(LATE_HANDSHAKE), dialer.connect(address)).await
-    {
-        Ok(Ok(stream)) => stream,
-        Ok(Err(error)) => return failed(&error),
-        Err(_) => return Outcome::Nothing(None),
-    };
-    pulse.lock().hear();
+    let stream =
+        match timeout(check.fall_timeout().max(CONNECT_TIMEOUT), dialer.connect(address)).await {
+            Ok(Ok(stream)) => stream,
+            Ok(Err(error)) => return failed(&error),
+            Err(_) => return Outcome::Nothing(None),
+        };
+    liveness.lock().hear();
     if check.kind == ProbeKind::Tcp {
         return Outcome::Answer(Health::new(State::Up, "accepts connections"), None);
     }

@@ -6,33 +6,33 @@ use std::time::{Duration, Instant};
 
 use super::{
     State,
-    pulse::{OVERDUE, Pulse},
+    liveness::{Liveness, RETRY_INTERVAL},
 };
-use crate::plan::BackendKey;
+use crate::model::BackendKey;
 
 /// How long a backend may be hung, or silent with no witness.
-const LONG_WAIT: Duration = Duration::from_secs(10);
+const UNWITNESSED_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a lapse disqualifies a witness. After our link returns, ARP finds one host a second before another.
-const SETTLING: Duration = Duration::from_secs(3);
+const WITNESS_HOLD_DOWN: Duration = Duration::from_secs(3);
 
 /// What is known of one backend of one service.
 #[derive(Clone, Copy, Debug)]
-pub struct Sign {
+pub struct Evidence {
     pub key: BackendKey,
     pub listed: bool,
-    pub way: Way,
+    pub way: Egress,
     pub state: State,
-    pub pulse: Pulse,
+    pub liveness: Liveness,
 }
 
 /// How the host reaches a backend.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Way {
+pub enum Egress {
     Local,
     /// Through the interface with this index.
-    Link(u32),
+    Interface(u32),
     /// It has no route, or the interface has no carrier or has only just got it.
-    Doubtful,
+    Unreliable,
 }
 
 /// Why a backend is lost.
@@ -45,9 +45,10 @@ pub enum Loss {
 }
 
 /// Judges `suspect`, which may be silent for `limit`, among `all` the backends.
-pub fn judge(suspect: &Sign, limit: Duration, all: &[Sign], now: Instant) -> Option<Loss> {
+pub fn judge(suspect: &Evidence, limit: Duration, all: &[Evidence], now: Instant) -> Option<Loss> {
     let others = || {
-        let is_kin = |other: &&Sign| other.key.service == suspect.key.service || !suspect.listed;
+        let is_kin =
+            |other: &&Evidence| other.key.service == suspect.key.service || !suspect.listed;
         all.iter().filter(is_kin).filter(|other| other.key.address != suspect.key.address)
     };
     let beside = || others().filter(|other| other.way == suspect.way);
@@ -56,26 +57,29 @@ pub fn judge(suspect: &Sign, limit: Duration, all: &[Sign], now: Instant) -> Opt
             && other.state == State::Up
             && other.key.address.is_ipv4() == suspect.key.address.is_ipv4()
     });
-    let is_witness = |other: &Sign| {
-        suspect.pulse.asked.is_some_and(|asked| other.pulse.heard > asked + OVERDUE.min(limit / 4))
-            && other.pulse.lapsed.is_none_or(|lapsed| now - lapsed > SETTLING)
+    let is_witness = |other: &Evidence| {
+        suspect
+            .liveness
+            .asked
+            .is_some_and(|asked| other.liveness.heard > asked + RETRY_INTERVAL.min(limit / 4))
+            && other.liveness.lapsed.is_none_or(|lapsed| now - lapsed > WITNESS_HOLD_DOWN)
     };
-    let long_wait = LONG_WAIT.max(limit);
-    let is_silent = suspect.pulse.is_silent(limit, now);
+    let long_wait = UNWITNESSED_TIMEOUT.max(limit);
+    let is_silent = suspect.liveness.is_silent(limit, now);
     let link_works = match suspect.way {
-        Way::Doubtful => false,
-        Way::Local => true,
-        Way::Link(_) if beside().next().is_none() => {
-            another_is_up && suspect.pulse.silence >= long_wait
+        Egress::Unreliable => false,
+        Egress::Local => true,
+        Egress::Interface(_) if beside().next().is_none() => {
+            another_is_up && suspect.liveness.silence >= long_wait
         }
-        Way::Link(_) => beside().any(is_witness),
+        Egress::Interface(_) => beside().any(is_witness),
     };
-    let is_mute = suspect.pulse.muteness.is_some_and(|muteness| muteness >= long_wait);
-    if is_mute && another_is_up && (link_works || suspect.pulse.silence < OVERDUE) {
+    let is_hung = suspect.liveness.http_wait.is_some_and(|http_wait| http_wait >= long_wait);
+    if is_hung && another_is_up && (link_works || suspect.liveness.silence < RETRY_INTERVAL) {
         Some(Loss::Hung)
     } else {
         // On this host, only a full accept queue leaves a handshake unanswered.
-        (is_silent && link_works && suspect.way != Way::Local).then_some(Loss::Silent)
+        (is_silent && link_works && suspect.way != Egress::Local).then_some(Loss::Silent)
     }
 }
 
@@ -99,25 +103,25 @@ mod tests {
             self.now.checked_sub(Duration::from_millis(milliseconds)).unwrap()
         }
 
-        fn up(&self, number: u8, heard: u64) -> Sign {
+        fn up(&self, number: u8, heard: u64) -> Evidence {
             let key = BackendKey { service: 1, address: ([192, 0, 2, number], 6443).into() };
-            Sign {
+            Evidence {
                 key,
                 listed: true,
-                way: Way::Link(2),
+                way: Egress::Interface(2),
                 state: State::Up,
-                pulse: Pulse::new(self.ago(heard)),
+                liveness: Liveness::new(self.ago(heard)),
             }
         }
 
-        fn silent(&self, number: u8, asked: u64) -> Sign {
-            let mut sign = Sign { state: State::Down, ..self.up(number, asked + 350) };
-            (sign.pulse.asked, sign.pulse.lapsed) = (Some(self.ago(asked)), Some(self.now));
-            (sign.pulse.silence, sign.pulse.handshakes) = (Duration::from_millis(asked), 4);
+        fn silent(&self, number: u8, asked: u64) -> Evidence {
+            let mut sign = Evidence { state: State::Down, ..self.up(number, asked + 350) };
+            (sign.liveness.asked, sign.liveness.lapsed) = (Some(self.ago(asked)), Some(self.now));
+            (sign.liveness.silence, sign.liveness.handshakes) = (Duration::from_millis(asked), 4);
             sign
         }
 
-        fn judge(&self, all: &[Sign]) -> Option<Loss> {
+        fn judge(&self, all: &[Evidence]) -> Option<Loss> {
             judge(&all[0], LIMIT, all, self.now)
         }
     }
@@ -136,7 +140,7 @@ mod tests {
         let scene = Scene::new();
         let mut witness = scene.up(2, 0);
         for (lapsed, loss) in [(1000, None), (3100, Some(Loss::Silent))] {
-            witness.pulse.lapsed = Some(scene.ago(lapsed));
+            witness.liveness.lapsed = Some(scene.ago(lapsed));
             assert_eq!(scene.judge(&[scene.silent(1, 9000), witness]), loss);
         }
     }
@@ -144,12 +148,12 @@ mod tests {
     #[test]
     fn a_local_backend_says_nothing_about_the_link() {
         let scene = Scene::new();
-        let local = Sign { way: Way::Local, ..scene.up(2, 0) };
+        let local = Evidence { way: Egress::Local, ..scene.up(2, 0) };
         assert_eq!(scene.judge(&[scene.silent(1, 9000), local]), None);
         assert_eq!(scene.judge(&[scene.silent(1, 10_000), local]), Some(Loss::Silent));
         assert_eq!(scene.judge(&[scene.silent(1, 60_000), local, scene.silent(3, 60_000)]), None);
         assert_eq!(
-            scene.judge(&[Sign { way: Way::Doubtful, ..scene.silent(1, 60_000) }, local]),
+            scene.judge(&[Evidence { way: Egress::Unreliable, ..scene.silent(1, 60_000) }, local]),
             None
         );
     }
@@ -158,8 +162,8 @@ mod tests {
     fn a_hung_backend_is_lost_after_ten_seconds_if_another_is_up() {
         let scene = Scene::new();
         let hung = |number, seconds| {
-            let mut sign = Sign { state: State::Hung, ..scene.up(number, 0) };
-            sign.pulse.muteness = Some(Duration::from_secs(seconds));
+            let mut sign = Evidence { state: State::Hung, ..scene.up(number, 0) };
+            sign.liveness.http_wait = Some(Duration::from_secs(seconds));
             sign
         };
         assert_eq!(scene.judge(&[hung(1, 9), scene.up(2, 0)]), None);

@@ -2,10 +2,10 @@
 
 mod attempt;
 mod dialer;
+mod hysteresis;
+mod liveness;
 pub mod loss;
 mod probe;
-mod pulse;
-mod verdict;
 
 use std::{
     collections::HashMap,
@@ -14,13 +14,15 @@ use std::{
 };
 
 use dialer::Dialer;
+use liveness::{Liveness, SharedLiveness};
 use probe::Probe;
-use pulse::{Pulse, SharedPulse};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
-pub use verdict::{Health, State};
 
-use crate::config::{HealthCheck, PortRange, ProbeKind, Service};
+use crate::{
+    config::{HealthCheck, PortRange, ProbeKind, Service},
+    model::health::{Health, State},
+};
 
 /// What one probe looks at. Services that agree on it share the probe.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
@@ -38,7 +40,7 @@ struct Running {
     since: SystemTime,
     /// When it last came back up.
     recovered: Option<Instant>,
-    pulse: SharedPulse,
+    liveness: SharedLiveness,
     _task: Option<AbortOnDropHandle<()>>,
 }
 
@@ -62,21 +64,25 @@ impl Monitor {
         self.running.retain(|target, _| targets.contains_key(target));
         for (target, state) in targets {
             self.running.entry(target).or_insert_with_key(|target| {
-                let pulse = SharedPulse::new();
+                let liveness = SharedLiveness::new();
                 if target.check.kind == ProbeKind::None {
                     let health = Health::new(State::Up, "not checked");
                     return Running {
                         health,
                         since: SystemTime::now(),
                         recovered: None,
-                        pulse,
+                        liveness,
                         _task: None,
                     };
                 }
                 let probe = Probe {
                     target: target.clone(),
-                    judge: verdict::Judge::new(state, target.check.rise.0, target.check.fall.0),
-                    pulse: pulse.clone(),
+                    hysteresis: hysteresis::Hysteresis::new(
+                        state,
+                        target.check.rise.0,
+                        target.check.fall.0,
+                    ),
+                    liveness: liveness.clone(),
                     dialer: self.dialer.clone(),
                     reports: self.reports.clone(),
                 };
@@ -85,7 +91,7 @@ impl Monitor {
                     health: Health::new(state, "not probed yet"),
                     since: SystemTime::now(),
                     recovered: None,
-                    pulse,
+                    liveness,
                     _task: task,
                 }
             });
@@ -130,16 +136,16 @@ impl Monitor {
     }
 
     /// What one check found, and the signs of life behind that.
-    pub fn pulse(&self, backend: SocketAddr, check: &HealthCheck) -> Option<(State, Pulse)> {
+    pub fn liveness(&self, backend: SocketAddr, check: &HealthCheck) -> Option<(State, Liveness)> {
         let running = self.find(backend, check).filter(|_| check.kind != ProbeKind::None)?;
-        Some((running.health.state, *running.pulse.lock()))
+        Some((running.health.state, *running.liveness.lock()))
     }
 
     /// The backends that leave a probe unanswered.
     pub fn unresponsive(&self) -> impl Iterator<Item = SocketAddr> {
         let is_waiting = |running: &Running| {
-            let pulse = running.pulse.lock();
-            pulse.muteness.is_some() || pulse.handshakes > 1
+            let liveness = running.liveness.lock();
+            liveness.http_wait.is_some() || liveness.handshakes > 1
         };
         let failed = self.running.iter().filter(|(_, running)| running.health.state.has_failed());
         failed.filter(move |(_, running)| is_waiting(running)).map(|(target, _)| target.backend)

@@ -17,22 +17,22 @@ use tokio::{
 
 use super::{
     Health, Report, State, Target,
-    attempt::{self, LATE, Outcome},
+    attempt::{self, LATE_ANSWER_TIMEOUT, Outcome},
     dialer::Dialer,
-    pulse::{OVERDUE, Pulse, SharedPulse},
-    verdict::Judge,
+    hysteresis::Hysteresis,
+    liveness::{Liveness, RETRY_INTERVAL, SharedLiveness},
 };
 use crate::{config::Period, https::Connection};
 
 /// How often a waiting probe looks at the time.
 const STEP: Duration = Duration::from_millis(50);
 /// The pause between new connections to a server that accepts them and is slow, perhaps from overload.
-const GENTLE_PACE: Duration = Duration::from_millis(500);
+const OVERLOAD_RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Probe {
     pub target: Target,
-    pub judge: Judge,
-    pub pulse: SharedPulse,
+    pub hysteresis: Hysteresis,
+    pub liveness: SharedLiveness,
     pub dialer: Dialer,
     pub reports: mpsc::UnboundedSender<Report>,
 }
@@ -61,8 +61,8 @@ impl Probe {
 
     /// Goes on until something answers. Returns a connection for the next time.
     async fn once(&mut self, kept: Option<Connection>) -> Option<Connection> {
-        let Self { target, judge, pulse, dialer, reports } = self;
-        let (target, pulse, dialer, check) = (&*target, &*pulse, &*dialer, &target.check);
+        let Self { target, hysteresis, liveness, dialer, reports } = self;
+        let (target, liveness, dialer, check) = (&*target, &*liveness, &*dialer, &target.check);
         let report = |health: Option<Health>| {
             if let Some(health) = health {
                 // The receiver outlives this task.
@@ -71,9 +71,9 @@ impl Probe {
         };
         let start = |kept: Option<Connection>, began: Duration| {
             if kept.is_none() {
-                pulse.lock().knock();
+                liveness.lock().knock();
             }
-            async move { (attempt::run(target, kept, pulse, dialer).await, began) }
+            async move { (attempt::run(target, kept, liveness, dialer).await, began) }
         };
         let mut broke = false;
         let step = STEP.min(check.timeout.0);
@@ -89,14 +89,14 @@ impl Probe {
                         attempts.push(start(None, waited));
                     }
                     Outcome::Answer(health, connection) => {
-                        pulse.lock().answer();
-                        let is_slow = health.state == State::Up && waited > began + check.patience();
-                        report(judge.observe(if is_slow { late(check.patience()) } else { health }));
+                        liveness.lock().answer();
+                        let is_slow = health.state == State::Up && waited > began + check.fall_timeout();
+                        report(hysteresis.observe(if is_slow { late(check.fall_timeout()) } else { health }));
                         return connection;
                     }
                     Outcome::OwnFault(health) => {
-                        pulse.lock().give_up();
-                        report(judge.observe(health));
+                        liveness.lock().give_up();
+                        report(hysteresis.observe(health));
                         return None;
                     }
                     Outcome::Closed => attempts.push(start(None, waited)),
@@ -104,11 +104,11 @@ impl Probe {
                 },
                 _ = steps.tick() => {
                     waited += step;
-                    pulse.lock().wait(step);
-                    let now = *pulse.lock();
-                    let failure = failure(target, judge.state(), &now, waited, cause.as_deref());
-                    report(failure.and_then(|failure| judge.force(failure)));
-                    if waited >= latest + pace(target, judge.state(), &now) {
+                    liveness.lock().wait(step);
+                    let now = *liveness.lock();
+                    let failure = failure(target, hysteresis.state(), &now, waited, cause.as_deref());
+                    report(failure.and_then(|failure| hysteresis.force(failure)));
+                    if waited >= latest + pace(target, hysteresis.state(), &now) {
                         latest = waited;
                         attempts.push(start(None, waited));
                     }
@@ -125,38 +125,39 @@ fn ticks(period: Duration) -> Interval {
     ticks
 }
 
-fn late(patience: Duration) -> Health {
-    Health::new(State::Hung, format_args!("no answer within {}", Period(patience)))
+fn late(timeout: Duration) -> Health {
+    Health::new(State::Hung, format_args!("no answer within {}", Period(timeout)))
 }
 
 /// What follows from a probe that has `waited` in vain so far.
 fn failure(
     Target { check, .. }: &Target,
     state: State,
-    pulse: &Pulse,
+    liveness: &Liveness,
     waited: Duration,
     cause: Option<&str>,
 ) -> Option<Health> {
-    let is_overdue = waited >= check.patience();
-    let is_deaf =
-        pulse.handshakes > 0 && (pulse.muteness.is_none() || pulse.silence >= check.timeout.0);
+    let is_overdue = waited >= check.fall_timeout();
+    let is_deaf = liveness.handshakes > 0
+        && (liveness.http_wait.is_none() || liveness.silence >= check.timeout.0);
     let is_silent =
-        check.silence_limit().is_some_and(|limit| pulse.is_silent(limit, Instant::now()));
+        check.silence_limit().is_some_and(|limit| liveness.is_silent(limit, Instant::now()));
     if is_silent || (is_overdue && is_deaf) {
         Some(Health::new(State::Down, cause.unwrap_or("no TCP handshake")))
     } else {
         // One that is slow to say that it is unready would otherwise flap between the two states.
-        (is_overdue && (state != State::Unready || waited >= LATE)).then(|| late(check.patience()))
+        (is_overdue && (state != State::Unready || waited >= LATE_ANSWER_TIMEOUT))
+            .then(|| late(check.fall_timeout()))
     }
 }
 
 /// How long after the last attempt the next one starts.
-fn pace(Target { check, .. }: &Target, state: State, pulse: &Pulse) -> Duration {
-    if pulse.handshakes == 0 && pulse.muteness.is_some() {
-        GENTLE_PACE.max(check.interval.0)
-    } else if state == State::Down && pulse.silence > LATE {
-        OVERDUE.max(check.interval.0)
+fn pace(Target { check, .. }: &Target, state: State, liveness: &Liveness) -> Duration {
+    if liveness.handshakes == 0 && liveness.http_wait.is_some() {
+        OVERLOAD_RETRY_INTERVAL.max(check.interval.0)
+    } else if state == State::Down && liveness.silence > LATE_ANSWER_TIMEOUT {
+        RETRY_INTERVAL.max(check.interval.0)
     } else {
-        OVERDUE
+        RETRY_INTERVAL
     }
 }

@@ -1,5 +1,6 @@
 //! What the agent knows of the host's network. It only ever reads it.
 
+pub mod machine;
 mod netlink;
 
 use std::{
@@ -12,10 +13,10 @@ use std::{
 
 use anyhow::{Context as _, Result};
 use ipnet::IpNet;
-pub use netlink::{Change, Netlink, Sighting};
+pub use netlink::{Change, NeighbourState, Netlink};
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
 
-use crate::{config::PortRange, help};
+use crate::{config::PortRange, error};
 
 /// A network interface.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -115,8 +116,11 @@ pub fn cgroup_id(directory: &Path) -> Result<u64> {
     if !metadata.is_dir()
         || statfs(directory).with_context(context)?.filesystem_type() != CGROUP2_SUPER_MAGIC
     {
-        return Err(help::error("it is not a cgroup2 directory", "name one below /sys/fs/cgroup"))
-            .with_context(context);
+        return Err(error::with_help(
+            "it is not a cgroup2 directory",
+            "name one below /sys/fs/cgroup",
+        ))
+        .with_context(context);
     }
     Ok(Some(metadata.ino()).filter(|&inode| inode != 1).unwrap_or(0))
 }

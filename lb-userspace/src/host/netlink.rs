@@ -21,7 +21,7 @@ use super::{Host, Link, LinkKind, Neighbour, Route};
 
 /// Something in the host's network changed.
 pub enum Change {
-    Neighbour(Neighbour, Sighting),
+    Neighbour(Neighbour, NeighbourState),
     /// An address came or went, perhaps a VIP: take a new snapshot at once.
     Address,
     /// Anything else, or changes were lost: take a new snapshot.
@@ -30,12 +30,12 @@ pub enum Change {
 
 /// What the kernel now knows of a neighbour.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Sighting {
-    At([u8; 6]),
+pub enum NeighbourState {
+    Reachable([u8; 6]),
     /// It does not answer.
-    Missing,
+    Failed,
     /// It was merely dropped from the cache.
-    Forgotten,
+    Deleted,
 }
 
 /// A connection to the kernel's routing tables.
@@ -64,10 +64,13 @@ impl Netlink {
             std::future::ready(match message.payload {
                 NetlinkPayload::InnerMessage(Message::NewNeighbour(message)) => neighbour(&message)
                     .map(|(neighbour, mac)| {
-                        Change::Neighbour(neighbour, mac.map_or(Sighting::Missing, Sighting::At))
+                        Change::Neighbour(
+                            neighbour,
+                            mac.map_or(NeighbourState::Failed, NeighbourState::Reachable),
+                        )
                     }),
                 NetlinkPayload::InnerMessage(Message::DelNeighbour(message)) => neighbour(&message)
-                    .map(|(neighbour, _)| Change::Neighbour(neighbour, Sighting::Forgotten)),
+                    .map(|(neighbour, _)| Change::Neighbour(neighbour, NeighbourState::Deleted)),
                 NetlinkPayload::InnerMessage(
                     Message::NewAddress(message) | Message::DelAddress(message),
                 ) if message.header.scope == AddressScope::Universe => Some(Change::Address),

@@ -9,7 +9,7 @@ use rustls::pki_types::ServerName;
 use serde::{Deserialize, de::IgnoredAny};
 
 use super::{Credentials, Material};
-use crate::input::{self, Input};
+use crate::config::input::{self, Input};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "kebab-case")]

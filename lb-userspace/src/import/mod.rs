@@ -14,7 +14,7 @@ use std::{collections::BTreeSet, fmt::Write as _};
 use anyhow::{Context as _, Result};
 use draft::{Draft, Notes};
 
-use crate::{help, input::Input};
+use crate::{config::input::Input, error};
 
 pub struct Imported {
     /// With the notes as comments.
@@ -38,7 +38,7 @@ pub fn import(input: &Input) -> Result<Imported> {
         }
     }
     let mut seen = BTreeSet::new();
-    let mut notes: Vec<_> = notes.into_lines().iter().map(|note| help::printable(note)).collect();
+    let mut notes: Vec<_> = notes.into_lines().iter().map(|note| error::printable(note)).collect();
     notes.retain(|note| seen.insert(note.clone()));
     if services.is_empty() {
         let reasons = notes
@@ -47,7 +47,7 @@ pub fn import(input: &Input) -> Result<Imported> {
             .or(notes.first())
             .map(|first| format!(": {first}"))
             .unwrap_or_default();
-        return Err(help::error(
+        return Err(error::with_help(
             format!("{} has nothing that apilb can balance{reasons}", input.name),
             "pass an haproxy.cfg with `bind` and `server`, or an nginx config with `listen` and `proxy_pass`",
         ));

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     https::{Credentials, Material},
-    state_dir::{PRIVATE, replace_file},
+    store::{PRIVATE, replace_file},
 };
 
 /// Certificate and key in one file, so that a probe never reads one renewed without the other.

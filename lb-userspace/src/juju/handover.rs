@@ -11,12 +11,10 @@ use anyhow::Result;
 
 use super::source;
 use crate::{
+    api::control::{self, Request},
     config::Service,
-    control::{self, Request},
-    health::State,
-    sources::Sources,
-    state_dir::StateDir,
-    status::Status,
+    model::{health::State, sources::Sources, status::Status},
+    store::StateDir,
 };
 
 /// From `systemctl start` until the agent has taken its lock.

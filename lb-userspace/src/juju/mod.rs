@@ -33,8 +33,8 @@ use tenancy::Tenancy;
 
 use crate::{
     config::{Name, NatSource},
-    help,
-    machine::Machine,
+    error,
+    host::machine::Machine,
 };
 
 /// Where the charm's agent keeps its things.
@@ -51,7 +51,7 @@ fn source() -> Name {
 /// Handles the hook that Juju is running. An error makes Juju discard our writes and try again.
 pub fn hook(paths: &Paths) -> Result<()> {
     let path = env::var("JUJU_DISPATCH_PATH").map_err(|_| {
-        help::error(
+        error::with_help(
             "JUJU_DISPATCH_PATH is not set",
             "this command is for the charm's `dispatch` script",
         )

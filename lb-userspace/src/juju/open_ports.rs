@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fs, path::Path};
 use serde::Deserialize;
 
 use super::{options::OpenPorts, tenancy, tools};
-use crate::input;
+use crate::config::input;
 
 /// Opens `served` if the option says so, and closes all else. It is bookkeeping, and never fails a hook.
 pub fn adjust(option: OpenPorts, served: &BTreeSet<u16>) {

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     config::{Frontend, Name, NatSource, Service},
-    machine::Machine,
+    host::machine::Machine,
 };
 
 pub struct Site<'a> {

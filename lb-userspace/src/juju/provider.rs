@@ -17,8 +17,8 @@ use super::{
 };
 use crate::{
     config::{Name, Service},
-    machine::Machine,
-    sources::Sources,
+    host::machine::Machine,
+    model::sources::Sources,
 };
 
 /// The key in the peers' databag under which the leader lists the services that it granted.

@@ -7,7 +7,7 @@ use base64::{Engine as _, prelude::BASE64_STANDARD};
 use ring::rand::{self, SystemRandom};
 
 use super::model::{Model, PEERS};
-use crate::state_dir::{PEER_KEY, replace_file};
+use crate::store::{PEER_KEY, replace_file};
 
 /// The entry in the peers' databag under which the leader shares the key.
 pub const ENTRY: &str = "peer-key";

@@ -15,9 +15,11 @@ use super::{
     request, translate,
 };
 use crate::{
-    config::{Frontend, Service},
-    help,
-    input::{self, Input},
+    config::{
+        Frontend, Service,
+        input::{self, Input},
+    },
+    error,
 };
 
 #[derive(Deserialize)]
@@ -84,7 +86,7 @@ fn model(text: &str) -> Result<Model> {
         }
     }
     if relations.is_empty() {
-        bail!(help::error(
+        bail!(error::with_help(
             format!("it shows no {CONSUMERS} or {APISERVER} relation"),
             "show a unit of the balancer, not of the control plane"
         ));
@@ -93,7 +95,7 @@ fn model(text: &str) -> Result<Model> {
         .values()
         .any(|relation| relation.application.keys().any(|key| key.starts_with("response_")))
     {
-        bail!(help::error(
+        bail!(error::with_help(
             "it shows the balancer's responses rather than the requests, as Juju 4 does",
             "write the services as a config file"
         ));

@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result};
 use super::{Paths, certificates, replication, source, tools};
 use crate::{
     datapath,
-    state_dir::{StateDir, replace_file},
+    store::{StateDir, replace_file},
 };
 
 const SERVICE: &str = "apilb.service";

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Result;
 
-use crate::state_dir::{PRIVATE, StateDir, replace_file};
+use crate::store::{PRIVATE, StateDir, replace_file};
 
 /// Holds the unit's name, and then [`DYING`] or nothing.
 const FILE: &str = "juju-unit";

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{provider::Decision, source};
-use crate::{health::State, status::Status};
+use crate::model::{health::State, status::Status};
 
 /// The state and its message. A unit is blocked only while it can serve nothing.
 pub fn describe(decision: &Decision, agent: Option<&Status>) -> (&'static str, String) {

@@ -11,7 +11,7 @@ use lb_common::{
 use super::{Inputs, exact_frontends};
 use crate::{
     config::{Mode, NatSource, Settings},
-    help,
+    error,
     host::{Host, LinkKind, Route},
 };
 
@@ -31,9 +31,9 @@ pub struct Interface {
 #[derive(Clone, Debug, Default)]
 pub struct Attached {
     /// Those towards other hosts.
-    pub outer: BTreeSet<u32>,
+    pub uplinks: BTreeSet<u32>,
     /// The loopback interface, and those towards pods.
-    pub inner: BTreeSet<u32>,
+    pub local: BTreeSet<u32>,
 }
 
 /// Checks that each interface that the settings name can be used.
@@ -46,7 +46,7 @@ pub fn check_names(settings: &Settings, host: &Host) -> Result<()> {
                 .filter(|link| link.mac.is_some())
                 .map(|link| &*link.name)
                 .collect();
-            help::error(problem, format!("`interfaces` can name: {}", usable.join(", ")))
+            error::with_help(problem, format!("`interfaces` can name: {}", usable.join(", ")))
         })?;
     }
     Ok(())
@@ -98,7 +98,7 @@ pub(super) fn choose(inputs: &Inputs, warnings: &mut BTreeSet<String>) -> Vec<In
 
 /// An interface is never left unasked: it may carry connections, and detaching resets some NICs.
 fn by_default(Inputs { host, sources, attached, .. }: &Inputs) -> BTreeSet<u32> {
-    let mut indices: BTreeSet<_> = attached.outer.union(&host.default_links).copied().collect();
+    let mut indices: BTreeSet<_> = attached.uplinks.union(&host.default_links).copied().collect();
     for service in sources.iter().map(|owned| owned.service) {
         for frontend in exact_frontends(service) {
             // By subnet, so that we are ready before a floating address arrives.
@@ -121,25 +121,25 @@ fn by_default(Inputs { host, sources, attached, .. }: &Inputs) -> BTreeSet<u32> 
 }
 
 /// The ways to the host itself and to its pods. One that is attached stays so, for its connections.
-pub(super) fn inner(
+pub(super) fn local(
     inputs: &Inputs,
-    outer: &[Interface],
+    uplinks: &[Interface],
     warnings: &mut BTreeSet<String>,
 ) -> Vec<Interface> {
     let Inputs { host, settings, sources, attached, .. } = inputs;
-    let is_outer = |index| outer.iter().any(|interface| interface.index == index);
+    let is_uplink = |index| uplinks.iter().any(|interface| interface.index == index);
     let serves_clients = settings.local_clients && sources.iter().next().is_some();
     // Such a service reaches a backend on this host through the loopback interface.
     let shares = sources.iter().any(|owned| owned.service.nat_source == NatSource::Frontend);
     let mut chosen = Vec::new();
     for (&index, link) in &host.links {
-        let is_wanted = serves_clients || attached.inner.contains(&index);
+        let is_wanted = serves_clients || attached.local.contains(&index);
         let is_chosen = if index == Hop::LOOPBACK.interface {
             is_wanted || shares
         } else {
             is_wanted
-                && !is_outer(index)
-                && !link.master.is_some_and(is_outer)
+                && !is_uplink(index)
+                && !link.master.is_some_and(is_uplink)
                 && leads_to_pod(host, index)
         };
         if is_chosen {
@@ -154,7 +154,7 @@ pub(super) fn inner(
             });
         }
     }
-    let room = (MAX_INTERFACES as usize).saturating_sub(outer.len());
+    let room = (MAX_INTERFACES as usize).saturating_sub(uplinks.len());
     if chosen.len() > room {
         warnings.insert(format!("the limit is {MAX_INTERFACES} interfaces, so some pods' connections are not balanced here"));
         chosen.truncate(room);

@@ -22,9 +22,12 @@ pub use nat::{Nat, probe_ports};
 
 use crate::{
     config::{self, Algorithm, NatSource, Service, Settings},
-    health::State,
     host::{Host, Route},
-    sources::{Owned, Sources},
+    model::{
+        BackendKey,
+        health::State,
+        sources::{Owned, Sources},
+    },
 };
 
 /// A backend that is up again gains its weight in this many steps.
@@ -54,7 +57,7 @@ pub struct Plan {
     /// Those towards other hosts.
     pub interfaces: Vec<Interface>,
     /// Those towards the host itself and its pods.
-    pub inner_interfaces: Vec<Interface>,
+    pub local_interfaces: Vec<Interface>,
     /// The other apilb nodes, and the address by which each knows this one.
     pub peers: BTreeMap<IpAddr, Option<IpAddr>>,
     pub nat: Nat,
@@ -74,7 +77,7 @@ pub struct Frontend {
     pub policy: Policy,
     /// Whether the host has the address.
     pub local: bool,
-    pub sharing: Sharing,
+    pub vip_role: VipRole,
     pub allow: Option<Vec<IpNet>>,
     /// Those that get new connections, with their weights, in the order of their addresses.
     pub candidates: Vec<(SocketAddr, u16)>,
@@ -82,18 +85,11 @@ pub struct Frontend {
 
 /// Whether a frontend's connections are translated from its own address, so that peers can carry them on.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Sharing {
+pub enum VipRole {
     None,
-    Holder,
+    Active,
     /// They are, by the node that has the address.
     Standby,
-}
-
-/// A backend is counted apart for each service that lists it.
-#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-pub struct BackendKey {
-    pub service: u64,
-    pub address: SocketAddr,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -133,7 +129,7 @@ pub fn routes_needed(
 pub fn plan(inputs: &Inputs) -> Plan {
     let mut plan = Plan::default();
     plan.interfaces = interfaces::choose(inputs, &mut plan.warnings);
-    plan.inner_interfaces = interfaces::inner(inputs, &plan.interfaces, &mut plan.warnings);
+    plan.local_interfaces = interfaces::local(inputs, &plan.interfaces, &mut plan.warnings);
     (plan.peers, plan.nat) = (nat::other_nodes(inputs), nat::choose(inputs));
     for owned in inputs.sources.iter() {
         plan.add_service(inputs, owned);
@@ -203,10 +199,10 @@ impl Plan {
                 self.peers.is_empty()
                     && inputs.host.links_with_subnet(address.ip()).next().is_none()
             };
-            let sharing = match service.nat_source {
-                NatSource::Node => Sharing::None,
-                NatSource::Frontend if local || is_routed() => Sharing::Holder,
-                NatSource::Frontend => Sharing::Standby,
+            let vip_role = match service.nat_source {
+                NatSource::Node => VipRole::None,
+                NatSource::Frontend if local || is_routed() => VipRole::Active,
+                NatSource::Frontend => VipRole::Standby,
             };
             self.frontends.insert(
                 address,
@@ -214,7 +210,7 @@ impl Plan {
                     service: id,
                     policy: policy(service),
                     local,
-                    sharing,
+                    vip_role,
                     allow,
                     candidates,
                 },

@@ -8,7 +8,7 @@ use std::{
 use ipnet::IpNet;
 use lb_common::{layout::Roles, ports::Ports};
 
-use super::{Inputs, Plan, Reach, Sharing, exact_frontends};
+use super::{Inputs, Plan, Reach, VipRole, exact_frontends};
 use crate::{
     config::{NatSource, PortRange},
     host::{Neighbour, Route},
@@ -107,10 +107,10 @@ pub(super) fn roles(plan: &Plan) -> BTreeMap<SocketAddr, Roles> {
         }
     }
     for (address, frontend) in &plan.frontends {
-        let (role, of_address) = match frontend.sharing {
-            Sharing::None => continue,
-            Sharing::Holder => (Roles::SHARING, Roles::KIN | Roles::NAT_SOURCE),
-            Sharing::Standby => (Roles::STANDBY, Roles::KIN),
+        let (role, of_address) = match frontend.vip_role {
+            VipRole::None => continue,
+            VipRole::Active => (Roles::SHARING, Roles::KIN | Roles::NAT_SOURCE),
+            VipRole::Standby => (Roles::STANDBY, Roles::KIN),
         };
         add(address.ip(), address.port(), role);
         add(address.ip(), 0, of_address);

@@ -3,8 +3,8 @@ use serde_json::json;
 use super::*;
 use crate::{
     config::{Mode, Name},
-    health::State::{Down, Hung, Unknown, Unready, Up},
     host::{Link, LinkKind, Neighbour},
+    model::health::State::{Down, Hung, Unknown, Unready, Up},
 };
 
 const FRONTEND: &str = "192.0.2.1:6443";
@@ -140,7 +140,7 @@ fn default_interfaces_are_those_in_use_and_a_veth_gets_tc() {
     assert_eq!(case.interfaces(), [(2, Mode::Auto), (3, Mode::Tc)]);
     case.host.default_links.insert(4);
     assert_eq!(case.interfaces().len(), 3);
-    (case.host.default_links, case.attached.outer) = ([].into(), [4, 99].into());
+    (case.host.default_links, case.attached.uplinks) = ([].into(), [4, 99].into());
     assert_eq!(case.interfaces().len(), 3, "an attached interface stays while it exists");
 }
 
@@ -228,7 +228,7 @@ fn only_a_veth_without_a_subnet_leads_to_a_pod() {
     }
     case.settings.interfaces = Some(vec!["eth0".into()]);
     let inner = |case: &Case| {
-        case.plan().inner_interfaces.into_iter().map(|found| found.name).collect::<Vec<_>>()
+        case.plan().local_interfaces.into_iter().map(|found| found.name).collect::<Vec<_>>()
     };
     assert_eq!(inner(&case), ["lo", "pod"]);
     case.settings.local_clients = false;

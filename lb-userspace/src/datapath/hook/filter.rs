@@ -14,7 +14,7 @@ use super::{
     netlink::{self, Filter},
     query,
 };
-use crate::help;
+use crate::error;
 
 /// Tell our filter from others. There are two, so that a new one can go in before the old one leaves.
 const HANDLES: [u32; 2] = [6443, 6444];
@@ -104,7 +104,7 @@ impl Tc<'_> {
         match netlink::qdisc(self.hook.interface)?.as_deref() {
             Some("clsact") => Ok(()),
             // It would take our egress filter too, and run it on incoming packets.
-            Some(kind) => Err(help::error(
+            Some(kind) => Err(error::with_help(
                 format!(
                     "it has an `{kind}` qdisc, which before Linux 6.6 leaves no hook for egress"
                 ),

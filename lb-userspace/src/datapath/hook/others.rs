@@ -4,7 +4,7 @@ use anyhow::Result;
 use aya::programs::links::{FdLink, PinnedLink};
 
 use super::{Hook, Pins, Point, filter, netlink, query};
-use crate::status::OtherProgram;
+use crate::model::status::OtherProgram;
 
 impl Hook {
     /// All else that is attached to an interface, by hook, in the order in which it runs.

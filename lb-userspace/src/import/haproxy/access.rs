@@ -4,11 +4,11 @@ use std::{collections::BTreeMap, path::Path};
 
 use super::syntax::Line;
 use crate::{
+    config::input::Input,
     import::{
         clients::Clients,
         draft::{Draft, Notes},
     },
-    input::Input,
 };
 
 /// Actions that start so turn nobody away. Any other unknown one might.

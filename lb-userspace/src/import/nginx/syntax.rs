@@ -4,7 +4,7 @@ use std::{iter::Peekable, path::Path, str::Chars};
 
 use anyhow::{Context as _, Result, bail, ensure};
 
-use crate::input::{Input, MAX_BYTES};
+use crate::config::input::{Input, MAX_BYTES};
 
 /// Of blocks and included files together.
 const MAX_DEPTH: usize = 32;

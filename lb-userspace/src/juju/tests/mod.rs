@@ -13,7 +13,7 @@ use super::{
     provider::{self, Decision},
     source,
 };
-use crate::{machine::Machine, sources::Sources};
+use crate::{host::machine::Machine, model::sources::Sources};
 
 /// A leader on 192.0.2.5, on a machine where nothing else runs.
 struct Case {

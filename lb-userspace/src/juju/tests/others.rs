@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::Case;
 use crate::{
-    input::{self, Input},
+    config::input::{self, Input},
     juju::{
         hacluster, legacy,
         model::{APISERVER, Databag, ENDPOINTS, LOADBALANCER, WEBSITE},

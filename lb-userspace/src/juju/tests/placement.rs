@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::Case;
-use crate::machine::Redirect;
+use crate::host::machine::Redirect;
 
 /// The control plane's internal request, with an apiserver on our own machine.
 fn colocated() -> Case {

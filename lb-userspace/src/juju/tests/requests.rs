@@ -6,7 +6,7 @@ use super::Case;
 use crate::{
     config::{Algorithm, Name, Service},
     juju::{model::PEERS, unit_status},
-    sources::Sources,
+    model::sources::Sources,
 };
 
 const UNITS: &[&str] = &["192.0.2.11", "192.0.2.12"];

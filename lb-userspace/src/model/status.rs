@@ -1,8 +1,5 @@
 //! What `apilb status` shows. The JSON is a contract: add fields, but change none.
 
-mod metrics;
-mod text;
-
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::{IpAddr, SocketAddr},
@@ -11,11 +8,10 @@ use std::{
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
-pub use text::{Text, brief};
 
 use crate::{
     config::{Algorithm, Mode, Name},
-    health::State,
+    model::health::State,
 };
 
 #[derive(Deserialize, Serialize)]

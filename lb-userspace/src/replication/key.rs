@@ -27,7 +27,7 @@ use rustls::{
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use super::message::PROTOCOL;
-use crate::{help, https};
+use crate::{error, https};
 
 /// Whoever reaches the port can test guesses offline.
 const SHORTEST: usize = 16;
@@ -49,7 +49,7 @@ impl Key {
             .with_context(|| format!("cannot read the peer key {}", path.display()))?;
         let secret = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
         if secret.len() < SHORTEST {
-            return Err(help::error(
+            return Err(error::with_help(
                 format!("the peer key {} has fewer than {SHORTEST} bytes", path.display()),
                 "make one with `openssl rand -base64 32`, and copy it to every node",
             ));

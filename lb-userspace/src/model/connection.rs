@@ -1,13 +1,10 @@
 //! A connection as people see it, in `apilb connections` and in the log. The JSON is a contract.
 
-mod log;
-
 use std::{
     net::SocketAddr,
     time::{Duration, SystemTime},
 };
 
-pub use self::log::Log;
 use lb_common::{
     layout::Connection,
     tcp::{Phase, State},
@@ -63,6 +60,7 @@ impl Row {
     }
 }
 
-fn timestamp(ago: Duration) -> String {
+/// The time `ago` before now, in RFC 3339.
+pub fn timestamp(ago: Duration) -> String {
     humantime::format_rfc3339_millis(SystemTime::now() - ago).to_string()
 }

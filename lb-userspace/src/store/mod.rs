@@ -15,8 +15,11 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
     config::{Name, Service},
-    help,
-    sources::{Applied, Sources},
+    error,
+    model::{
+        Answers,
+        sources::{Applied, Sources},
+    },
 };
 
 /// The key that peers share, unless the config names another file.
@@ -45,9 +48,6 @@ struct Stored {
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     drained: BTreeSet<SocketAddr>,
 }
-
-/// What each look-up last found.
-pub type Answers = BTreeMap<String, Vec<SocketAddr>>;
 
 #[derive(Deserialize, Serialize)]
 struct Found {
@@ -84,7 +84,7 @@ impl StateDir {
             Err(TryLockError::Error(error)) => return Err(error).with_context(context),
             Err(TryLockError::WouldBlock) => {
                 let pid = fs::read_to_string(path.join("lock")).unwrap_or_default();
-                return Err(help::error(
+                return Err(error::with_help(
                     format!(
                         "an agent is already running with the state directory {} (pid {})",
                         path.display(),
@@ -145,7 +145,7 @@ impl StateDir {
         if let Ok(Versioned::<NoFields> { version, .. }) = serde_json::from_slice(&bytes)
             && version > FORMAT_VERSION
         {
-            return Err(help::error(
+            return Err(error::with_help(
                 format!(
                     "{} has format version {version}, and this apilb reads up to {FORMAT_VERSION}",
                     path.display()
@@ -217,7 +217,7 @@ pub fn replace_file(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
 mod tests {
     use super::*;
 
-    const VERSION_1: &str = include_str!("../tests/fixtures/applied-v1.json");
+    const VERSION_1: &str = include_str!("../../tests/fixtures/applied-v1.json");
 
     fn with_file(text: &str) -> (tempfile::TempDir, StateDir) {
         let directory = tempfile::tempdir().unwrap();

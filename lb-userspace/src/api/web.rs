@@ -20,12 +20,12 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::status::Status;
+use crate::model::status::Status;
 
 /// Further clients wait in the listener's queue.
 const CLIENTS: usize = 64;
 /// How long a client may take in all.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Asks for the status.
 pub type Question = oneshot::Sender<Status>;
@@ -61,7 +61,7 @@ async fn serve(listener: TcpListener, agent: mpsc::Sender<Question>) {
                     let agent = agent.clone();
                     let service = service_fn(move |request| respond(request, agent.clone()));
                     let mut http = http1::Builder::new();
-                    clients.spawn(timeout(PATIENCE, http.keep_alive(false).max_buf_size(1 << 14).serve_connection(TokioIo::new(stream), service)));
+                    clients.spawn(timeout(TIMEOUT, http.keep_alive(false).max_buf_size(1 << 14).serve_connection(TokioIo::new(stream), service)));
                 }
                 Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
             },

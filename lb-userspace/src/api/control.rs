@@ -18,18 +18,18 @@ use tokio::{
 };
 
 use crate::{
-    config::{Name, Service},
-    help, input,
+    config::{Name, Service, input},
+    error,
 };
 
 const SOCKET: &str = "control.sock";
 /// Attaching XDP can take a NIC several seconds.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Request {
-    /// Answered with a [`Status`](crate::status::Status).
+    /// Answered with a [`Status`](crate::model::status::Status).
     Status,
     /// Answered with warnings.
     Reload,
@@ -37,7 +37,7 @@ pub enum Request {
     Apply { source: Name, services: Vec<Service>, peers: Vec<IpAddr> },
     /// Answered with warnings.
     Drain { backend: SocketAddr, draining: bool },
-    /// Answered with the [`Sources`](crate::sources::Sources).
+    /// Answered with the [`Sources`](crate::model::sources::Sources).
     Sources,
     /// Answered with the [`Settings`](crate::config::Settings).
     Settings,
@@ -71,31 +71,31 @@ pub fn is_served(state_dir: &Path) -> bool {
 
 /// Asks the agent.
 pub fn call<T: DeserializeOwned>(state_dir: &Path, request: &Request) -> Result<T> {
-    call_within(state_dir, request, PATIENCE)
+    call_within(state_dir, request, TIMEOUT)
 }
 
 /// The same, with another limit on the wait.
 pub fn call_within<T: DeserializeOwned>(
     state_dir: &Path,
     request: &Request,
-    patience: Duration,
+    timeout: Duration,
 ) -> Result<T> {
     let place = state_dir.display();
     let mut stream = at_socket(state_dir, |path| std::os::unix::net::UnixStream::connect(path))
         .map_err(|error| match error.kind() {
-            ErrorKind::NotFound | ErrorKind::ConnectionRefused => help::error(
+            ErrorKind::NotFound | ErrorKind::ConnectionRefused => error::with_help(
                 format!("no agent is running with the state directory {place}"),
                 "start one with `apilb run`, or pass its --state-dir",
             ),
-            ErrorKind::PermissionDenied => help::error(
+            ErrorKind::PermissionDenied => error::with_help(
                 format!("no permission to use the control socket in {place}"),
                 "run it as root",
             ),
             _ => anyhow!("cannot reach the agent in {place}: {error}"),
         })?;
     let mut exchange = || -> Result<Response<T>> {
-        stream.set_read_timeout(Some(patience))?;
-        stream.set_write_timeout(Some(patience))?;
+        stream.set_read_timeout(Some(timeout))?;
+        stream.set_write_timeout(Some(timeout))?;
         stream.write_all(&serde_json::to_vec(request)?)?;
         stream.shutdown(Shutdown::Write)?;
         let mut bytes = Vec::new();
@@ -120,7 +120,7 @@ pub fn serve(state_dir: &Path) -> Result<mpsc::Receiver<Call>> {
         loop {
             match listener.accept().await {
                 Ok((stream, _)) => drop(tokio::spawn(tokio::time::timeout(
-                    PATIENCE,
+                    TIMEOUT,
                     converse(stream, calls.clone()),
                 ))),
                 Err(error) => {

@@ -60,7 +60,7 @@ impl Reset {
     }
 }
 
-fn packet(from: SocketAddr, to: SocketAddr, sequence: u32, is_prod: bool) -> Vec<u8> {
+fn packet(from: SocketAddr, to: SocketAddr, sequence: u32, elicit_challenge_ack: bool) -> Vec<u8> {
     let wide = |address: IpAddr| bytemuck::cast(lb_common::net::Address::from(address));
     let ip = match (from.ip(), to.ip()) {
         (IpAddr::V4(from), IpAddr::V4(to)) => {
@@ -70,7 +70,7 @@ fn packet(from: SocketAddr, to: SocketAddr, sequence: u32, is_prod: bool) -> Vec
     };
     let mut bytes = Vec::new();
     let tcp = ip.tcp(from.port(), to.port(), sequence, 0);
-    if is_prod { tcp.syn().ack(0) } else { tcp.rst() }
+    if elicit_challenge_ack { tcp.syn().ack(0) } else { tcp.rst() }
         .write(&mut bytes, &[])
         .expect("it has no payload");
     bytes

@@ -18,7 +18,7 @@ pub enum Message {
         ports: Ports,
     },
     /// Nothing has happened for a while.
-    Beat,
+    Keepalive,
     /// A connection is established. `held` if the sender has its frontend's address.
     Open {
         tuples: [Tuple; 2],
@@ -63,7 +63,7 @@ impl Message {
                     ..of(1)
                 }
             }
-            Self::Beat => of(2),
+            Self::Keepalive => of(2),
             Self::Open { tuples, age, held } => {
                 let milliseconds = u32::try_from(age.as_millis()).unwrap_or(u32::MAX);
                 Record { held: held.into(), number: milliseconds.to_be_bytes(), tuples, ..of(3) }
@@ -88,7 +88,7 @@ impl Message {
                     count: first.destination_port.number(),
                 },
             },
-            2 => Self::Beat,
+            2 => Self::Keepalive,
             3 => Self::Open { tuples, age: Duration::from_millis(number.into()), held: held != 0 },
             4 => Self::Ended { tuples },
             5 => Self::Begin,

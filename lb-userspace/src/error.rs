@@ -5,7 +5,7 @@ use std::fmt::Display;
 const HELP: &str = "\n  help: ";
 
 /// An error with a last line of advice. Context that is added later goes in front of it.
-pub fn error(cause: impl Display, advice: impl Display) -> anyhow::Error {
+pub fn with_help(cause: impl Display, advice: impl Display) -> anyhow::Error {
     anyhow::anyhow!("{cause:#}{HELP}{advice}")
 }
 

@@ -1,5 +1,7 @@
 //! Commands that show what the agent is doing.
 
+pub mod text;
+
 use std::{
     io::{self, IsTerminal as _, Write as _},
     path::Path,
@@ -10,10 +12,11 @@ use anyhow::{Context as _, Result};
 
 use super::output::print;
 use crate::{
+    api::control::{self, Request},
+    cli::status::text::Text,
     config::Name,
-    control::{self, Request},
-    help,
-    status::{Status, Text},
+    error,
+    model::status::Status,
 };
 
 const REFRESH: Duration = Duration::from_secs(1);
@@ -41,7 +44,7 @@ pub fn status(state_dir: &Path, json: bool) -> Result<()> {
             .to_owned()
     })?;
     if status.interfaces.is_empty() && !status.services.is_empty() {
-        return Err(help::error(
+        return Err(error::with_help(
             "the agent is on no interface, so it forwards nothing",
             "name one in `interfaces`",
         ));

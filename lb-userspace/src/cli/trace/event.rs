@@ -1,6 +1,4 @@
-//! Turns the frames that the programs copied into lines of text, or a pcap file.
-
-mod pcap;
+//! Turns the frames that the programs copied into lines of text.
 
 use std::{
     fmt,
@@ -14,11 +12,10 @@ use lb_common::{
     layout::Capture,
 };
 use nix::time::{ClockId, clock_gettime};
-pub use pcap::Pcap;
 
 use crate::{
     datapath::observe::{Frame, Passage},
-    help::printable,
+    error::printable,
 };
 
 /// A packet's headers, as far as they can be read.
@@ -88,7 +85,7 @@ impl fmt::Display for Summary {
 /// One packet's passage through one program.
 pub struct Event {
     passage: Passage,
-    time: SystemTime,
+    pub time: SystemTime,
     pub before: Option<Summary>,
     /// `None` if the program left it as it was.
     pub after: Option<Summary>,
@@ -118,7 +115,7 @@ impl Event {
     }
 
     /// The frames for a capture file. One that a later program goes on with is left to that one.
-    fn frames(&self) -> impl Iterator<Item = &Frame> {
+    pub fn frames(&self) -> impl Iterator<Item = &Frame> {
         let Passage { before, after } = &self.passage;
         let is_final = after.about.verdict != u32::from(Path::Deferred);
         [is_final.then_some(before), self.after.as_ref().map(|_| after)].into_iter().flatten()

@@ -25,11 +25,11 @@ use tokio::{
 
 use crate::{
     datapath::Table,
-    status::{Peer, Replication},
+    model::status::{Peer, Replication},
 };
 
 /// A peer that takes or says nothing for this long is gone.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 /// The most messages that are queued, or handled, as one.
 const BATCH: usize = 256;
 /// The most batches that wait for a slow peer, 10 MiB. It then gets the whole table instead.
@@ -48,7 +48,7 @@ pub struct Setup {
 }
 
 /// What the conversations need from the agent.
-pub enum News {
+pub enum PeerEvent {
     Heard(IpAddr, Vec<Message>),
     /// Answered with the table, and the frontends whose address this node has.
     WantsTable(oneshot::Sender<(Table, BTreeSet<SocketAddr>)>),
@@ -56,16 +56,16 @@ pub enum News {
 
 /// What every peer is to be told.
 #[derive(Clone)]
-enum Bulletin {
+enum Outbound {
     Messages(Arc<[[u8; message::SIZE]]>),
-    WholeTable,
+    FullSync,
 }
 
 /// What all conversations share.
 struct Shared {
     node: u32,
-    news: mpsc::Sender<News>,
-    bulletins: broadcast::Sender<Bulletin>,
+    news: mpsc::Sender<PeerEvent>,
+    outbound: broadcast::Sender<Outbound>,
     board: Mutex<Replication>,
 }
 
@@ -90,13 +90,13 @@ pub struct Peers {
 }
 
 impl Peers {
-    pub fn new() -> (Self, mpsc::Receiver<News>) {
+    pub fn new() -> (Self, mpsc::Receiver<PeerEvent>) {
         let (news, receiver) = mpsc::channel(4);
         let node = (RandomState::new().hash_one(()) >> 32) as u32;
         let shared = Shared {
             node,
             news,
-            bulletins: broadcast::Sender::new(BACKLOG),
+            outbound: broadcast::Sender::new(BACKLOG),
             board: Mutex::default(),
         };
         (
@@ -144,14 +144,14 @@ impl Peers {
             // It fails while no peer is connected, and each gets the whole table when it is.
             let _ = self
                 .shared
-                .bulletins
-                .send(Bulletin::Messages(batch.iter().map(|message| message.encode()).collect()));
+                .outbound
+                .send(Outbound::Messages(batch.iter().map(|message| message.encode()).collect()));
         }
     }
 
     /// Has the whole table sent soon.
-    pub fn retell(&self) {
-        let _ = self.shared.bulletins.send(Bulletin::WholeTable);
+    pub fn request_full_sync(&self) {
+        let _ = self.shared.outbound.send(Outbound::FullSync);
     }
 
     pub fn count_skipped(&self, count: u64) {
@@ -164,14 +164,14 @@ impl Peers {
 
     /// Notes that the table is new, so that the peers may know of connections that it lacks.
     pub fn start_as_newcomer(&mut self) {
-        self.newcomer_until = Instant::now() + PATIENCE;
+        self.newcomer_until = Instant::now() + TIMEOUT;
     }
 
     /// Whether a newcomer still waits for a peer's table. One that has begun to come is waited for longer.
     pub fn is_catching_up(&self) -> bool {
         let is_awaited = |peer: &Peer| {
             !peer.caught_up
-                && Instant::now() < self.newcomer_until + PATIENCE * 15 * u32::from(peer.receiving)
+                && Instant::now() < self.newcomer_until + TIMEOUT * 15 * u32::from(peer.receiving)
         };
         self.shared.board().peers.iter().any(is_awaited)
     }

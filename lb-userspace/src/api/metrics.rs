@@ -5,8 +5,10 @@ use std::{collections::BTreeMap, time::UNIX_EPOCH};
 use anyhow::Result;
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 
-use super::{Backend, Service, Status};
-use crate::health::State;
+use crate::model::{
+    health::State,
+    status::{Backend, Service, Status},
+};
 
 const BACKEND: [&str; 3] = ["source", "service", "backend"];
 

@@ -6,13 +6,13 @@ use std::{
 };
 
 /// Handshakes that must go unanswered before a backend counts as silent.
-const SEVERAL: u32 = 3;
+const MIN_UNANSWERED_SYNS: u32 = 3;
 /// An answer that takes longer than this is a reason to try a fresh handshake.
-pub const OVERDUE: Duration = Duration::from_millis(100);
+pub const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The durations grow by the probe's timer ticks, so the time in which the agent was paused does not count.
 #[derive(Clone, Copy, Debug)]
-pub struct Pulse {
+pub struct Liveness {
     /// When the backend's host last answered anything.
     pub heard: Instant,
     /// When the first fresh handshake since then began.
@@ -24,10 +24,10 @@ pub struct Pulse {
     /// When a handshake was last overdue.
     pub lapsed: Option<Instant>,
     /// How long HTTP has been silent since TCP answered.
-    pub muteness: Option<Duration>,
+    pub http_wait: Option<Duration>,
 }
 
-impl Pulse {
+impl Liveness {
     pub fn new(now: Instant) -> Self {
         Self {
             heard: now,
@@ -35,7 +35,7 @@ impl Pulse {
             handshakes: 0,
             silence: Duration::ZERO,
             lapsed: None,
-            muteness: None,
+            http_wait: None,
         }
     }
 
@@ -47,8 +47,8 @@ impl Pulse {
 
     /// A handshake has succeeded.
     pub fn hear(&mut self) {
-        let muteness = self.muteness.or(Some(Duration::ZERO));
-        *self = Self { lapsed: self.lapsed, muteness, ..Self::new(Instant::now()) };
+        let http_wait = self.http_wait.or(Some(Duration::ZERO));
+        *self = Self { lapsed: self.lapsed, http_wait, ..Self::new(Instant::now()) };
     }
 
     /// A probe has its answer, of whatever kind.
@@ -63,10 +63,10 @@ impl Pulse {
 
     /// A probe has waited for another `step`.
     pub fn wait(&mut self, step: Duration) {
-        self.muteness = self.muteness.map(|muteness| muteness + step);
+        self.http_wait = self.http_wait.map(|http_wait| http_wait + step);
         if self.handshakes > 0 {
             self.silence += step;
-            if self.silence >= OVERDUE {
+            if self.silence >= RETRY_INTERVAL {
                 self.lapsed = Some(Instant::now());
             }
         }
@@ -74,20 +74,22 @@ impl Pulse {
 
     /// Whether nothing was heard for `limit`, though we asked for at least half of that time.
     pub fn is_silent(&self, limit: Duration, now: Instant) -> bool {
-        self.handshakes >= SEVERAL && self.silence >= limit / 2 && now - self.heard >= limit
+        self.handshakes >= MIN_UNANSWERED_SYNS
+            && self.silence >= limit / 2
+            && now - self.heard >= limit
     }
 }
 
 /// Written by a probe's task, and read by the agent's.
 #[derive(Clone)]
-pub struct SharedPulse(Arc<Mutex<Pulse>>);
+pub struct SharedLiveness(Arc<Mutex<Liveness>>);
 
-impl SharedPulse {
+impl SharedLiveness {
     pub fn new() -> Self {
-        Self(Arc::new(Mutex::new(Pulse::new(Instant::now()))))
+        Self(Arc::new(Mutex::new(Liveness::new(Instant::now()))))
     }
 
-    pub fn lock(&self) -> MutexGuard<'_, Pulse> {
+    pub fn lock(&self) -> MutexGuard<'_, Liveness> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -8,8 +8,13 @@ use std::{
 
 use comfy_table::{Cell, Color, Table, presets};
 
-use super::{Backend, Interface, OtherProgram, Peer, RemovedBackend, Service, Status};
-use crate::{health::State, help::printable};
+use crate::{
+    error::printable,
+    model::{
+        health::State,
+        status::{Backend, Interface, OtherProgram, Peer, RemovedBackend, Service, Status},
+    },
+};
 
 /// How many of the pods' interfaces are named.
 const SHOWN: usize = 4;

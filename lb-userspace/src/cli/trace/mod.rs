@@ -1,5 +1,8 @@
 //! The command that shows packets.
 
+mod event;
+mod pcap;
+
 use std::{
     fs::{File, TryLockError},
     io::{self, ErrorKind, Write},
@@ -11,15 +14,16 @@ use std::{
 
 use anyhow::{Context as _, Result, bail};
 use clap::Args;
+use event::{Event, Summary};
+use pcap::Pcap;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::filter::Filter;
 use crate::{
+    api::control::{self, Request},
     config::Period,
-    control::{self, Request},
     datapath::observe::Tap,
-    status::Status,
-    trace::{Event, Pcap, Summary},
+    model::status::Status,
 };
 
 const POLL: Duration = Duration::from_millis(20);

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context as _, Result, anyhow, ensure};
 use serde::de::DeserializeOwned;
 
-use crate::help;
+use crate::error;
 
 /// Several times the largest config that fits the maps.
 pub const MAX_BYTES: u64 = 16 << 20;
@@ -54,7 +54,7 @@ impl Input {
                 let line = error.as_bytes()[..error.utf8_error().valid_up_to()]
                     .split(|&byte| byte == b'\n')
                     .count();
-                help::error(
+                error::with_help(
                     format!("{name}: line {line}: the text is not UTF-8"),
                     "save the file as UTF-8",
                 )
@@ -110,7 +110,7 @@ fn describe(error: &serde_saphyr::Error) -> anyhow::Error {
     if let serde_saphyr::Error::SerdeUnknownField { field, expected, .. } = error.without_snippet()
         && let Some(key) = suggest(field, expected)
     {
-        return help::error(
+        return error::with_help(
             format!("line {}: unknown field `{field}`", location.line()),
             format!("did you mean `{key}`?"),
         );

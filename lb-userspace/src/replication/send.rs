@@ -18,13 +18,13 @@ use tokio::{
 };
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use super::{Bulletin, Message, News, PATIENCE, Shared, message::SIZE};
+use super::{Message, Outbound, PeerEvent, Shared, TIMEOUT, message::SIZE};
 use crate::datapath;
 
 /// The pause before the next try, and the longest silence.
-const BEAT: Duration = Duration::from_millis(250);
+const KEEPALIVE_INTERVAL: Duration = Duration::from_millis(250);
 /// Shorter than TCP's first retransmission, so that a peer that comes back is found sooner.
-const CONNECT_PATIENCE: Duration = Duration::from_millis(750);
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(750);
 /// The least time between two whole tables.
 const TABLE_PAUSE: Duration = Duration::from_secs(1);
 /// The most. Only this keeps an idle connection's replica from timing out.
@@ -60,7 +60,7 @@ pub(super) async fn keep_informed(shared: Arc<Shared>, way: Peer, ports: Ports, 
         if last.replace(problem.clone()).is_none() || was_sending {
             log::warn!(peer:% = peer.ip(); "cannot replicate to {peer}: {problem}");
         }
-        sleep(BEAT).await;
+        sleep(KEEPALIVE_INTERVAL).await;
     }
 }
 
@@ -72,10 +72,10 @@ async fn inform(
 ) -> Result<Infallible> {
     let peer = way.address;
     let socket =
-        timeout(CONNECT_PATIENCE, way.connect()).await.ok().context("it does not answer")??;
+        timeout(CONNECT_TIMEOUT, way.connect()).await.ok().context("it does not answer")??;
     socket.set_nodelay(true)?;
-    SockRef::from(&socket).set_tcp_user_timeout(Some(PATIENCE))?;
-    let stream = timeout(PATIENCE, tls.connect(peer.ip().into(), socket))
+    SockRef::from(&socket).set_tcp_user_timeout(Some(TIMEOUT))?;
+    let stream = timeout(TIMEOUT, tls.connect(peer.ip().into(), socket))
         .await
         .ok()
         .context("its agent does not answer")??;
@@ -86,24 +86,24 @@ async fn inform(
 
     loop {
         // What happens during the scan follows it, and so puts it right.
-        let mut bulletins = shared.bulletins.subscribe();
+        let mut outbound = shared.outbound.subscribe();
         link.write_table().await?;
         let (earliest, mut due) = (Instant::now() + TABLE_PAUSE, Instant::now() + TABLE_INTERVAL);
         while Instant::now() < due {
             tokio::select! {
-                bulletin = bulletins.recv() => match bulletin {
-                    Ok(Bulletin::Messages(messages)) => {
+                next = outbound.recv() => match next {
+                    Ok(Outbound::Messages(messages)) => {
                         link.write(&messages).await?;
                         shared.board().sent += messages.len() as u64;
                     }
-                    Ok(Bulletin::WholeTable) | Err(_) => due = earliest,
+                    Ok(Outbound::FullSync) | Err(_) => due = earliest,
                 },
-                () = sleep_until(due.min(Instant::now() + BEAT)) => link.write(&[Message::Beat.encode()]).await?,
+                () = sleep_until(due.min(Instant::now() + KEEPALIVE_INTERVAL)) => link.write(&[Message::Keepalive.encode()]).await?,
             }
         }
         // The table says nothing of the connections that have ended.
-        while let Ok(bulletin) = bulletins.try_recv() {
-            if let Bulletin::Messages(messages) = bulletin {
+        while let Ok(next) = outbound.try_recv() {
+            if let Outbound::Messages(messages) = next {
                 link.write(&messages).await?;
             }
         }
@@ -121,12 +121,12 @@ impl Link<'_> {
             self.stream.write_all(messages.as_flattened()).await?;
             self.stream.flush().await
         };
-        Ok(timeout(PATIENCE, write).await.ok().context("it is too slow")??)
+        Ok(timeout(TIMEOUT, write).await.ok().context("it is too slow")??)
     }
 
     async fn write_table(&mut self) -> Result<()> {
         let (answer, answered) = oneshot::channel();
-        self.shared.news.send(News::WantsTable(answer)).await?;
+        self.shared.news.send(PeerEvent::WantsTable(answer)).await?;
         let (table, held) = answered.await.context("cannot read the connection table")?;
         let heading = [Message::Begin].into_iter().chain(held.iter().copied().map(Message::Holds));
         self.write(&heading.map(Message::encode).collect::<Vec<_>>()).await?;

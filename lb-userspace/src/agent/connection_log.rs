@@ -16,7 +16,7 @@ use std::{
 use anyhow::{Context as _, Result};
 use serde::Serialize;
 
-use super::{Row, timestamp};
+use crate::model::connection::{Row, timestamp};
 
 /// Batches that may wait for a slow disk.
 const BACKLOG: usize = 32;

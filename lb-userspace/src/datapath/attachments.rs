@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     config::Mode,
-    help,
+    error,
     plan::{Attached, Interface, Plan},
 };
 
@@ -79,7 +79,7 @@ impl Links {
         let outer = plan.interfaces.iter().map(|interface| (interface, false));
         // The inner ones first, since egress on the others hands packets to the loopback interface.
         for (interface, inner) in
-            plan.inner_interfaces.iter().map(|interface| (interface, true)).chain(outer)
+            plan.local_interfaces.iter().map(|interface| (interface, true)).chain(outer)
         {
             let same = |known: &&Attachment| {
                 (known.interface.index, known.interface.mode) == (interface.index, interface.mode)
@@ -147,7 +147,7 @@ impl Links {
 fn indices(interfaces: impl Iterator<Item = (u32, bool)>) -> Attached {
     let mut attached = Attached::default();
     for (index, inner) in interfaces {
-        if inner { &mut attached.inner } else { &mut attached.outer }.insert(index);
+        if inner { &mut attached.local } else { &mut attached.uplinks }.insert(index);
     }
     attached
 }
@@ -183,7 +183,10 @@ fn attach(
             (_, Some(Ok(()))) => (true, None),
             (Mode::Xdp, Some(Err(error))) if effort == Effort::AllOrNothing => {
                 let cause = format!("cannot attach native XDP to {name}: {error:#}");
-                return Err(help::error(cause, "set `datapath: auto` to use tc on this interface"));
+                return Err(error::with_help(
+                    cause,
+                    "set `datapath: auto` to use tc on this interface",
+                ));
             }
             (_, Some(Err(error))) => (false, Some(format!("no native XDP: {error:#}"))),
         };

@@ -20,7 +20,7 @@ use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    BATCH, Message, News, PATIENCE, Setup, Shared,
+    BATCH, Message, PeerEvent, Setup, Shared, TIMEOUT,
     message::{PROTOCOL, SIZE},
 };
 
@@ -55,7 +55,7 @@ pub(super) async fn listen(shared: Arc<Shared>, setup: Setup, tls: TlsAcceptor) 
                 } else if handshakes.len() >= HANDSHAKES * setup.peers.len() {
                     refuse(from, anyhow::anyhow!("too many handshakes are under way"));
                 } else {
-                    let greeting = timeout(PATIENCE, greet(tls.clone(), socket, shared.node));
+                    let greeting = timeout(TIMEOUT, greet(tls.clone(), socket, shared.node));
                     handshakes.spawn(async move { (from, greeting.await.unwrap_or_else(|late| Err(late.into()))) });
                 }
             }
@@ -128,9 +128,9 @@ async fn pass_on(shared: &Shared, peer: IpAddr, stream: &mut Stream) -> Result<(
     loop {
         let mut batch = Vec::new();
         loop {
-            match timeout(PATIENCE, read(stream)).await {
+            match timeout(TIMEOUT, read(stream)).await {
                 Ok(Ok(bytes)) => batch.extend(
-                    Some(Message::decode(&bytes)?).filter(|message| *message != Message::Beat),
+                    Some(Message::decode(&bytes)?).filter(|message| *message != Message::Keepalive),
                 ),
                 Ok(Err(error)) if error.kind() == io::ErrorKind::InvalidData => {
                     return Err(error.into());
@@ -145,7 +145,7 @@ async fn pass_on(shared: &Shared, peer: IpAddr, stream: &mut Stream) -> Result<(
             |message: &&Message| matches!(message, Message::Open { .. } | Message::Ended { .. });
         shared.board().received += batch.iter().filter(is_change).count() as u64;
         if !batch.is_empty() {
-            shared.news.send(News::Heard(peer, batch)).await?;
+            shared.news.send(PeerEvent::Heard(peer, batch)).await?;
         }
     }
 }
