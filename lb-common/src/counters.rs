@@ -1,7 +1,7 @@
 //! What the datapath counts. The numbers index the pinned `COUNTERS` map: add, but never renumber.
 
 /// The length of the `COUNTERS` map, with room for more counters.
-pub const SLOTS: usize = 64;
+pub const SLOTS: usize = if cfg!(feature = "next-layout") { 128 } else { 64 };
 
 macro_rules! counters {
     ($(#[$doc:meta])* $kind:ident { $($(#[$about:meta])* $variant:ident = $index:literal $name:literal,)* }) => {

@@ -10,6 +10,7 @@ pub mod hash;
 pub mod layout;
 pub mod net;
 pub mod ports;
+pub mod switch;
 pub mod tcp;
 pub mod time;
 

@@ -39,7 +39,7 @@ pub fn cargo(subcommand: &str, workspace: &Path, target_dir: &Path) -> Command {
     cargo
 }
 
-/// Where `cargo build` leaves the object.
+/// Where `cargo build` leaves the datapath's object. The switch's, `lb-switch`, lies beside it.
 pub fn object(target_dir: &Path) -> PathBuf {
     target_dir.join(TARGET).join("ebpf/lb-ebpf")
 }

@@ -24,11 +24,25 @@ fn main() -> ExitCode {
     let target_dir =
         env::var_os("APILB_EBPF_TARGET_DIR").map_or_else(|| out_dir.join("ebpf"), PathBuf::from);
 
-    if !ebpf::cargo("build", workspace, &target_dir).status().is_ok_and(|status| status.success()) {
+    let build = |target_dir: &Path, features: &[&str]| {
+        let status = ebpf::cargo("build", workspace, target_dir).args(features).status();
+        status.is_ok_and(|status| status.success()).then(|| ebpf::object(target_dir))
+    };
+    let embed = |object: &Path, name: &str| {
+        fs::copy(object, out_dir.join(name).with_extension("o")).expect("the build left an object");
+    };
+    let built = build(&target_dir, &[]).and_then(|object| {
+        embed(&object.with_file_name("lb-switch"), "switch");
+        if env::var_os("CARGO_FEATURE_NEXT_LAYOUT").is_none() {
+            return Some(object);
+        }
+        embed(&object, "previous");
+        build(&target_dir.join("next-layout"), &["--features=lb-common/next-layout"])
+    });
+    let Some(object) = built else {
         eprintln!("error: {HELP}");
         return ExitCode::FAILURE;
-    }
-    fs::copy(ebpf::object(&target_dir), out_dir.join("lb-ebpf.o"))
-        .expect("the build left an object");
+    };
+    embed(&object, "datapath");
     ExitCode::SUCCESS
 }

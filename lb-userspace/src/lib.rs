@@ -31,5 +31,6 @@ mod model;
 // 0: the foundations.
 mod config;
 mod error;
+mod worker;
 
 pub use cli::main;

@@ -31,6 +31,9 @@ pub struct ConntrackEntry {
     pub hop_epoch: u32,
     /// When the connection's first SYN came.
     pub opened: Instant,
+    /// Stands for a field that a later layout adds.
+    #[cfg(feature = "next-layout")]
+    pub added: [u32; 2],
 }
 
 impl ConntrackEntry {

@@ -14,7 +14,7 @@ pub use service::{Backend, Candidate, Load, Policy, Pool, ScopedAddress};
 pub use crate::released::{Command, Connection, Handshake, Interface, Roles, Settings};
 
 /// The layout's version. It changes whenever a pinned map changes its shape or meaning.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 1 + cfg!(feature = "next-layout") as u32;
 
 /// Upper bound on handshakes that are under way at once. One more evicts the oldest.
 pub const MAX_HANDSHAKES: u32 = 16_384;
@@ -45,7 +45,8 @@ pub const EVENT_BYTES: usize = 512 << 10;
 /// The offset of the [`AgentCommand`] in the frame that the agent runs `apilb_command` on.
 pub const COMMAND_OFFSET: usize = 64;
 
-// A change here needs a new `VERSION`.
+// A change here needs a new `VERSION`. A value may grow only at its end, where zero must mean "as before".
+#[cfg(not(feature = "next-layout"))]
 const _: () = {
     assert!(size_of::<GlobalSettings>() == 56);
     assert!(size_of::<InterfaceInfo>() == 12);

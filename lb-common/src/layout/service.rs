@@ -73,6 +73,9 @@ pub struct Pool {
     pub padding: u16,
     /// The backends to select from.
     pub candidates: [Candidate; MAX_CANDIDATES],
+    /// Stands for a field that a later layout adds.
+    #[cfg(feature = "next-layout")]
+    pub added: u32,
 }
 
 /// One backend of one service. Only the agent writes it.
@@ -95,6 +98,9 @@ pub struct Backend {
     pub health: u8,
     /// Unused, and zero.
     pub padding: [u8; 9],
+    /// Stands for a field that a later layout adds.
+    #[cfg(feature = "next-layout")]
+    pub added: u64,
 }
 
 /// The connection counts of one [`Backend`]. The programs write them, atomically.
@@ -111,4 +117,7 @@ pub struct Load {
     pub refused: Instant,
     /// Unused, and zero.
     pub padding: u32,
+    /// Stands for a field that a later layout adds.
+    #[cfg(feature = "next-layout")]
+    pub added: u64,
 }

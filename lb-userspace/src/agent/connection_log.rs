@@ -1,6 +1,7 @@
 //! The connection log: a line of JSON when a connection is established, and one when it ends.
 
 use std::{
+    collections::BTreeMap,
     fs::File,
     io::{self, Write as _},
     os::unix::fs::OpenOptionsExt as _,
@@ -14,9 +15,15 @@ use std::{
 };
 
 use anyhow::{Context as _, Result};
+use lb_common::layout::ConntrackEntry;
 use serde::Serialize;
 
-use crate::model::connection::{Row, timestamp};
+use super::view::View;
+use crate::{
+    datapath,
+    model::connection::{Row, timestamp},
+    worker,
+};
 
 /// Batches that may wait for a slow disk.
 const BACKLOG: usize = 32;
@@ -52,7 +59,7 @@ impl Log {
         let (batches, receiver) = mpsc::sync_channel::<(PathBuf, Vec<Row>)>(BACKLOG);
         let lost = Arc::<AtomicU64>::default();
         let count = lost.clone();
-        std::thread::spawn(move || {
+        worker::spawn("connection log", move || {
             let mut is_failing = false;
             for (path, rows) in receiver {
                 let lines = rows.len() as u64;
@@ -69,16 +76,27 @@ impl Log {
         Self { batches, lost }
     }
 
-    pub fn write(&self, path: &Path, rows: Vec<Row>) {
+    /// Logs the datapath's reports of connections that began or ended, if the settings name a file.
+    pub fn write(&self, View { basis, plan, .. }: &View, entries: &[ConntrackEntry]) {
+        let Some(path) = &basis.resolved.desired.settings.connection_log else { return };
+        let services = basis.resolved.sources.iter();
+        let names: BTreeMap<_, _> =
+            services.map(|owned| (owned.id(), &owned.service.name)).collect();
+        let name = |entry: &ConntrackEntry| {
+            names.get(&plan.frontends.get(&entry.frontend())?.service).copied().cloned()
+        };
+        let (own, now) =
+            (entries.iter().filter(|entry| !plan.is_standby_for(entry)), datapath::now());
+        let rows: Vec<_> = own.map(|entry| Row::new(entry, name(entry), now)).collect();
         let lines = rows.len() as u64;
-        if self.batches.try_send((path.to_owned(), rows)).is_err() {
+        if lines > 0 && self.batches.try_send((path.clone(), rows)).is_err() {
             self.lost.fetch_add(lines, Ordering::Relaxed);
         }
     }
 
-    /// Lines that were not written.
-    pub fn lost(&self) -> u64 {
-        self.lost.load(Ordering::Relaxed)
+    /// The count of the lines that were not written.
+    pub fn lost(&self) -> Arc<AtomicU64> {
+        self.lost.clone()
     }
 }
 

@@ -4,64 +4,148 @@ use std::{collections::BTreeSet, net::IpAddr, path::Path};
 
 use anyhow::{Context as _, Result};
 
+use super::connection_log::Log;
 use crate::{
-    agent::connection_log::Log,
-    config::{Config, Name, Service, Settings},
+    config::{Config, Frontend, Service, Settings},
+    datapath::{self, Maps},
     https::{Credentials, Kubeconfig},
-    model::sources::{self, Applied},
+    model::{Answers, applied::Applied, sources},
     replication::Key,
-    store::PEER_KEY,
+    store::{self, PEER_KEY, StateDir},
+    worker::Worker,
 };
 
 #[derive(Clone, Default)]
 pub struct Desired {
     pub settings: Settings,
-    pub supplied: Applied,
+    pub applied: Applied,
     pub peer_key: Option<Key>,
     /// About the config file.
     pub warnings: Vec<String>,
+    /// The stored files that the start found damaged, until the next apply or reload.
+    pub damage: Vec<String>,
+}
+
+/// A config whose files have been read.
+pub struct CheckedConfig {
+    config: Config,
+    peer_key: Option<Key>,
+}
+
+impl CheckedConfig {
+    /// Reads every file that `config` names, which may block.
+    pub fn new(config: Config, state_dir: &Path) -> Result<Self> {
+        config.settings.connection_log.as_deref().map_or(Ok(()), Log::check)?;
+        let peer_key = match &config.settings.peer_key_file {
+            Some(path) => Some(Key::read(path)?),
+            None => default_key(state_dir)?,
+        };
+        check_files(config.services.as_deref().unwrap_or_default())?;
+        Ok(Self { config, peer_key })
+    }
+
+    pub fn has_services(&self) -> bool {
+        self.config.services.is_some()
+    }
 }
 
 impl Desired {
-    pub fn set_config(&mut self, config: Config, state_dir: &Path) -> Result<()> {
-        config.settings.connection_log.as_deref().map_or(Ok(()), Log::check)?;
-        self.peer_key = config.settings.peer_key_file.as_deref().map(Key::read).transpose()?;
-        self.set_source(&sources::config(), config.services.unwrap_or_default(), Vec::new())?;
-        (self.settings, self.warnings) = (config.settings, config.warnings);
-        self.read_default_key(state_dir)
+    /// Joins the config with what was applied. That came earlier, so it keeps its frontends. Also
+    /// returns the stored answers.
+    pub fn at_start(mut config: Config, state_dir: &StateDir) -> Result<(Self, Answers)> {
+        let ((applied, damage), (answers, more_damage)) =
+            (state_dir.load()?, state_dir.load_answers()?);
+        if let Some(services) = &mut config.services {
+            services.retain(|service| {
+                let clash = applied.sources.check_frontends(&sources::config(), service).err();
+                let warning = |clash| format!("{clash}; it is left out until a reload");
+                config.warnings.extend(clash.as_ref().map(warning));
+                clash.is_none()
+            });
+        }
+        let mut this = Self { applied, ..Self::default() };
+        this.set_config(CheckedConfig::new(config, state_dir.path())?)?;
+        this.damage = damage.into_iter().chain(more_damage).collect();
+        Ok((this, answers))
     }
 
-    /// Unless the config names a key, takes the one that the charm may have left.
-    pub fn read_default_key(&mut self, state_dir: &Path) -> Result<()> {
-        if self.settings.peer_key_file.is_none() {
-            let path = state_dir.join(PEER_KEY);
-            self.peer_key = path.exists().then(|| Key::read(&path)).transpose()?;
+    pub fn set_config(&mut self, CheckedConfig { config, peer_key }: CheckedConfig) -> Result<()> {
+        self.applied.replace(
+            &sources::config(),
+            config.services.unwrap_or_default(),
+            Vec::new(),
+        )?;
+        (self.settings, self.warnings, self.peer_key) =
+            (config.settings, config.warnings, peer_key);
+        self.damage.clear();
+        Ok(())
+    }
+
+    /// Takes over from the datapath the services whose stored form could not be read, and stores them.
+    pub fn recover(&mut self, maps: &Maps, store: &Worker<StateDir>) -> Result<()> {
+        let Applied { sources, unknown, .. } = &mut self.applied;
+        if !unknown.has_lost(|_| true) {
+            return Ok(());
         }
+        let mut recovered = sources.of(&sources::recovered()).to_vec();
+        for (id, mut service) in maps.recover_services()? {
+            let is_claimed =
+                |frontend: Frontend| sources.iter().any(|owned| owned.service.claims(frontend));
+            service.frontends.retain(|&frontend| !is_claimed(frontend));
+            let is_new = recovered.iter().all(|known| known.name != service.name);
+            if is_new
+                && !service.frontends.is_empty()
+                && unknown.has_lost(|lost| datapath::pool_id(lost) == id)
+            {
+                recovered.push(service);
+            }
+        }
+        sources
+            .replace(&sources::recovered(), recovered)
+            .context("cannot take over the services that the datapath has; they keep forwarding")?;
+        unknown.needs_recovery = false;
+        let applied = self.applied.clone();
+        // If this fails, the next start finds the file as this one did.
+        store.submit(move |state_dir| {
+            state_dir.save(&applied).unwrap_or_else(|error| log::error!("{error:#}"))
+        });
         Ok(())
     }
 
     /// The apilb nodes that the config and the sources name, perhaps with this one.
     pub fn peers(&self) -> BTreeSet<IpAddr> {
-        self.supplied.peers.values().flatten().chain(&self.settings.peers).copied().collect()
+        self.applied.peers.values().flatten().chain(&self.settings.peers).copied().collect()
     }
 
-    pub fn set_source(
-        &mut self,
-        source: &Name,
-        services: Vec<Service>,
-        peers: Vec<IpAddr>,
-    ) -> Result<()> {
-        for service in &services {
-            check_files(service).with_context(|| format!("service `{}`", service.name))?;
-        }
-        self.supplied.replace(source, services, peers)
+    /// A line for each part of the stored state that was not understood.
+    pub fn not_understood(&self) -> Vec<String> {
+        let recovered = (!self.applied.sources.of(&sources::recovered()).is_empty()).then(|| {
+            format!(
+                "the services of source `{}` were rebuilt from the datapath, and are probed by TCP only; apply the real ones again, and remove any that is left with `services: []`",
+                sources::RECOVERED
+            )
+        });
+        let notes = self.applied.unknown.notes(store::KNOWN_VERSION);
+        self.damage.iter().cloned().chain(notes).chain(recovered).collect()
     }
 }
 
-fn check_files(service: &Service) -> Result<()> {
-    service.checks().try_for_each(|check| Credentials::of(check).map(drop))?;
-    service
-        .endpoint_slices
-        .iter()
-        .try_for_each(|slices| Kubeconfig::load(&slices.kubeconfig).map(drop))
+/// Reads the key that the charm may have left in the state directory.
+pub fn default_key(state_dir: &Path) -> Result<Option<Key>> {
+    let path = state_dir.join(PEER_KEY);
+    path.exists().then(|| Key::read(&path)).transpose()
+}
+
+/// Reads every file that the services name, which may block.
+pub fn check_files(services: &[Service]) -> Result<()> {
+    services.iter().try_for_each(|service| {
+        let kubeconfigs = service
+            .endpoint_slices
+            .iter()
+            .map(|slices| Kubeconfig::load(&slices.kubeconfig).map(drop));
+        let mut readings =
+            service.checks().map(|check| Credentials::of(check).map(drop)).chain(kubeconfigs);
+        readings
+            .try_for_each(|reading| reading.with_context(|| format!("service `{}`", service.name)))
+    })
 }

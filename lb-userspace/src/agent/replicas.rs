@@ -1,252 +1,326 @@
-//! What this node tells its peers of its connections, and what it makes of theirs.
-//!
-//! The node that has a frontend's address is right about that frontend's connections. From others
-//! it only takes what it lacks, so that a split brain heals with nothing lost or mixed up.
+//! What this node tells its peers of its connections, and how it applies what they tell.
+//! [`crate::plan::replicas`] has the rules.
 
 use std::{
     collections::{BTreeSet, HashMap},
     net::{IpAddr, SocketAddr},
-    time::Duration,
+    sync::Arc,
+    time::{Duration, Instant},
 };
 
 use anyhow::Result;
-use bytemuck::Zeroable as _;
 use lb_common::{
-    layout::Connection,
-    net::{Hop, Mac, Tuple},
-    tcp::{Marks, Side, State},
-    time::{Instant, Ticks},
+    layout::{ConntrackEntry, Verb},
+    net::Tuple,
+    tcp::Mode,
 };
+use tokio::sync::mpsc;
 
-use super::state::Agent;
+use super::{
+    event::{Event, Events},
+    map_sync::MapSync,
+    view::View,
+};
 use crate::{
-    datapath,
-    model::BackendKey,
-    plan::VipRole,
-    replication::{Message, PeerEvent, Setup},
+    datapath::{self, Conntrack, Installed, Maps, TableGuard},
+    plan::{Plan, VipRole, replicas::Merge},
+    replication::{Message, PeerEvent, PeerStatus, Peers, Setup},
+    worker::{self, Worker},
 };
 
-/// How long the holder gets to learn of what its table lacked, before that is forgotten here.
+/// How long the active node gets to learn of what its table lacked, before that is forgotten here.
 const SWEEP_DELAY: Duration = Duration::from_secs(5);
+/// The slots whose connections go to a peer as one batch.
+const SLOTS_PER_BATCH: u32 = 4096;
 
-/// What is remembered between two messages.
+/// A peer's latest full sync.
+struct FullSync {
+    began: lb_common::time::Instant,
+    /// The frontends that the peer is active for.
+    active: BTreeSet<SocketAddr>,
+    ended: Option<Instant>,
+}
+
+/// A batch of a peer's messages, after its connections were applied to the table.
+pub struct Merged {
+    peer: IpAddr,
+    messages: Vec<Message>,
+    /// When the batch came.
+    received: lb_common::time::Instant,
+    outcome: Outcome,
+    /// The backends in the table, if the batch has added some.
+    installed: Option<Installed>,
+}
+
 #[derive(Default)]
-pub struct Ledger {
-    /// Each peer's latest table.
-    tables: HashMap<IpAddr, TheirTable>,
-    /// The frontends that the peers last heard that we hold.
-    held: BTreeSet<SocketAddr>,
+struct Outcome {
+    /// Connections that have no frontend here, no room, or a rival.
+    skipped: u64,
+    /// Whether this node took a connection for a frontend that it is active for, which other peers may lack.
+    took_over: bool,
+}
+
+pub struct SyncState {
+    peers: Peers,
+    conntrack: Conntrack,
+    scanner: Worker<Conntrack>,
+    events: Events,
+    /// The view that replication was last set up for.
+    followed: Option<Arc<View>>,
+    /// Whether the table is new, so that the peers may know of connections that it lacks.
+    is_newcomer: bool,
+    full_syncs: HashMap<IpAddr, FullSync>,
+    /// The frontends that the peers last heard that we are active for.
+    active: BTreeSet<SocketAddr>,
     lost_events: u32,
+    is_merging: bool,
 }
 
-struct TheirTable {
-    began: Instant,
-    held: BTreeSet<SocketAddr>,
-    ended: Option<std::time::Instant>,
-}
-
-impl Agent {
-    fn vip_role(&self, frontend: SocketAddr) -> VipRole {
-        self.plan.frontends.get(&frontend).map_or(VipRole::None, |frontend| frontend.vip_role)
-    }
-
-    /// Whether the connection is another node's to carry, and to end.
-    pub fn is_standby_for(&self, connection: &Connection) -> bool {
-        connection.state.has(State::SHARED)
-            && self.vip_role(connection.frontend()) == VipRole::Standby
-    }
-
-    /// Makes replication follow the plan.
-    pub fn follow_peers(&mut self) -> Result<()> {
-        let frontends = |wanted: &[VipRole]| -> BTreeSet<_> {
-            let all = self.plan.frontends.iter();
-            all.filter(|(_, frontend)| wanted.contains(&frontend.vip_role))
-                .map(|(&address, _)| address)
-                .collect()
+impl SyncState {
+    /// Pass what the receiver yields to [`on_peer_event`](Self::on_peer_event), unless [`is_merging`](Self::is_merging).
+    pub fn new(
+        conntrack: Conntrack,
+        scanner: Worker<Conntrack>,
+        events: Events,
+        is_newcomer: bool,
+    ) -> (Self, mpsc::Receiver<PeerEvent>) {
+        let (peers, receiver) = Peers::new();
+        let this = Self {
+            peers,
+            conntrack,
+            scanner,
+            events,
+            followed: None,
+            is_newcomer,
+            full_syncs: HashMap::new(),
+            active: BTreeSet::new(),
+            lost_events: 0,
+            is_merging: false,
         };
-        let key = self.desired.peer_key.clone().filter(|_| !self.plan.peers.is_empty());
-        self.peers.set_up(key.map(|key| Setup {
-            peers: self.plan.peers.clone(),
-            port: self.desired.settings.peer_port,
+        (this, receiver)
+    }
+
+    pub fn status(&self) -> PeerStatus {
+        self.peers.status()
+    }
+
+    /// Whether a batch is being applied. The next one waits in its peer's socket.
+    pub fn is_merging(&self) -> bool {
+        self.is_merging
+    }
+
+    /// Makes replication follow the view that the maps hold.
+    pub fn follow(&mut self, view: &Arc<View>, now: Instant) {
+        if self.followed.replace(view.clone()).is_some_and(|before| Arc::ptr_eq(&before, view)) {
+            return;
+        }
+        if std::mem::take(&mut self.is_newcomer) {
+            self.peers.start_as_newcomer(now);
+        }
+        let (plan, desired) = (&view.plan, &view.basis.resolved.desired);
+        let setup = desired.peer_key.clone().filter(|_| !plan.peers.is_empty()).map(|key| Setup {
+            peers: plan.peers.clone(),
+            port: desired.settings.peer_port,
             key,
-            ports: self.plan.nat.shared_ports,
-            frontends: frontends(&[VipRole::Active, VipRole::Standby]),
-        }))?;
-        let held = frontends(&[VipRole::Active]);
-        for frontend in held.symmetric_difference(&self.ledger.held) {
-            let role = if held.contains(frontend) { "active" } else { "no longer active" };
+            ports: plan.nat.vip_ports,
+            frontends: plan.frontends_in(&[VipRole::Active, VipRole::Standby]),
+        });
+        self.peers.set_up(setup).unwrap_or_else(|error| log::error!("cannot replicate: {error:#}"));
+        let active = plan.frontends_in(&[VipRole::Active]);
+        for frontend in active.symmetric_difference(&self.active) {
+            let role = if active.contains(frontend) { "active" } else { "no longer active" };
             log::info!(frontend:% = frontend; "this node is {role} for {frontend}");
             self.peers.request_full_sync();
         }
-        self.ledger.held = held;
-        Ok(())
+        self.active = active;
     }
 
-    /// Passes on the datapath's reports.
-    pub fn tell_peers(&mut self, reports: &[Connection]) {
+    /// Passes on the datapath's reports of connections that began or ended.
+    pub fn tell_peers(&mut self, plan: &Plan, entries: &[ConntrackEntry]) {
         let now = datapath::now();
-        let message = |connection: &Connection| {
-            let held = self.vip_role(connection.frontend()) == VipRole::Active;
-            if connection.state.is_established() {
-                Some(Message::open(connection, now, held))
+        let message = |entry: &ConntrackEntry| {
+            let is_active = plan.vip_role(entry.frontend()) == VipRole::Active;
+            if entry.state.is_established() {
+                Some(Message::open(entry, now, is_active))
             } else {
                 // What a standby merely forgets may live on elsewhere.
-                (held || connection.state.is_over())
-                    .then_some(Message::Ended { tuples: connection.tuples })
+                (is_active || entry.state.is_over())
+                    .then_some(Message::Ended { tuples: entry.tuples })
             }
         };
-        let shared = reports.iter().filter(|connection| connection.state.has(State::SHARED));
-        self.peers.tell(&shared.filter_map(message).collect::<Vec<_>>());
-        if let Ok(lost) = self.datapath.lost_events()
-            && std::mem::replace(&mut self.ledger.lost_events, lost) != lost
+        let replicated = entries.iter().filter(|entry| entry.state.mode() == Mode::SnatToVip);
+        self.peers.tell(&replicated.filter_map(message).collect::<Vec<_>>());
+        if let Ok(lost) = self.conntrack.read().lost_events()
+            && std::mem::replace(&mut self.lost_events, lost) != lost
         {
             self.peers.request_full_sync();
         }
     }
 
-    pub async fn hear_peer(&mut self, news: PeerEvent) {
-        let result = match news {
-            // The task may have ended.
-            PeerEvent::WantsTable(answer) => self
-                .datapath
-                .table()
-                .map(|table| drop(answer.send((table, self.ledger.held.clone())))),
-            PeerEvent::Heard(peer, messages) => self.take_in(peer, messages).await,
-        };
-        if let Err(error) = result {
-            log::error!("cannot replicate: {error:#}");
+    pub fn on_peer_event(&mut self, event: PeerEvent, maps: &MapSync) {
+        match (event, maps.latest().cloned()) {
+            (PeerEvent::FullSyncWanted(batches), _) => {
+                let (conntrack, active) = (self.conntrack.clone(), self.active.clone());
+                // On a thread of its own, since it goes only as fast as the peer reads.
+                worker::spawn("full sync", move || {
+                    list_all(&conntrack, &active, &batches)
+                        .unwrap_or_else(|error| log::error!("cannot replicate: {error:#}"));
+                });
+            }
+            (PeerEvent::Received(peer, messages), Some(view)) => {
+                self.is_merging = true;
+                let (conntrack, events, received) =
+                    (self.conntrack.clone(), self.events.clone(), datapath::now());
+                maps.worker().submit(move |maps| {
+                    let (known, mut outcome) = (maps.backend_count(), Outcome::default());
+                    merge_all(maps, &conntrack.write(), &view, &messages, &mut outcome)
+                        .unwrap_or_else(|error| log::error!("cannot replicate: {error:#}"));
+                    let installed = (maps.backend_count() != known).then(|| maps.installed());
+                    events.send(Event::Merged(Merged {
+                        peer,
+                        messages,
+                        received,
+                        outcome,
+                        installed,
+                    }));
+                });
+            }
+            (PeerEvent::Received(..), None) => {}
         }
     }
 
-    async fn take_in(&mut self, peer: IpAddr, messages: Vec<Message>) -> Result<()> {
-        let known = self.datapath.backend_count();
+    /// Takes in the rest of a batch. Returns the backends in the table, if it has added some.
+    pub fn record(&mut self, merged: Merged, maps: &MapSync, now: Instant) -> Option<Installed> {
+        let Merged { peer, messages, received, outcome, installed } = merged;
+        self.is_merging = false;
+        self.peers.count_skipped(outcome.skipped);
+        if outcome.took_over {
+            self.peers.request_full_sync();
+        }
+        let is_frontend =
+            |address| maps.latest().is_some_and(|view| view.plan.frontends.contains_key(&address));
         for message in messages {
-            match (message, self.ledger.tables.get_mut(&peer)) {
-                (Message::Open { tuples, age, held }, _) => {
-                    let is_known = self.open_replica(&tuples, age, held)?;
-                    self.peers.count_skipped((!is_known).into());
-                }
-                (Message::Ended { tuples }, _) => {
-                    if let Some((slot, found)) = self.datapath.find(&tuples[0])?
-                        && found.tuples == tuples
-                        && self.yields(&found)
-                    {
-                        self.datapath.release(slot, found)?;
-                    }
-                }
+            match (message, self.full_syncs.get_mut(&peer)) {
                 (Message::Begin, _) => {
-                    self.ledger.tables.insert(
+                    self.full_syncs.insert(
                         peer,
-                        TheirTable { began: datapath::now(), held: BTreeSet::new(), ended: None },
+                        FullSync { began: received, active: BTreeSet::new(), ended: None },
                     );
                 }
-                (Message::Holds(frontend), Some(table))
-                    if self.plan.frontends.contains_key(&frontend) =>
-                {
-                    table.held.insert(frontend);
+                (Message::Active(frontend), Some(sync)) if is_frontend(frontend) => {
+                    sync.active.insert(frontend);
                 }
-                (Message::End, Some(table)) => {
-                    table.ended = Some(std::time::Instant::now());
+                (Message::End, Some(sync)) => {
+                    sync.ended = Some(now);
                     self.peers.note_caught_up(peer);
                 }
                 _ => {}
             }
         }
-        if self.datapath.backend_count() != known {
-            // The peer uses a backend that we do not list, and that needs its route.
-            self.catch_up(false).await;
+        installed
+    }
+
+    /// Has the connections forgotten that their active node's full sync did not have.
+    pub fn sweep(&mut self, plan: &Arc<Plan>, now: Instant) {
+        let is_due = |_: &IpAddr, sync: &mut FullSync| {
+            sync.ended.is_some_and(|ended| now - ended > SWEEP_DELAY)
+        };
+        let due = self.full_syncs.extract_if(is_due).map(|(_, sync)| sync);
+        for FullSync { began, active, .. } in due.filter(|sync| !sync.active.is_empty()) {
+            let plan = plan.clone();
+            self.scanner.submit(move |conntrack| {
+                let sweep = || {
+                    let (table, now) = (conntrack.write(), datapath::now());
+                    let slots = table.slots()?;
+                    let mut left_out = slots
+                        .iter()
+                        .filter(|(_, entry)| plan.was_left_out(entry, &active, began, now));
+                    left_out.try_for_each(|(slot, entry)| {
+                        table.execute(Verb::Release, slot, entry).map(drop)
+                    })
+                };
+                sweep().unwrap_or_else(|error| log::error!("cannot replicate: {error:#}"));
+            });
         }
-        Ok(())
     }
+}
 
-    /// Whether a peer's word counts for more than this entry.
-    fn yields(&self, found: &Connection) -> bool {
-        self.is_standby_for(found) || found.state.has(State::REPLICA)
-    }
-
-    /// Says whether the table has the connection now, or knows better.
-    fn open_replica(
-        &mut self,
-        tuples: &[Tuple; 2],
-        age: Duration,
-        from_holder: bool,
-    ) -> Result<bool> {
+/// Sends a full sync in batches, until the receiver is gone.
+fn list_all(
+    conntrack: &Conntrack,
+    active: &BTreeSet<SocketAddr>,
+    batches: &mpsc::Sender<Vec<Message>>,
+) -> Result<()> {
+    let slots = conntrack.read().slots()?;
+    let heading =
+        [Message::Begin].into_iter().chain(active.iter().copied().map(Message::Active)).collect();
+    let connections = (0..slots.count()).step_by(SLOTS_PER_BATCH as usize).map(|first| {
         let now = datapath::now();
-        let marks = Marks { end: 0, acknowledged: 0, seen: now };
-        let opened =
-            now.before(Ticks::milliseconds(age.as_millis().try_into().unwrap_or(u32::MAX)));
-        let mut replica =
-            Connection { tuples: *tuples, marks: [marks; 2], opened, ..Connection::zeroed() };
-        let Some(frontend) = self
-            .plan
-            .frontends
-            .get(&replica.frontend())
-            .filter(|found| found.vip_role != VipRole::None)
-        else {
-            return Ok(false);
-        };
-        let (is_holder, backend) = (
-            frontend.vip_role == VipRole::Active,
-            BackendKey { service: frontend.service, address: replica.server() },
-        );
-        replica.client_hop = self.way_to_clients(replica.frontend().ip());
+        (first..first + SLOTS_PER_BATCH)
+            .filter_map(|slot| slots.get(slot))
+            .filter(|entry| entry.state.is_established() && entry.state.mode() == Mode::SnatToVip)
+            .map(|entry| Message::open(&entry, now, active.contains(&entry.frontend())))
+            .collect()
+    });
+    let mut all = [heading].into_iter().chain(connections).chain([vec![Message::End]]);
+    let _ = all.try_for_each(|batch| batches.blocking_send(batch));
+    Ok(())
+}
 
-        for tuple in tuples {
-            let Some((slot, found)) = self.datapath.find(tuple)? else { continue };
-            let is_same = found.tuples == *tuples;
-            if is_same && (is_holder || !from_holder) {
-                return Ok(true);
+fn merge_all(
+    maps: &mut Maps,
+    table: &TableGuard,
+    view: &View,
+    messages: &[Message],
+    outcome: &mut Outcome,
+) -> Result<()> {
+    for message in messages {
+        match *message {
+            Message::Open { tuples, age, active } => {
+                let is_known =
+                    merge(maps, table, view, (tuples, age, active), &mut outcome.took_over)?;
+                outcome.skipped += u64::from(!is_known);
             }
-            if is_same && found.state.is_established() {
-                return self
-                    .datapath
-                    .refresh(slot, Connection { client_hop: replica.client_hop, ..found });
-            }
-            if !(found.state.is_over() || (from_holder && self.yields(&found))) {
-                return Ok(false);
-            }
-            self.datapath.release(slot, found)?;
-        }
-        // The holder may have seen it end, so it gets ten minutes to show a sign of life.
-        replica.state =
-            State(State::SHARED | State::REPLICA | if is_holder { State::DOUBTED } else { 0 });
-        if is_holder {
-            self.peers.request_full_sync();
-        }
-        self.datapath.insert(backend, replica)
-    }
-
-    /// A guess that the kernel's routes complete, and that the client's first segment puts right.
-    fn way_to_clients(&self, frontend: IpAddr) -> Hop {
-        let attached =
-            |index: u32| self.plan.interfaces.iter().find(|interface| interface.index == index);
-        let mut likely =
-            self.host.links_with_subnet(frontend).chain(self.host.default_links.iter().copied());
-        let interface = likely.find_map(attached).or(self.plan.interfaces.first());
-        interface.map_or(Hop::zeroed(), |found| Hop {
-            interface: found.index,
-            neighbour: Mac::UNKNOWN,
-            own: found.mac,
-        })
-    }
-
-    /// Forgets the connections that their holder's table did not have.
-    pub fn sweep_replicas(&mut self) -> Result<()> {
-        let is_due = |_: &IpAddr, table: &mut TheirTable| {
-            table.ended.is_some_and(|time| time.elapsed() > SWEEP_DELAY)
-        };
-        let due: Vec<_> = self.ledger.tables.extract_if(is_due).map(|(_, table)| table).collect();
-        for TheirTable { began, held, .. } in due.iter().filter(|table| !table.held.is_empty()) {
-            let now = datapath::now();
-            for (slot, found) in self.datapath.table()?.iter() {
-                if self.is_standby_for(&found)
-                    && held.contains(&found.frontend())
-                    && now.since(found.marks[Side::Client as usize].seen) > now.since(*began)
+            Message::Ended { tuples } => {
+                if let Some((slot, found)) = table.find(&tuples[0])?
+                    && found.tuples == tuples
+                    && view.plan.yields_to_peers(&found)
                 {
-                    self.datapath.release(slot, found)?;
+                    table.execute(Verb::Release, slot, found)?;
                 }
             }
+            _ => {}
         }
-        Ok(())
     }
+    Ok(())
+}
+
+/// Says whether the table has the reported connection now, or knows better.
+fn merge(
+    maps: &mut Maps,
+    table: &TableGuard,
+    View { plan, basis, .. }: &View,
+    (tuples, age, from_active): ([Tuple; 2], Duration, bool),
+    took_over: &mut bool,
+) -> Result<bool> {
+    let Some((backend, replica)) = plan.replica(&basis.host, tuples, age, datapath::now()) else {
+        return Ok(false);
+    };
+    for tuple in &tuples {
+        let Some((slot, found)) = table.find(tuple)? else { continue };
+        match plan.merge(&found, &replica, from_active) {
+            Merge::Keep => return Ok(true),
+            Merge::Reject => return Ok(false),
+            Merge::Refresh => {
+                return table.execute(
+                    Verb::Refresh,
+                    slot,
+                    ConntrackEntry { client_hop: replica.client_hop, ..found },
+                );
+            }
+            Merge::Replace => table.execute(Verb::Release, slot, found)?,
+        };
+    }
+    *took_over |= plan.vip_role(replica.frontend()) == VipRole::Active;
+    maps.insert(table, backend, replica)
 }

@@ -1,30 +1,41 @@
-//! The control socket: one JSON request and one JSON response per connection.
+//! The control socket: one JSON request and one JSON response per connection. A caller may ask to
+//! hear each second, before the response, what the agent is waiting for.
 
 use std::{
     fs::{self, File, Permissions},
-    io::{self, ErrorKind, Read as _, Write as _},
+    io::{self, BufReader, ErrorKind, Write as _},
     net::{IpAddr, Shutdown, SocketAddr},
     os::{fd::AsRawFd as _, unix::fs::PermissionsExt as _},
     path::Path,
-    time::Duration,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
 };
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result, anyhow, bail};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::Value;
 use tokio::{
     io::{AsyncReadExt as _, AsyncWriteExt as _},
     net::{UnixListener, UnixStream},
-    sync::{mpsc, oneshot},
+    time::timeout,
 };
 
 use crate::{
     config::{Name, Service, input},
     error,
+    worker::lock,
 };
 
 const SOCKET: &str = "control.sock";
-/// Attaching XDP can take a NIC several seconds.
+/// How long either end may be silent. Attaching XDP can take a NIC several seconds.
 const TIMEOUT: Duration = Duration::from_secs(30);
+/// Ends a request that asks for progress. It is white space, which the first release's agent ignores
+/// and its commands never send.
+const WANTS_PROGRESS: &[u8] = b"\t\n";
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a caller waits for an agent that says what it waits for.
+const PROGRESS_TIMEOUT: Duration = Duration::from_mins(2);
+const NO_ANSWER: &str = "the agent did not answer";
 
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -43,12 +54,35 @@ pub enum Request {
     Settings,
 }
 
-type Response<T = serde_json::Value> = Result<T, String>;
+#[derive(Deserialize, Serialize)]
+enum Response<T = Value> {
+    Ok(T),
+    Err(String),
+    /// The answer is yet to come, and this is what it waits for.
+    Waiting(String),
+}
 
-/// A request, and the way to answer it.
-pub struct Call {
-    pub request: Request,
-    pub answer: oneshot::Sender<Response>,
+type Describe = Arc<dyn Fn() -> Option<String> + Send + Sync>;
+
+/// What a request is waiting for, as a phrase such as "DNS, to look up cp.example".
+#[derive(Clone, Default)]
+pub struct Progress(Arc<Mutex<Option<Describe>>>);
+
+impl Progress {
+    pub fn set(&self, what: impl Into<String>) {
+        let what = what.into();
+        self.set_with(move || Some(what.clone()));
+    }
+
+    /// Has `describe` asked each time, for a wait on a worker that goes from one thing to the next.
+    pub fn set_with(&self, describe: impl Fn() -> Option<String> + Send + Sync + 'static) {
+        *lock(&self.0) = Some(Arc::new(describe));
+    }
+
+    pub fn get(&self) -> Option<String> {
+        let describe = lock(&self.0).clone()?;
+        describe()
+    }
 }
 
 /// A socket's path may have only 107 bytes, so a longer one goes through the directory's descriptor.
@@ -69,12 +103,12 @@ pub fn is_served(state_dir: &Path) -> bool {
     })
 }
 
-/// Asks the agent.
+/// Asks the agent, and says on standard error what that waits for.
 pub fn call<T: DeserializeOwned>(state_dir: &Path, request: &Request) -> Result<T> {
     call_within(state_dir, request, TIMEOUT)
 }
 
-/// The same, with another limit on the wait.
+/// The same, with another limit on the agent's silence.
 pub fn call_within<T: DeserializeOwned>(
     state_dir: &Path,
     request: &Request,
@@ -93,20 +127,39 @@ pub fn call_within<T: DeserializeOwned>(
             ),
             _ => anyhow!("cannot reach the agent in {place}: {error}"),
         })?;
-    let mut exchange = || -> Result<Response<T>> {
+    let mut send = || -> Result<()> {
         stream.set_read_timeout(Some(timeout))?;
         stream.set_write_timeout(Some(timeout))?;
-        stream.write_all(&serde_json::to_vec(request)?)?;
-        stream.shutdown(Shutdown::Write)?;
-        let mut bytes = Vec::new();
-        stream.read_to_end(&mut bytes)?;
-        Ok(serde_json::from_slice(&bytes)?)
+        stream.write_all(&[serde_json::to_vec(request)?, WANTS_PROGRESS.into()].concat())?;
+        Ok(stream.shutdown(Shutdown::Write)?)
     };
-    exchange().context("the agent did not answer")?.map_err(|error| anyhow!(error))
+    send().context(NO_ANSWER)?;
+    let (began, mut shown) = (Instant::now(), String::new());
+    for response in serde_json::Deserializer::from_reader(BufReader::new(stream)).into_iter() {
+        match response.context(NO_ANSWER)? {
+            Response::Ok(answer) => return Ok(answer),
+            Response::Err(error) => bail!(error),
+            Response::Waiting(what) if began.elapsed() > PROGRESS_TIMEOUT => {
+                return Err(error::with_help(
+                    format!("the agent is still waiting for {what}"),
+                    "it finishes the command when it can; `apilb status` shows what it waits for",
+                ));
+            }
+            Response::Waiting(what) if what != shown => {
+                eprintln!("waiting for {}", error::printable(&what));
+                shown = what;
+            }
+            Response::Waiting(_) => {}
+        }
+    }
+    bail!(NO_ANSWER)
 }
 
 /// Listens, in a state directory that the caller has locked.
-pub fn serve(state_dir: &Path) -> Result<mpsc::Receiver<Call>> {
+pub fn serve<F: Future<Output = Result<Value>> + Send + 'static>(
+    state_dir: &Path,
+    respond: impl Fn(Request, Progress) -> F + Clone + Send + 'static,
+) -> Result<()> {
     let listener = at_socket(state_dir, |path| {
         // Left by an earlier agent, if it is there.
         let _ = fs::remove_file(path);
@@ -115,14 +168,10 @@ pub fn serve(state_dir: &Path) -> Result<mpsc::Receiver<Call>> {
     });
     let listener = listener
         .with_context(|| format!("cannot listen on {}", state_dir.join(SOCKET).display()))?;
-    let (calls, receiver) = mpsc::channel(16);
     tokio::spawn(async move {
         loop {
             match listener.accept().await {
-                Ok((stream, _)) => drop(tokio::spawn(tokio::time::timeout(
-                    TIMEOUT,
-                    converse(stream, calls.clone()),
-                ))),
+                Ok((stream, _)) => drop(tokio::spawn(answer(stream, respond.clone()))),
                 Err(error) => {
                     log::warn!("cannot accept on the control socket: {error}");
                     tokio::time::sleep(Duration::from_secs(1)).await;
@@ -130,25 +179,41 @@ pub fn serve(state_dir: &Path) -> Result<mpsc::Receiver<Call>> {
             }
         }
     });
-    Ok(receiver)
+    Ok(())
 }
 
-async fn converse(mut stream: UnixStream, calls: mpsc::Sender<Call>) -> Result<()> {
+async fn answer<F: Future<Output = Result<Value>> + Send + 'static>(
+    mut stream: UnixStream,
+    respond: impl FnOnce(Request, Progress) -> F,
+) -> Result<()> {
     // The socket's mode is set only just after it appears.
     let caller = stream.peer_cred()?.uid();
     anyhow::ensure!(caller == 0 || caller == nix::unistd::geteuid().as_raw());
     let mut bytes = Vec::new();
-    (&mut stream).take(input::MAX_BYTES + 1).read_to_end(&mut bytes).await?;
+    timeout(TIMEOUT, (&mut stream).take(input::MAX_BYTES + 1).read_to_end(&mut bytes)).await??;
     let response = match serde_json::from_slice(&bytes) {
         _ if bytes.len() as u64 > input::MAX_BYTES => {
-            Err(format!("the request is larger than {} MiB", input::MAX_BYTES >> 20))
+            Response::Err(format!("the request is larger than {} MiB", input::MAX_BYTES >> 20))
         }
         Ok(request) => {
-            let (answer, answered) = oneshot::channel();
-            calls.send(Call { request, answer }).await?;
-            answered.await?
+            // A task of its own, so that a change is finished even if the caller leaves.
+            let progress = Progress::default();
+            let mut task = tokio::spawn(respond(request, progress.clone()));
+            loop {
+                if let Ok(outcome) = timeout(PROGRESS_INTERVAL, &mut task).await {
+                    break outcome?
+                        .map_or_else(|error| Response::Err(format!("{error:#}")), Response::Ok);
+                }
+                if let Some(what) = progress.get().filter(|_| bytes.ends_with(WANTS_PROGRESS)) {
+                    write(&mut stream, &Response::Waiting(what)).await?;
+                }
+            }
         }
-        Err(error) => Err(format!("the agent cannot read the request: {error}")),
+        Err(error) => Response::Err(format!("the agent cannot read the request: {error}")),
     };
-    Ok(stream.write_all(&serde_json::to_vec(&response)?).await?)
+    write(&mut stream, &response).await
+}
+
+async fn write(stream: &mut UnixStream, response: &Response) -> Result<()> {
+    Ok(timeout(TIMEOUT, stream.write_all(&serde_json::to_vec(response)?)).await??)
 }

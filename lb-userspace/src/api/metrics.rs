@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::UNIX_EPOCH};
 
 use anyhow::Result;
-use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
+use prometheus::{CounterVec, Gauge, GaugeVec, Opts, Registry, TextEncoder};
 
 use crate::model::{
     health::State,
@@ -12,9 +12,9 @@ use crate::model::{
 
 const BACKEND: [&str; 3] = ["source", "service", "backend"];
 
-struct Sheet(Registry);
+struct Metrics(Registry);
 
-impl Sheet {
+impl Metrics {
     /// Adds a metric, which is a counter if its name ends as one must.
     fn add<const N: usize>(
         &self,
@@ -45,14 +45,40 @@ impl Sheet {
 impl Status {
     /// In the text format.
     pub fn metrics(&self) -> Result<String> {
-        let sheet = Sheet(Registry::new());
-        self.add_datapath(&sheet)?;
-        self.add_services(&sheet)?;
-        self.add_replication(&sheet)?;
-        Ok(TextEncoder::new().encode_to_string(&sheet.0.gather())?)
+        let metrics = Metrics(Registry::new());
+        self.add_agent(&metrics)?;
+        self.add_datapath(&metrics)?;
+        self.add_services(&metrics)?;
+        self.add_replication(&metrics)?;
+        Ok(TextEncoder::new().encode_to_string(&metrics.0.gather())?)
     }
 
-    fn add_datapath(&self, sheet: &Sheet) -> Result<()> {
+    fn add_agent(&self, metrics: &Metrics) -> Result<()> {
+        metrics.one("status_stale", "1 if the agent's loop has stopped.", self.stale.into())?;
+        let pause = Gauge::new(
+            "apilb_loop_longest_pause_seconds",
+            "The longest time that an event has waited for the agent's loop.",
+        )?;
+        pause.set(self.longest_pause_seconds);
+        metrics.0.register(Box::new(pause))?;
+        metrics.one(
+            "waits",
+            "Things that workers have been waiting for, for over a second.",
+            self.waiting_for.len() as u64,
+        )?;
+        metrics.one(
+            "config_last_reload_successful",
+            "0 from a refused reload until one succeeds.",
+            self.refused_reload.is_none().into(),
+        )?;
+        metrics.one(
+            "state_not_understood",
+            "Parts of the stored state that could not be read.",
+            self.not_understood.len() as u64,
+        )
+    }
+
+    fn add_datapath(&self, metrics: &Metrics) -> Result<()> {
         let by_name = |counters: &BTreeMap<String, u64>| -> Vec<_> {
             counters.iter().map(|(name, &count)| ([name.clone()], count)).collect()
         };
@@ -60,55 +86,55 @@ impl Status {
             .interfaces
             .iter()
             .map(|interface| ([interface.name.clone(), interface.datapath.to_string()], 1));
-        sheet.add(
+        metrics.add(
             "build_info",
             "The agent's version.",
             ["version"],
             [([self.version.clone()], 1)],
         )?;
-        sheet.add(
+        metrics.add(
             "interface_info",
             "The hook that balances on each interface.",
             ["interface", "datapath"],
             interfaces,
         )?;
-        sheet.one("ready", "1 if this node can serve.", self.check_ready(&[]).is_ok().into())?;
-        sheet.one("warnings", "Warnings in the status.", self.warnings.len() as u64)?;
-        sheet.one("connections", "Established connections.", self.connections)?;
-        sheet.one(
+        metrics.one("ready", "1 if this node can serve.", self.check_ready(&[]).is_ok().into())?;
+        metrics.one("warnings", "Warnings in the status.", self.warnings.len() as u64)?;
+        metrics.one("connections", "Established connections.", self.connections)?;
+        metrics.one(
             "max_connections",
             "The limit on established connections.",
             self.max_connections.into(),
         )?;
-        sheet.add(
+        metrics.add(
             "packets_total",
             "Packets by the way that they went.",
             ["path"],
             by_name(&self.packets),
         )?;
-        sheet.add(
+        metrics.add(
             "refused_packets_total",
             "Packets that were answered with a RST.",
             ["reason"],
             by_name(&self.refused),
         )?;
-        sheet.add(
+        metrics.add(
             "dropped_packets_total",
             "Packets that were dropped.",
             ["reason"],
             by_name(&self.dropped),
         )?;
-        sheet.one(
+        metrics.one(
             "lost_events_total",
             "Reports for peers and the connection log that found no room.",
             self.lost_events,
         )
     }
 
-    fn add_services(&self, sheet: &Sheet) -> Result<()> {
+    fn add_services(&self, metrics: &Metrics) -> Result<()> {
         let names = |service: &Service| [service.source.to_string(), service.name.to_string()];
         let serving = self.services.iter().map(|service| (names(service), service.serving.into()));
-        sheet.add(
+        metrics.add(
             "service_serving",
             "1 if the service has a backend for a new connection.",
             ["source", "service"],
@@ -123,7 +149,7 @@ impl Status {
                 )
             })
         });
-        sheet.add(
+        metrics.add(
             "frontend_standby",
             "1 if the frontend waits for its address.",
             ["source", "service", "frontend"],
@@ -139,7 +165,7 @@ impl Status {
             })
         };
         let add = |name, help, value: fn(&Backend) -> u64| {
-            sheet.add(
+            metrics.add(
                 name,
                 help,
                 BACKEND,
@@ -174,7 +200,7 @@ impl Status {
                 )
             })
         });
-        sheet.add(
+        metrics.add(
             "backend_state",
             "1 for the state that the backend is in.",
             ["source", "service", "backend", "state"],
@@ -182,13 +208,13 @@ impl Status {
         )
     }
 
-    fn add_replication(&self, sheet: &Sheet) -> Result<()> {
+    fn add_replication(&self, metrics: &Metrics) -> Result<()> {
         let Some(replication) = &self.replication else { return Ok(()) };
         let peers = replication
             .peers
             .iter()
             .map(|peer| ([peer.address.to_string()], peer.is_in_step().into()));
-        sheet.add(
+        metrics.add(
             "peer_in_step",
             "1 if connections are replicated to and from the peer.",
             ["peer"],
@@ -200,13 +226,13 @@ impl Status {
             ("skipped", replication.skipped),
         ];
         let messages = messages.map(|(outcome, count)| ([outcome.to_owned()], count));
-        sheet.add(
+        metrics.add(
             "replication_messages_total",
             "Starts and ends of connections that peers exchanged.",
             ["outcome"],
             messages,
         )?;
-        sheet.one(
+        metrics.one(
             "replication_refused_total",
             "Conversations with whoever lacks the key or is no peer.",
             replication.refused,

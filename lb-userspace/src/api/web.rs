@@ -1,4 +1,4 @@
-//! `/metrics`, `/livez` and `/readyz`. Each asks the agent's own task, so none answers for a stuck agent.
+//! `/metrics`, `/livez` and `/readyz`. The last two fail if the status is stale.
 
 use std::{convert::Infallible, net::SocketAddr, time::Duration};
 
@@ -12,12 +12,7 @@ use hyper::{
     service::service_fn,
 };
 use hyper_util::rt::TokioIo;
-use tokio::{
-    net::TcpListener,
-    sync::{mpsc, oneshot},
-    task::JoinSet,
-    time::timeout,
-};
+use tokio::{net::TcpListener, task::JoinSet, time::timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::model::status::Status;
@@ -27,21 +22,35 @@ const CLIENTS: usize = 64;
 /// How long a client may take in all.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Asks for the status.
-pub type Question = oneshot::Sender<Status>;
+/// A function that reads the status.
+pub trait ReadStatus: Fn() -> Self::Reading + Clone + Send + Sync + 'static {
+    type Reading: Future<Output = Result<Status>> + Send;
+}
+
+impl<F, R> ReadStatus for F
+where
+    F: Fn() -> R + Clone + Send + Sync + 'static,
+    R: Future<Output = Result<Status>> + Send,
+{
+    type Reading = R;
+}
 
 /// A running server.
 pub struct Web {
-    pub address: SocketAddr,
+    address: SocketAddr,
     task: AbortOnDropHandle<()>,
 }
 
 impl Web {
-    pub async fn start(address: SocketAddr, agent: mpsc::Sender<Question>) -> Result<Self> {
+    pub async fn start(address: SocketAddr, status: impl ReadStatus) -> Result<Self> {
         let listener = TcpListener::bind(address)
             .await
             .with_context(|| format!("cannot serve metrics on {address}"))?;
-        Ok(Self { address, task: AbortOnDropHandle::new(tokio::spawn(serve(listener, agent))) })
+        Ok(Self { address, task: AbortOnDropHandle::new(tokio::spawn(serve(listener, status))) })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
     }
 
     /// Returns once the port is free.
@@ -51,15 +60,15 @@ impl Web {
     }
 }
 
-async fn serve(listener: TcpListener, agent: mpsc::Sender<Question>) {
+async fn serve(listener: TcpListener, status: impl ReadStatus) {
     let mut clients = JoinSet::new();
     loop {
         tokio::select! {
             Some(_) = clients.join_next() => {}
             accepted = listener.accept(), if clients.len() < CLIENTS => match accepted {
                 Ok((stream, _)) => {
-                    let agent = agent.clone();
-                    let service = service_fn(move |request| respond(request, agent.clone()));
+                    let status = status.clone();
+                    let service = service_fn(move |request| respond(request, status.clone()));
                     let mut http = http1::Builder::new();
                     clients.spawn(timeout(TIMEOUT, http.keep_alive(false).max_buf_size(1 << 14).serve_connection(TokioIo::new(stream), service)));
                 }
@@ -71,18 +80,14 @@ async fn serve(listener: TcpListener, agent: mpsc::Sender<Question>) {
 
 async fn respond(
     request: Request<Incoming>,
-    agent: mpsc::Sender<Question>,
+    status: impl ReadStatus,
 ) -> Result<Response<Full<Bytes>>, Infallible> {
-    let status = async {
-        let (question, answer) = oneshot::channel();
-        agent.send(question).await?;
-        answer.await.context("the agent cannot read the datapath")
-    };
+    let status = status();
     let ok = |()| "ok\n".to_owned();
     let (code, body) = if matches!(*request.method(), Method::GET | Method::HEAD) {
         let page = match request.uri().path() {
             "/metrics" => Some(status.await.and_then(|status| status.metrics())),
-            "/livez" => Some(status.await.map(drop).map(ok)),
+            "/livez" => Some(status.await.and_then(|status| status.check_live()).map(ok)),
             "/readyz" => Some(status.await.and_then(|status| status.check_ready(&[])).map(ok)),
             _ => None,
         };

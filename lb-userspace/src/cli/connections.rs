@@ -4,7 +4,7 @@ use std::{path::Path, time::Duration};
 
 use anyhow::Result;
 use comfy_table::{Table, presets};
-use lb_common::{layout::Connection, tcp::State};
+use lb_common::{layout::ConntrackEntry, tcp::Mode};
 
 use super::{filter::Filter, output::print};
 use crate::{
@@ -18,14 +18,15 @@ use crate::{
 pub fn list(state_dir: &Path, filter: &Filter, all: bool, json: bool) -> Result<()> {
     let status: Status = control::call(state_dir, &Request::Status)?;
     filter.check(&status)?;
-    let is_wanted = |found: &Connection| {
-        let parts = [found.client(), found.frontend(), found.nat(), found.server()];
+    let is_wanted = |found: &ConntrackEntry| {
+        let parts =
+            [found.client(), found.frontend(), found.snat_source(), found.backend_address()];
         (all || found.state.is_established())
-            && !found.state.has(State::OWN)
+            && found.state.mode() != Mode::PortReservation
             && filter.admits(parts, &status)
     };
     let now = datapath::now();
-    let mut rows: Vec<_> = (observe::table(&status.pin_dir)?.iter())
+    let mut rows: Vec<_> = (observe::slots(&status.pin_dir)?.iter())
         .filter(|(_, found)| is_wanted(found))
         .map(|(_, found)| Row::new(&found, status.service_at(found.frontend()).cloned(), now))
         .collect();

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::{Run, output::print};
-use crate::{agent, config::Config, datapath};
+use crate::{agent, config::Config, datapath, store::StateDir};
 
 pub fn run(
     Run { config: path, frontend, backend, pins, cgroup, metrics, .. }: Run,
@@ -17,20 +17,38 @@ pub fn run(
         None => Config::single(frontend, backend)?,
     };
     let reloadable = path.filter(|path| path != Path::new("-"));
-    super::block_on(agent::run(
+    agent::run(
         config,
-        reloadable,
-        state_dir,
-        &pins.pin_dir,
-        cgroup.as_deref(),
-        metrics,
-    ))
+        agent::Options {
+            config_path: reloadable,
+            state_dir,
+            pin_dir: &pins.pin_dir,
+            cgroup: cgroup.as_deref(),
+            default_metrics: metrics,
+        },
+    )
 }
 
 pub fn detach(state_dir: &Path, pin_dir: &Path) -> Result<()> {
+    let _no_agent = keep_agent_out(state_dir)?;
     if datapath::detach(pin_dir, state_dir)? {
         print("detached")
     } else {
         print(format!("nothing to detach in {}", pin_dir.display()))
     }
+}
+
+pub fn downgrade(state_dir: &Path, pin_dir: &Path, layout: u32) -> Result<()> {
+    let _no_agent = keep_agent_out(state_dir)?;
+    if datapath::change_layout(pin_dir, state_dir, layout)? {
+        print(format!("the pins now have layout version {layout}; start the older apilb"))
+    } else {
+        print(format!("nothing to do: {} has no pins of another layout", pin_dir.display()))
+    }
+}
+
+/// Locks the state directory if there is one, for a command that changes the pins.
+fn keep_agent_out(state_dir: &Path) -> Result<Option<StateDir>> {
+    datapath::check_privilege()?;
+    state_dir.exists().then(|| StateDir::lock(state_dir)).transpose()
 }

@@ -122,6 +122,16 @@ enum Command {
     },
     /// With the agent stopped, remove everything that apilb put in the kernel
     Detach(PinDir),
+    /// With the agent stopped, move the pinned maps to an older release's layout
+    ///
+    /// Connections go on, and the older apilb can then take them over.
+    Downgrade {
+        /// The layout version that the older apilb names when it refuses the pins
+        #[arg(long, value_name = "VERSION")]
+        layout: u32,
+        #[command(flatten)]
+        pins: PinDir,
+    },
     /// Print the script that completes commands in a shell
     Completions { shell: clap_complete::Shell },
     /// Print the man page
@@ -186,11 +196,10 @@ struct Run {
 /// Runs the command that the process was started with: 0 if done, 1 if failed, 2 on wrong usage.
 pub fn main() -> ExitCode {
     let Cli { state_dir, command } = Cli::parse();
-    logging::start(if let Command::Run(run) = &command {
-        run.log_format
-    } else {
-        logging::Format::Text
-    });
+    match &command {
+        Command::Run(run) => logging::start_for_agent(run.log_format),
+        _ => logging::start(),
+    }
     let result = match command {
         Command::Run(arguments) => lifecycle::run(arguments, &state_dir),
         Command::Status { json, watch: false } => status::status(&state_dir, json),
@@ -215,7 +224,11 @@ pub fn main() -> ExitCode {
         Command::Drain { backend, wait } => change::drain(&state_dir, backend, wait),
         Command::Undrain { backend } => change::undrain(&state_dir, backend),
         Command::Detach(PinDir { pin_dir }) => lifecycle::detach(&state_dir, &pin_dir),
+        Command::Downgrade { layout, pins } => {
+            lifecycle::downgrade(&state_dir, &pins.pin_dir, layout)
+        }
     };
+    log::logger().flush();
     result.map_or_else(
         |error| {
             let (cause, advice) = error::split(&error);

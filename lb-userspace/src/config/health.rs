@@ -73,6 +73,11 @@ impl Default for HealthCheck {
 }
 
 impl HealthCheck {
+    /// The check for a service whose own is not known: any server passes it by accepting a connection.
+    pub fn tcp() -> Self {
+        Self { kind: ProbeKind::Tcp, ..Self::default() }
+    }
+
     /// How long a probe may go unanswered before the backend ceases to be up.
     pub fn fall_timeout(&self) -> Duration {
         self.timeout.0 * self.fall.0
@@ -90,6 +95,11 @@ impl HealthCheck {
     /// Whether probes say who they are, so that a 401 or 403 means that something is wrong.
     pub fn has_credentials(&self) -> bool {
         self.cert.is_some() || self.token_file.is_some() || self.kubeconfig.is_some()
+    }
+
+    /// Whether probes need a file.
+    pub fn names_files(&self) -> bool {
+        self.ca.is_some() || self.has_credentials()
     }
 
     pub(super) fn validate(&self) -> Result<()> {

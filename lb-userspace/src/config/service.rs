@@ -152,10 +152,12 @@ impl Service {
 
     /// A frontend of this service that `other` claims too.
     pub fn clash(&self, other: &Self) -> Option<Frontend> {
-        self.frontends
-            .iter()
-            .copied()
-            .find(|own| other.frontends.iter().any(|theirs| theirs.overlaps(*own)))
+        self.frontends.iter().copied().find(|&own| other.claims(own))
+    }
+
+    /// Whether one of the service's frontends overlaps `frontend`.
+    pub fn claims(&self, frontend: Frontend) -> bool {
+        self.frontends.iter().any(|own| own.overlaps(frontend))
     }
 
     /// The backends that are given by IP address, with their weights.
@@ -171,14 +173,18 @@ impl Service {
         self.weighted().map(|(address, _)| address)
     }
 
+    /// Whether some of its backends come from DNS or from EndpointSlices.
+    pub fn has_look_ups(&self) -> bool {
+        self.endpoint_slices.is_some() || self.addresses().count() < self.backends.len()
+    }
+
     /// What is valid here, but will not do what its author expects.
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
         if self.allow.as_ref().is_some_and(Vec::is_empty) {
             warnings.push("`allow` is empty, so it admits nobody".to_owned());
         }
-        let is_complete =
-            self.endpoint_slices.is_none() && self.addresses().count() == self.backends.len();
+        let is_complete = !self.has_look_ups();
         for frontend in &self.frontends {
             if let Frontend::Exact(frontend) = frontend
                 && is_complete

@@ -6,22 +6,22 @@ use anyhow::{Context as _, Result};
 use lb_common::net::Hop;
 
 use super::{
-    hook::{Hook, Point},
+    hook::{Hook, Point, interface_name},
     pins::Pins,
     programs::Programs,
 };
 use crate::{
     config::Mode,
     error,
-    plan::{Attached, Interface, Plan},
+    plan::{Attached, Interface, Interfaces},
 };
 
 /// An interface with our programs on it.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Attachment {
     pub interface: Interface,
     /// Whether it leads to the host itself or to a pod.
-    pub inner: bool,
+    pub is_local: bool,
     /// Whether it has XDP as well as tc.
     pub xdp: bool,
     /// Why XDP, though wanted, is missing.
@@ -37,24 +37,24 @@ pub enum Effort {
     Best,
 }
 
-pub struct Links {
-    attachments: Vec<Attachment>,
+pub struct Attachments {
+    list: Vec<Attachment>,
     indices: Attached,
-    /// Why each inner interface that could not be attached to could not.
+    /// Why each local interface that could not be attached to could not.
     left_out: BTreeMap<u32, String>,
 }
 
-impl Links {
+impl Attachments {
     /// Notes where an earlier agent attached. Its programs run on until [`attach`](Self::attach).
-    pub fn adopt(pins: &Pins, is_inner: impl Fn(u32) -> Option<bool>) -> Result<Self> {
+    pub fn adopt(pins: &Pins, is_local: impl Fn(u32) -> Option<bool>) -> Result<Self> {
         let hooks = Hook::pinned(pins)?;
         let known =
-            hooks.iter().filter_map(|hook| Some((hook.interface, is_inner(hook.interface)?)));
-        Ok(Self { attachments: Vec::new(), indices: indices(known), left_out: BTreeMap::new() })
+            hooks.iter().filter_map(|hook| Some((hook.interface, is_local(hook.interface)?)));
+        Ok(Self { list: Vec::new(), indices: indices(known), left_out: BTreeMap::new() })
     }
 
-    pub fn attachments(&self) -> impl Iterator<Item = &Attachment> {
-        self.attachments.iter()
+    pub fn iter(&self) -> impl Iterator<Item = &Attachment> {
+        self.list.iter()
     }
 
     pub fn indices(&self) -> &Attached {
@@ -65,55 +65,57 @@ impl Links {
         self.left_out.values()
     }
 
-    /// Puts the programs on the plan's interfaces. Returns the error of an outer one that it had to leave out.
+    /// Puts the programs on `wanted`. Returns the error of an uplink that it had to leave out.
     pub fn attach(
         &mut self,
         pins: &Pins,
         programs: &mut Programs,
-        plan: &Plan,
+        wanted: &Interfaces,
         effort: Effort,
     ) -> Result<Option<anyhow::Error>> {
         let before = Hook::pinned(pins)?;
         let (mut attachments, mut left_out) = (Vec::new(), None);
         self.left_out.clear();
-        let outer = plan.interfaces.iter().map(|interface| (interface, false));
-        // The inner ones first, since egress on the others hands packets to the loopback interface.
-        for (interface, inner) in
-            plan.local_interfaces.iter().map(|interface| (interface, true)).chain(outer)
+        let uplinks = wanted.uplinks.iter().map(|interface| (interface, false));
+        // The local ones first, since egress on the others hands packets to the loopback interface.
+        for (interface, is_local) in
+            wanted.local.iter().map(|interface| (interface, true)).chain(uplinks)
         {
             let same = |known: &&Attachment| {
                 (known.interface.index, known.interface.mode) == (interface.index, interface.mode)
             };
-            let attached = match self.attachments.iter().find(same) {
+            let attached = match self.list.iter().find(same) {
                 Some(known) => {
-                    Ok(Attachment { interface: interface.clone(), inner, ..known.clone() })
+                    Ok(Attachment { interface: interface.clone(), is_local, ..known.clone() })
                 }
-                None => attach(pins, programs, interface, inner, effort),
+                None => attach(pins, programs, interface, is_local, effort),
             };
             match attached {
                 Ok(attachment) => attachments.push(attachment),
                 // A pod may be gone by now, and must not hold up a reload.
-                Err(error) if inner => drop(self.left_out.insert(
+                Err(error) if is_local => drop(self.left_out.insert(
                     interface.index,
                     format!("{error:#}, so its clients are not balanced here"),
                 )),
+                // The news that it is gone is on its way.
+                Err(_) if effort == Effort::Best && interface_name(interface.index).is_none() => {}
                 Err(error) if effort == Effort::Best => left_out = Some(error),
                 Err(error) => {
                     return detach_unless(pins, |hook| before.contains(hook)).and(Err(error));
                 }
             }
         }
-        self.indices = indices(
-            attachments.iter().map(|attachment| (attachment.interface.index, attachment.inner)),
-        );
-        self.attachments = attachments;
+        // The others keep their programs until the maps no longer send packets their way.
+        let others = self.list.iter().filter(|known| !wanted.contains(known.interface.index));
+        attachments.extend(others.cloned());
+        self.set(attachments);
         Ok(left_out)
     }
 
     /// Forgets each interface that has lost a program, so that it is attached anew. Says whether any had.
     pub fn forget_broken(&mut self, pins: &Pins, programs: &mut Programs) -> bool {
-        let before = self.attachments.len();
-        self.attachments.retain(|Attachment { interface, xdp, .. }| {
+        let before = self.list.len();
+        self.list.retain(|Attachment { interface, xdp, .. }| {
             let mut points =
                 [Point::Egress, Point::Ingress].into_iter().chain(xdp.then_some(Point::Xdp));
             let is_whole = points.all(|point| {
@@ -124,30 +126,35 @@ impl Links {
                 }
                 is_in_place
             });
-            if !is_whole
-                && nix::net::if_::if_indextoname(interface.index).is_ok_and(|name| !name.is_empty())
-            {
+            if !is_whole && interface_name(interface.index).is_some() {
                 log::warn!("a program was removed from {}; attaching it again", interface.name);
             }
             is_whole
         });
-        self.attachments.len() < before
+        self.list.len() < before
     }
 
-    /// Detaches whatever the last [`attach`](Self::attach) did not ask for.
-    pub fn prune(&self, pins: &Pins) -> Result<()> {
+    /// Detaches whatever `wanted`, which were given to the last [`attach`](Self::attach), do not need.
+    pub fn retain(&mut self, pins: &Pins, wanted: &Interfaces) -> Result<()> {
+        let kept = self.iter().filter(|known| wanted.contains(known.interface.index));
+        self.set(kept.cloned().collect());
         detach_unless(pins, |hook| {
-            self.attachments().any(|wanted| {
-                wanted.interface.index == hook.interface && (wanted.xdp || hook.point != Point::Xdp)
+            self.iter().any(|kept| {
+                kept.interface.index == hook.interface && (kept.xdp || hook.point != Point::Xdp)
             })
         })
+    }
+
+    fn set(&mut self, attachments: Vec<Attachment>) {
+        let kinds = attachments.iter().map(|known| (known.interface.index, known.is_local));
+        (self.indices, self.list) = (indices(kinds), attachments);
     }
 }
 
 fn indices(interfaces: impl Iterator<Item = (u32, bool)>) -> Attached {
     let mut attached = Attached::default();
-    for (index, inner) in interfaces {
-        if inner { &mut attached.local } else { &mut attached.uplinks }.insert(index);
+    for (index, is_local) in interfaces {
+        if is_local { &mut attached.local } else { &mut attached.uplinks }.insert(index);
     }
     attached
 }
@@ -165,7 +172,7 @@ fn attach(
     pins: &Pins,
     programs: &mut Programs,
     interface: &Interface,
-    inner: bool,
+    is_local: bool,
     effort: Effort,
 ) -> Result<Attachment> {
     let name = &interface.name;
@@ -192,7 +199,7 @@ fn attach(
         };
     let detail = note.as_ref().map(|note| format!(" ({note})")).unwrap_or_default();
     // Pods come and go all day.
-    let level = if inner { log::Level::Debug } else { log::Level::Info };
+    let level = if is_local { log::Level::Debug } else { log::Level::Info };
     log::log!(level, "balancing on {name} with {}{detail}", if xdp { "native XDP" } else { "tc" });
-    Ok(Attachment { interface: interface.clone(), inner, xdp, note })
+    Ok(Attachment { interface: interface.clone(), is_local, xdp, note })
 }

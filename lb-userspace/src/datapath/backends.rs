@@ -13,7 +13,7 @@ use lb_common::{
     net::Hop,
 };
 
-use super::programs::Programs;
+use super::{conntrack::Table, pins::Pins};
 use crate::{
     model::{BackendKey, health::State},
     plan::{self, Plan, Reach},
@@ -22,6 +22,25 @@ use crate::{
 /// How long a removed backend's entry outlives its last connection, which is no longer counted
 /// but still translated for 10 s after its end.
 const LINGER: Duration = Duration::from_secs(15);
+
+/// The backends that the table has.
+pub type Installed = BTreeMap<BackendKey, InstalledBackend>;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct InstalledBackend {
+    /// The index by which connections refer to the backend.
+    pub index: u16,
+    /// The health that was last written, perhaps by an earlier agent.
+    pub health: State,
+    eligible: bool,
+}
+
+impl InstalledBackend {
+    /// Whether its service listed it when it was last written, as far as the table shows.
+    pub fn was_listed(self) -> bool {
+        self.eligible || self.health != State::Unknown
+    }
+}
 
 struct Entry {
     index: u16,
@@ -33,14 +52,13 @@ struct Entry {
 
 pub struct Backends {
     table: Array<MapData, Backend>,
-    loads: Array<MapData, Load>,
     entries: BTreeMap<BackendKey, Entry>,
     free: VecDeque<u16>,
 }
 
 impl Backends {
-    pub fn adopt(programs: &mut Programs) -> Result<Self> {
-        let table: Array<_, Backend> = programs.take_map("BACKENDS")?;
+    pub fn adopt(pins: &Pins) -> Result<Self> {
+        let table: Array<_, Backend> = pins.open("BACKENDS")?;
         let (mut entries, mut free) = (BTreeMap::new(), VecDeque::new());
         for (index, written) in (0..=u16::MAX).zip(table.iter()) {
             let written = written.context("cannot read the backend table")?;
@@ -51,12 +69,12 @@ impl Backends {
                 entries.insert(key, Entry { index, written, unused_since: None, listed: true });
             }
         }
-        Ok(Self { table, loads: programs.take_map("LOADS")?, entries, free })
+        Ok(Self { table, entries, free })
     }
 
-    pub fn write(&mut self, plan: &Plan) -> Result<()> {
+    pub fn write(&mut self, conntrack: &Table, plan: &Plan) -> Result<()> {
         for (&key, backend) in &plan.backends {
-            self.reserve(key)?;
+            self.reserve(conntrack, key)?;
             let entry = self.entries.get_mut(&key).expect("it was just ensured");
             entry.listed = backend.listed;
             let wanted = encode(key, backend);
@@ -69,14 +87,14 @@ impl Backends {
     }
 
     /// Makes sure that the backend has an entry, which the next [`write`](Self::write) fills.
-    pub fn reserve(&mut self, key: BackendKey) -> Result<u16> {
+    pub fn reserve(&mut self, conntrack: &Table, key: BackendKey) -> Result<u16> {
         if let Some(index) = self.index(key) {
             return Ok(index);
         }
         let index = self.free.pop_front().with_context(|| {
             format!("all {MAX_BACKENDS} entries are taken; a removed backend keeps its own until its connections end")
         })?;
-        self.loads.set(index.into(), Load::default(), 0)?;
+        conntrack.loads.set(&u32::from(index), &Load::default())?;
         self.entries.insert(
             key,
             Entry { index, written: Backend::zeroed(), unused_since: None, listed: false },
@@ -85,13 +103,13 @@ impl Backends {
     }
 
     /// Frees the entries of removed backends that nothing refers to any more.
-    pub fn forget_unused(&mut self) -> Result<()> {
+    pub fn forget_unused(&mut self, conntrack: &Table, now: Instant) -> Result<()> {
         let mut expired = Vec::new();
         for (key, entry) in &mut self.entries {
             let is_idle = |load: Load| load.opening == 0 && load.established == 0;
-            if entry.listed || !is_idle(self.loads.get(&entry.index.into(), 0)?) {
+            if entry.listed || !is_idle(conntrack.load(entry.index)?) {
                 entry.unused_since = None;
-            } else if entry.unused_since.get_or_insert_with(Instant::now).elapsed() > LINGER {
+            } else if now - *entry.unused_since.get_or_insert(now) > LINGER {
                 expired.push((*key, entry.index));
             }
         }
@@ -103,23 +121,21 @@ impl Backends {
         Ok(())
     }
 
-    pub fn keys(&self) -> impl ExactSizeIterator<Item = BackendKey> {
-        self.entries.keys().copied()
+    pub fn count(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn installed(&self) -> Installed {
+        let describe = |Entry { index, written, .. }: &Entry| InstalledBackend {
+            index: *index,
+            health: State::from_stored(written.health),
+            eligible: written.eligible != 0,
+        };
+        self.entries.iter().map(|(&key, entry)| (key, describe(entry))).collect()
     }
 
     pub fn index(&self, key: BackendKey) -> Option<u16> {
         self.entries.get(&key).map(|entry| entry.index)
-    }
-
-    pub fn health(&self, key: BackendKey) -> State {
-        self.entries
-            .get(&key)
-            .map_or(State::Unknown, |entry| State::from_stored(entry.written.health))
-    }
-
-    pub fn load(&self, key: BackendKey) -> Result<Load> {
-        let load = self.index(key).map(|index| self.loads.get(&index.into(), 0)).transpose();
-        Ok(load.context("cannot read a backend's load")?.unwrap_or_default())
     }
 }
 

@@ -3,61 +3,43 @@
 use std::{io, time::Duration};
 
 use anyhow::{Context as _, Result};
-use aya::maps::{Map, MapData, RingBuf};
-use lb_common::{layout::Connection, tcp::State};
+use aya::maps::{MapData, RingBuf};
+use lb_common::layout::ConntrackEntry;
 use tokio::{
     io::{Interest, unix::AsyncFd},
     time::Instant,
 };
 
-use super::Datapath;
-use crate::{config::Settings, plan::Plan};
+use super::pins::Pins;
 
 /// Reports are gathered for this long, so that a connection does not cost a wake-up.
 const BATCH_TIME: Duration = Duration::from_millis(10);
 /// More than the ring holds, and a bound while the programs fill it as fast as we read.
 const BATCH_SIZE: usize = 4096;
 
-/// The [`State`] bits of the connections that somebody wants to hear of.
-pub(super) fn reported(settings: &Settings, plan: &Plan) -> u32 {
-    match settings.connection_log {
-        Some(_) => u32::MAX,
-        None if plan.peers.is_empty() => 0,
-        None => State::SHARED,
-    }
-}
-
 pub struct Events {
     ring: AsyncFd<RingBuf<MapData>>,
     next_batch: Instant,
 }
 
-impl Datapath {
+impl Events {
     /// Starts with what the ring has kept since the last agent.
-    pub fn events(&self) -> Result<Events> {
+    pub(super) fn open(pins: &Pins) -> Result<Self> {
         let open = || -> Result<_> {
-            let map = Map::from_map_data(MapData::from_pin(self.pins.path("EVENTS"))?)?;
-            let ring = RingBuf::try_from(map)?;
+            let ring: RingBuf<MapData> = pins.open("EVENTS")?;
             #[expect(unsafe_code, reason = "tokio cannot know who owns a descriptor")]
             // SAFETY: the ring owns its descriptor, and never changes it.
             Ok(unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE) }
                 .map_err(io::Error::from)?)
         };
-        Ok(Events {
+        Ok(Self {
             ring: open().context("cannot read the datapath's events")?,
             next_batch: Instant::now(),
         })
     }
 
-    /// How many reports have found the ring full. It wraps.
-    pub fn lost_events(&self) -> Result<u32> {
-        Ok(self.totals()?.lost_events)
-    }
-}
-
-impl Events {
     /// Waits for reports: each connection as it was just after it became established, or ceased to be.
-    pub async fn next(&mut self) -> Vec<Connection> {
+    pub async fn next(&mut self) -> Vec<ConntrackEntry> {
         tokio::time::sleep_until(self.next_batch).await;
         let Ok(mut ready) = self.ring.readable_mut().await else {
             return std::future::pending().await;

@@ -8,23 +8,22 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result};
 use aya::maps::{Array, ArrayOfMaps, HashMap, LpmTrie, MapData, lpm_trie::Key};
+use aya_obj::generated::BPF_F_INNER_MAP;
 use bytemuck::Zeroable as _;
 use ipnet::IpNet;
 use lb_common::{
-    layout::{Candidate, MAX_ALLOWED, MAX_FRONTENDS, Pool, ScopedAddress},
+    layout::{Candidate, MAX_FRONTENDS, Pool, ScopedAddress},
     net::Endpoint,
 };
 
-use super::{backends::Backends, programs::Programs};
+use super::{backends::Backends, pins::Pins};
 use crate::{
     model::BackendKey,
     plan::{Frontend, Plan, schedule::schedule},
 };
 
-/// Lets the arrays that are swapped in differ in length.
-const BPF_F_INNER_MAP: u32 = 1 << 12;
 /// The value of an address's key with port 0, which the programs only test for presence.
 const ADDRESS_ONLY: u32 = u32::MAX;
 
@@ -41,39 +40,34 @@ pub struct Frontends {
 }
 
 impl Frontends {
-    pub fn adopt(programs: &mut Programs) -> Result<Self> {
-        let index: HashMap<_, Endpoint, u32> = programs.take_map("FRONTENDS")?;
-        let allowed: LpmTrie<_, ScopedAddress, u8> = programs.take_map("ALLOWED")?;
+    pub fn adopt(pins: &Pins) -> Result<Self> {
+        let index: HashMap<_, Endpoint, u32> = pins.open("FRONTENDS")?;
+        let allowed: LpmTrie<_, ScopedAddress, u8> = pins.open("ALLOWED")?;
         Ok(Self {
             numbers: index
                 .iter()
                 .map(|entry| entry.map(|(key, number)| (key.into(), number)))
                 .collect::<Result<_, _>>()?,
             prefixes: allowed.keys().map(|key| decode_prefix(&key?)).collect::<Result<_>>()?,
-            pools: programs.take_map("POOLS")?,
+            pools: pins.open("POOLS")?,
             written: None,
             index,
             allowed,
         })
     }
 
-    /// Checks that the plan fits, before anything is written.
-    pub fn check(plan: &Plan) -> Result<()> {
-        let frontends = plan.frontends.len();
-        ensure!(
-            frontends <= MAX_FRONTENDS as usize,
-            "that makes {frontends} frontends, and the limit is {MAX_FRONTENDS}"
-        );
-        let prefixes =
-            plan.frontends.values().flat_map(|frontend| &frontend.allow).flatten().count();
-        ensure!(
-            prefixes <= MAX_ALLOWED as usize,
-            "that makes {prefixes} `allow` entries over all frontends, and the limit is {MAX_ALLOWED}"
-        );
-        Ok(())
+    /// Each frontend in the maps, and its number.
+    pub fn numbers(&self) -> impl Iterator<Item = (SocketAddr, u32)> {
+        let all = self.numbers.iter().map(|(&address, &number)| (address, number));
+        all.filter(|&(_, number)| number != ADDRESS_ONLY)
     }
 
-    /// In an order in which a frontend that stays is whole at every step.
+    /// The `allow` list of the frontend with this number.
+    pub fn allowed(&self, number: u32) -> impl Iterator<Item = IpNet> {
+        self.prefixes.iter().filter(move |(scope, _)| *scope == number).map(|&(_, prefix)| prefix)
+    }
+
+    /// Writes the plan's frontends in an order in which a frontend that stays is whole at every step.
     pub fn write(&mut self, plan: &Plan, backends: &Backends) -> Result<()> {
         if self.written.as_ref() == Some(&plan.frontends) {
             return Ok(());
@@ -101,6 +95,7 @@ impl Frontends {
             self.prefixes.insert(added);
         }
         let length = plan.frontends.keys().map(|address| numbers[address] + 1).max().unwrap_or(1);
+        // That flag lets the arrays that are swapped in differ in length.
         let mut pools = Array::create(length, BPF_F_INNER_MAP)?;
         for (address, frontend) in &plan.frontends {
             pools.set(numbers[address], pool(frontend, backends)?, 0)?;
@@ -135,17 +130,23 @@ impl Frontends {
         let mut numbers = BTreeMap::new();
         for address in plan.frontends.keys() {
             let number = self.numbers.get(address).copied().or_else(|| spare.next());
-            numbers.insert(*address, number.expect("`check` limits the frontends"));
+            numbers.insert(*address, number.expect("`Plan::check_limits` limits the frontends"));
             numbers.insert(SocketAddr::new(address.ip(), 0), ADDRESS_ONLY);
         }
         numbers
     }
 }
 
+/// The half of a service's id that its pools have.
+#[expect(clippy::cast_possible_truncation, reason = "that is the point")]
+pub fn pool_id(service: u64) -> u32 {
+    service as u32
+}
+
 fn pool(frontend: &Frontend, backends: &Backends) -> Result<Pool> {
     let schedule = schedule(frontend.policy, &frontend.candidates);
     let mut pool = Pool {
-        service: (frontend.service & u64::from(u32::MAX)).try_into()?,
+        service: pool_id(frontend.service),
         candidate_count: frontend.candidates.len().try_into()?,
         schedule_length: schedule.len().try_into()?,
         policy: frontend.policy,

@@ -12,7 +12,7 @@ use aya::{
 };
 use lb_common::layout::Capture;
 
-use super::{Table, now, pins::PREFIX};
+use super::{now, pins::PREFIX, raw_map::RawMap, slots::Slots};
 
 /// Each CPU's buffer, 1 MiB, holds about 3,000 packets as they came and as they left.
 const PAGES: usize = 256;
@@ -22,8 +22,8 @@ fn open(pin_dir: &Path, name: &str) -> Result<MapData> {
     MapData::from_pin(&path).with_context(|| format!("cannot open {}", path.display()))
 }
 
-pub fn table(pin_dir: &Path) -> Result<Table> {
-    Table::map(&open(pin_dir, "CONNECTIONS")?)
+pub fn slots(pin_dir: &Path) -> Result<Slots> {
+    Slots::map(&RawMap::of(&open(pin_dir, "CONNECTIONS")?)?)
 }
 
 /// The start of a frame, and where and when it was seen.

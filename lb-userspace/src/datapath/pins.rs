@@ -13,7 +13,7 @@ use bytemuck::{Pod, Zeroable};
 use lb_common::layout;
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 
-use super::attachments;
+use super::{attachments, layouts::Layout, raw_map::RawMap};
 use crate::error;
 
 /// Starts the name of each of our pins, since the directory may be shared.
@@ -33,8 +33,12 @@ struct Owner {
 
 type OwnerBytes = [u8; size_of::<Owner>()];
 
-fn open_owner(path: &Path) -> Result<Array<MapData, OwnerBytes>, MapError> {
+fn open_map<T: TryFrom<Map, Error = MapError>>(path: &Path) -> Result<T, MapError> {
     Map::from_map_data(MapData::from_pin(path)?)?.try_into()
+}
+
+fn open_owner(path: &Path) -> Result<Array<MapData, OwnerBytes>, MapError> {
+    open_map(path)
 }
 
 /// A pin directory that belongs to our state directory.
@@ -76,16 +80,6 @@ impl Pins {
     /// Adopts the pins that are there, or starts new ones for a table of `slots`.
     pub fn claim(directory: &Path, state_dir: &Path, slots: u32) -> Result<Self> {
         if let Some(pins) = Self::find(directory, state_dir)? {
-            if pins.layout_version != layout::VERSION {
-                let (place, found, known) =
-                    (directory.display(), pins.layout_version, layout::VERSION);
-                return Err(error::with_help(
-                    format!(
-                        "the pins in {place} have layout version {found}, and this apilb uses {known}; they keep forwarding"
-                    ),
-                    "run the apilb that made them, or `apilb detach`, which ends their connections",
-                ));
-            }
             return Ok(pins);
         }
 
@@ -133,21 +127,68 @@ impl Pins {
         self.existed
     }
 
-    pub fn directory(&self) -> &Path {
-        &self.directory
-    }
-
     pub fn slots(&self) -> u32 {
         self.slots
     }
 
-    /// Records another length of the connection table.
-    pub fn set_slots(&mut self, slots: u32) -> Result<()> {
-        let mut map = open_owner(&self.path(OWNER))?;
-        let owner = Owner { slots, ..bytemuck::cast(map.get(&0, 0)?) };
-        map.set(0, bytemuck::cast::<_, OwnerBytes>(owner), 0)?;
-        self.slots = slots;
+    pub fn layout_version(&self) -> u32 {
+        self.layout_version
+    }
+
+    /// The pins' layout. Fails if this binary has no programs for it.
+    pub fn layout(&self) -> Result<&'static Layout> {
+        let (place, found, newest) =
+            (self.directory.display(), self.layout_version, layout::VERSION);
+        Layout::find(found).ok_or_else(|| {
+            error::with_help(
+                format!(
+                    "the pins in {place} have layout version {found}, and this apilb knows {}; they keep forwarding",
+                    Layout::versions()
+                ),
+                format!(
+                    "run `apilb downgrade --layout {newest}` with the apilb that made them, or `apilb detach`, which ends their connections"
+                ),
+            )
+        })
+    }
+
+    /// Checks that each pinned map is what `layout` says, since the loader would use it unseen.
+    pub fn check_shapes(&self, layout: &Layout) -> Result<()> {
+        let pinned = self.names()?;
+        if pinned == [OWNER] {
+            return Ok(());
+        }
+        for (name, expected) in
+            layout.shapes(self.slots)?.iter().filter(|(name, _)| pinned.contains(name))
+        {
+            let path = self.path(name);
+            let found = RawMap::from_pin(&path)?.shape();
+            if found != *expected {
+                let (path, version) = (path.display(), layout.version);
+                return Err(error::with_help(
+                    format!(
+                        "the pinned map {path} has {found}, but layout version {version} needs {expected}; the datapath keeps forwarding"
+                    ),
+                    "run `apilb detach`, which ends its connections, and start again",
+                ));
+            }
+        }
         Ok(())
+    }
+
+    /// Records the layout and the length of a table that a migration has put in service.
+    pub fn set_table(&mut self, layout_version: u32, slots: u32) -> Result<()> {
+        let mut map = open_owner(&self.path(OWNER))?;
+        let owner = Owner { layout_version, slots, ..bytemuck::cast(map.get(&0, 0)?) };
+        map.set(0, bytemuck::cast::<_, OwnerBytes>(owner), 0)?;
+        (self.layout_version, self.slots) = (layout_version, slots);
+        Ok(())
+    }
+
+    /// Opens a pinned map of the current layout.
+    pub fn open<T: TryFrom<Map, Error = MapError>>(&self, name: &str) -> Result<T> {
+        let path = self.path(name);
+        open_map(&path).with_context(|| format!("cannot open {}", path.display()))
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -169,6 +210,13 @@ impl Pins {
     pub fn unpin(&self, name: &str) -> Result<()> {
         let path = self.path(name);
         fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))
+    }
+
+    /// Gives a pin another name in one step, in place of any pin that has it.
+    pub fn rename(&self, name: &str, new_name: &str) -> Result<()> {
+        let path = self.path(name);
+        fs::rename(&path, self.path(new_name))
+            .with_context(|| format!("cannot rename {}", path.display()))
     }
 
     /// Detaches and removes everything.

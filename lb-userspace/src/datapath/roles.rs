@@ -8,33 +8,38 @@ use std::{
 use anyhow::Result;
 use aya::maps::{Array, HashMap, MapData};
 use lb_common::{
-    layout::{MAX_NAT_ADDRESSES, PortFilter, Roles},
+    layout::{MAX_NAT_ADDRESSES, PortFilter, RoleFlags},
     net::{Address, Endpoint, Port},
 };
 
-use super::programs::Programs;
+use super::pins::Pins;
 use crate::plan::Plan;
 
 pub struct RoleMaps {
-    roles: HashMap<MapData, Endpoint, Roles>,
+    roles: HashMap<MapData, Endpoint, RoleFlags>,
     filter: Array<MapData, PortFilter>,
     nat_addresses: Array<MapData, Address>,
     /// What `roles` holds.
-    written: BTreeMap<SocketAddr, Roles>,
+    written: BTreeMap<SocketAddr, RoleFlags>,
 }
 
 impl RoleMaps {
-    pub fn adopt(programs: &mut Programs) -> Result<Self> {
-        let roles: HashMap<_, Endpoint, Roles> = programs.take_map("ROLES")?;
+    pub fn adopt(pins: &Pins) -> Result<Self> {
+        let roles: HashMap<_, Endpoint, RoleFlags> = pins.open("ROLES")?;
         Ok(Self {
             written: roles
                 .iter()
                 .map(|entry| entry.map(|(key, roles)| (key.into(), roles)))
                 .collect::<Result<_, _>>()?,
-            filter: programs.take_map("PORT_FILTER")?,
-            nat_addresses: programs.take_map("NAT_ADDRESSES")?,
+            filter: pins.open("PORT_FILTER")?,
+            nat_addresses: pins.open("NAT_ADDRESSES")?,
             roles,
         })
+    }
+
+    /// The roles that the map has for an endpoint.
+    pub fn of(&self, endpoint: SocketAddr) -> RoleFlags {
+        self.written.get(&endpoint).copied().unwrap_or_default()
     }
 
     pub fn write(&mut self, plan: &Plan) -> Result<()> {
@@ -66,21 +71,24 @@ impl RoleMaps {
         Ok(())
     }
 
-    /// The writes that would make the pool hold `addresses`, and how many it then has of each family.
-    pub fn pool_changes(&self, addresses: &[IpAddr]) -> Result<(BTreeMap<u32, Address>, [u32; 2])> {
+    /// The writes that would make the map of SNAT addresses hold `addresses`, and how many it then has of each family.
+    pub fn snat_address_changes(
+        &self,
+        addresses: &[IpAddr],
+    ) -> Result<(BTreeMap<u32, Address>, [u32; 2])> {
         let (mut changes, mut counts) = (BTreeMap::new(), [0; 2]);
         for &address in addresses {
             let family = usize::from(address.is_ipv4());
-            let place = u32::try_from(family * MAX_NAT_ADDRESSES)? + counts[family];
+            let index = u32::try_from(family * MAX_NAT_ADDRESSES)? + counts[family];
             counts[family] += 1;
-            if self.nat_addresses.get(&place, 0)? != address.into() {
-                changes.insert(place, address.into());
+            if self.nat_addresses.get(&index, 0)? != address.into() {
+                changes.insert(index, address.into());
             }
         }
         Ok((changes, counts))
     }
 
-    pub fn set_nat_address(&mut self, place: u32, address: Address) -> Result<()> {
-        Ok(self.nat_addresses.set(place, address, 0)?)
+    pub fn set_snat_address(&mut self, index: u32, address: Address) -> Result<()> {
+        Ok(self.nat_addresses.set(index, address, 0)?)
     }
 }

@@ -2,27 +2,23 @@
 //!
 //! The table knows what each end acknowledged last, which is the number that its RST must carry.
 //! If the end has moved on, its next segment draws a RST from the datapath. A replica has no such
-//! number, so its ends get a SYN-ACK, which any socket answers with a segment.
+//! number, so its ends get a SYN-ACK, which any socket answers with a challenge ACK.
 
 use std::{
-    collections::HashMap,
     net::{IpAddr, SocketAddr},
     os::fd::AsRawFd as _,
     time::Duration,
 };
 
-use anyhow::{Context as _, Result};
 use etherparse::{EtherType, Ethernet2Header, PacketBuilder};
 use lb_common::{
-    layout::Connection,
+    layout::ConntrackEntry,
     net::{Hop, Mac},
-    tcp::{Side, State},
+    tcp::{Side, StateFlags},
 };
-use nix::sys::socket::{LinkAddr, MsgFlags, sendto};
+use nix::sys::socket::{LinkAddr, MsgFlags, SockaddrLike as _, sendto};
 use socket2::{Domain, Protocol, Socket, Type};
 
-/// A RST is not acknowledged, so it is sent again after these pauses in case one is lost.
-const PAUSES: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(1)];
 const HOP_LIMIT: u8 = 64;
 
 /// One RST.
@@ -35,7 +31,7 @@ pub struct Reset {
 
 impl Reset {
     /// The RSTs for one end of a connection. A client's go the way of its replies, if `hop_epoch` still holds.
-    pub fn of(connection: &Connection, side: Side, hop_epoch: u32) -> Vec<Self> {
+    pub fn of(connection: &ConntrackEntry, side: Side, hop_epoch: u32) -> Vec<Self> {
         let tuple = connection.tuples[side as usize];
         let (from, to) =
             (SocketAddr::from(tuple.receiver()), SocketAddr::from(tuple.reversed().receiver()));
@@ -44,8 +40,8 @@ impl Reset {
             && connection.client_hop.neighbour != Mac::UNKNOWN;
         // The second number is right if the end's last acknowledgement was lost.
         let mut numbers = vec![
-            connection.marks[side as usize].acknowledged,
-            connection.marks[side.peer() as usize].end,
+            connection.seq[side as usize].last_ack,
+            connection.seq[side.opposite() as usize].next_seq,
         ];
         numbers.dedup();
         let hop = is_known.then_some(connection.client_hop);
@@ -53,7 +49,7 @@ impl Reset {
             .into_iter()
             .map(|number| Self {
                 to: to.ip(),
-                packet: packet(from, to, number, connection.state.has(State::REPLICA)),
+                packet: packet(from, to, number, connection.state.contains(StateFlags::REPLICA)),
                 hop,
             })
             .collect()
@@ -76,29 +72,16 @@ fn packet(from: SocketAddr, to: SocketAddr, sequence: u32, elicit_challenge_ack:
     bytes
 }
 
-/// Sends them now, and again later.
-pub fn send(resets: Vec<Reset>) -> Result<()> {
-    let wire = Wire::open().context("cannot open raw sockets, which needs CAP_NET_RAW")?;
-    wire.send(&resets);
-    tokio::spawn(async move {
-        for pause in PAUSES {
-            tokio::time::sleep(pause).await;
-            wire.send(&resets);
-        }
-    });
-    Ok(())
-}
-
-struct Wire {
+/// Raw sockets. Sending may wait for a NIC, so a worker owns them.
+pub struct Sender {
     frames: Socket,
-    links: HashMap<usize, LinkAddr>,
     ipv4: Socket,
     /// `None` on a host without IPv6.
     ipv6: Option<Socket>,
 }
 
-impl Wire {
-    fn open() -> std::io::Result<Self> {
+impl Sender {
+    pub fn open() -> std::io::Result<Self> {
         let routed = |domain| {
             let socket = Socket::new(domain, Type::RAW, Some(Protocol::from(libc::IPPROTO_RAW)))?;
             socket.set_nonblocking(true).map(|()| socket)
@@ -106,21 +89,14 @@ impl Wire {
         let frames = Socket::new(Domain::PACKET, Type::RAW, None)?;
         // Long enough for a NIC to drain its queue.
         frames.set_write_timeout(Some(Duration::from_millis(1)))?;
-        let links =
-            nix::ifaddrs::getifaddrs()?.filter_map(|entry| entry.address?.as_link_addr().copied());
-        Ok(Self {
-            frames,
-            links: links.map(|link| (link.ifindex(), link)).collect(),
-            ipv4: routed(Domain::IPV4)?,
-            ipv6: routed(Domain::IPV6).ok(),
-        })
+        Ok(Self { frames, ipv4: routed(Domain::IPV4)?, ipv6: routed(Domain::IPV6).ok() })
     }
 
-    /// One that cannot be sent is as good as lost on the way.
-    fn send(&self, resets: &[Reset]) {
+    /// A RST that cannot be sent is as good as lost on the way.
+    pub fn send(&self, resets: &[Reset]) {
         for Reset { to, packet, hop } in resets {
             if let Some(hop) = hop
-                && let Some(link) = self.links.get(&(hop.interface as usize))
+                && let Some(link) = link_address(hop.interface)
             {
                 let header = Ethernet2Header {
                     source: bytemuck::cast(hop.own),
@@ -128,12 +104,25 @@ impl Wire {
                     ether_type: if to.is_ipv4() { EtherType::IPV4 } else { EtherType::IPV6 },
                 };
                 let frame = [&header.to_bytes(), &packet[..]].concat();
-                let _ = sendto(self.frames.as_raw_fd(), &frame, link, MsgFlags::empty());
+                let _ = sendto(self.frames.as_raw_fd(), &frame, &link, MsgFlags::empty());
             } else if let Some(socket) =
                 if to.is_ipv4() { Some(&self.ipv4) } else { self.ipv6.as_ref() }
             {
                 let _ = socket.send_to(packet, &SocketAddr::new(*to, 0).into());
             }
         }
+    }
+}
+
+/// The address of an interface for a packet socket. Listing the interfaces would take the RTNL lock.
+#[expect(unsafe_code, reason = "nix has no other way to make one")]
+fn link_address(interface: u32) -> Option<LinkAddr> {
+    // SAFETY: it has only numbers.
+    let mut address: libc::sockaddr_ll = unsafe { std::mem::zeroed() };
+    (address.sll_family, address.sll_ifindex) =
+        (libc::AF_PACKET.try_into().ok()?, interface.cast_signed());
+    // SAFETY: the pointer is to a whole `sockaddr_ll`.
+    unsafe {
+        LinkAddr::from_raw((&raw const address).cast(), size_of_val(&address).try_into().ok())
     }
 }

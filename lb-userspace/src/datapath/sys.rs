@@ -1,39 +1,84 @@
-//! The one `bpf` command that aya lacks.
+//! The system calls that aya lacks.
 
-#![expect(unsafe_code, reason = "a raw system call")]
+#![expect(unsafe_code, reason = "raw system calls")]
 
 use std::{
     ffi::CString,
     io,
     os::{
-        fd::{AsRawFd as _, FromRawFd as _, OwnedFd},
+        fd::{AsRawFd as _, BorrowedFd, FromRawFd as _, OwnedFd},
         unix::ffi::OsStrExt as _,
     },
     path::Path,
+    time::Duration,
 };
 
-const BPF_OBJ_GET: libc::c_int = 7;
-const BPF_LINK_DETACH: libc::c_int = 34;
+use aya_obj::generated::{bpf_attr, bpf_cmd};
+
+/// The argument of a `bpf` command, with every option at its default.
+pub fn attributes() -> bpf_attr {
+    // SAFETY: it has only numbers.
+    unsafe { std::mem::zeroed() }
+}
+
+/// Makes the `bpf` system call.
+///
+/// # Safety
+///
+/// Each pointer that `command` finds in `attributes` must be valid for what it does with it.
+pub unsafe fn bpf(command: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<i32> {
+    let (command, attributes) = (command as libc::c_int, std::ptr::from_mut(attributes));
+    // SAFETY: up to the caller.
+    let result =
+        unsafe { libc::syscall(libc::SYS_bpf, command, attributes, size_of::<bpf_attr>()) };
+    i32::try_from(result).ok().filter(|&result| result >= 0).ok_or_else(io::Error::last_os_error)
+}
+
+/// Makes a `bpf` system call that returns a new descriptor.
+///
+/// # Safety
+///
+/// As for [`bpf`], and `command` must be of that kind.
+pub unsafe fn bpf_open(command: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<OwnedFd> {
+    // SAFETY: up to the caller. The descriptor is new, and ours alone.
+    unsafe { Ok(OwnedFd::from_raw_fd(bpf(command, attributes)?)) }
+}
 
 /// Detaches a pinned link now. Merely unpinned, it stays attached for a moment, or for as long as
 /// someone has it open.
 pub fn detach_link(pin: &Path) -> io::Result<()> {
     let path = CString::new(pin.as_os_str().as_bytes())?;
-    // SAFETY: this command's attributes are a pointer to a path, and options that may be zero.
-    let descriptor = unsafe { bpf(BPF_OBJ_GET, &[path.as_ptr() as u64, 0]) }?;
-    // SAFETY: the descriptor is new, and ours alone.
-    let link = unsafe { OwnedFd::from_raw_fd(descriptor) };
-    // SAFETY: this command's attribute is the descriptor.
-    unsafe { bpf(BPF_LINK_DETACH, &link.as_raw_fd()) }.map(drop)
+    let (mut get, mut detach) = (attributes(), attributes());
+    get.__bindgen_anon_4.pathname = path.as_ptr() as u64;
+    // SAFETY: the path outlives the call.
+    let link = unsafe { bpf_open(bpf_cmd::BPF_OBJ_GET, &mut get) }?;
+    detach.link_detach.link_fd = link.as_raw_fd().cast_unsigned();
+    // SAFETY: there is no pointer.
+    unsafe { bpf(bpf_cmd::BPF_LINK_DETACH, &mut detach) }.map(drop)
 }
 
-/// # Safety
-///
-/// `attributes` must be the start of `union bpf_attr` for a command that only reads it.
-unsafe fn bpf<T>(command: libc::c_int, attributes: &T) -> io::Result<i32> {
-    // SAFETY: up to the caller.
-    let result = unsafe {
-        libc::syscall(libc::SYS_bpf, command, std::ptr::from_ref(attributes), size_of::<T>())
-    };
-    i32::try_from(result).ok().filter(|&result| result >= 0).ok_or_else(io::Error::last_os_error)
+/// Runs a program `repeat` times on `frame`, and returns its last result.
+pub fn run_program(program: BorrowedFd, frame: &[u8], repeat: u32) -> io::Result<u32> {
+    loop {
+        let mut run = attributes();
+        run.test.prog_fd = program.as_raw_fd().cast_unsigned();
+        run.test.data_in = frame.as_ptr() as u64;
+        run.test.data_size_in = frame.len().try_into().map_err(io::Error::other)?;
+        run.test.repeat = repeat;
+        // SAFETY: the kernel only reads the frame, which has that length.
+        match unsafe { bpf(bpf_cmd::BPF_PROG_TEST_RUN, &mut run) } {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            // SAFETY: any bytes are a valid number.
+            result => return result.map(|_| unsafe { run.test.retval }),
+        }
+    }
+}
+
+/// Returns once every program that is running now has returned.
+pub fn await_grace_period() {
+    // SAFETY: the call takes only numbers. This command waits for an RCU grace period.
+    if unsafe { libc::syscall(libc::SYS_membarrier, libc::MEMBARRIER_CMD_GLOBAL, 0, 0) } != 0 {
+        // A kernel with tickless CPUs declines. A program runs for microseconds.
+        std::thread::sleep(Duration::from_millis(50));
+    }
 }

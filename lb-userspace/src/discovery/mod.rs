@@ -6,24 +6,25 @@ use std::{
     collections::{BTreeSet, HashMap, HashSet},
     fmt,
     net::SocketAddr,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Result, ensure};
 use lb_common::layout::MAX_CANDIDATES;
-use tokio::{sync::mpsc, time::Instant};
+use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     config::{Backend, BackendAddress, Service},
     model::{Answers, sources::Sources},
+    worker,
 };
 
 /// The system's resolver does not tell an answer's lifetime.
 const NAME_INTERVAL: Duration = Duration::from_secs(5);
 const SLICE_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a change waits for a new name, so that its service does not start empty.
-const FIRST_ANSWER: Duration = Duration::from_secs(2);
+pub const FIRST_ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Eq, Hash, PartialEq)]
 enum Question {
@@ -66,6 +67,8 @@ struct Following {
     /// Empty until the first success.
     last: Vec<SocketAddr>,
     failure: Option<String>,
+    /// When the look-up began.
+    since: Instant,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -84,28 +87,42 @@ impl Discovery {
         Self { following: HashMap::new(), stored, sender, findings }
     }
 
-    /// Follows what these services need and nothing else, and waits a little for new names.
-    pub async fn watch(&mut self, sources: &Sources) {
-        let wanted: HashSet<_> =
-            sources.iter().flat_map(|owned| questions(owned.service)).collect();
+    /// Follows what these services need, and nothing else.
+    pub fn watch<'a>(&mut self, services: impl Iterator<Item = &'a Service>) {
+        let wanted: HashSet<_> = services.flat_map(questions).collect();
         self.following.retain(|question, _| wanted.contains(question));
         for question in wanted {
             self.following.entry(question).or_insert_with_key(|question| {
                 let last = self.stored.get(&question.key()).cloned().unwrap_or_default();
                 let task =
                     tokio::spawn(follow(question.clone(), last.clone(), self.sender.clone()));
-                Following { last, failure: None, _task: AbortOnDropHandle::new(task) }
+                Following {
+                    last,
+                    failure: None,
+                    since: Instant::now(),
+                    _task: AbortOnDropHandle::new(task),
+                }
             });
         }
-        let deadline = Instant::now() + FIRST_ANSWER;
-        let is_open = |(question, following): (&Question, &Following)| {
-            matches!(question, Question::Name(_))
-                && following.last.is_empty()
-                && following.failure.is_none()
-        };
-        while self.following.iter().any(is_open)
-            && tokio::time::timeout_at(deadline, self.next()).await.is_ok()
-        {}
+    }
+
+    /// A name of these services whose first answer is still worth waiting for.
+    pub fn pending_name(&self, sources: &Sources, now: Instant) -> Option<&str> {
+        let mut asked = sources.iter().flat_map(|owned| questions(owned.service));
+        asked.find_map(|question| match self.following.get_key_value(&question)? {
+            (Question::Name(name), Following { last, failure: None, since, .. })
+                if last.is_empty() && now < *since + FIRST_ANSWER_TIMEOUT =>
+            {
+                Some(name.as_str())
+            }
+            _ => None,
+        })
+    }
+
+    /// Whether each look-up of the service has an answer.
+    pub fn has_answered(&self, service: &Service) -> bool {
+        questions(service)
+            .all(|question| self.following.get(&question).is_some_and(|it| !it.last.is_empty()))
     }
 
     /// Waits for a finding, and takes it in. Safe to cancel.
@@ -123,8 +140,8 @@ impl Discovery {
         }
     }
 
-    /// The service's backends, all by IP address.
-    pub fn backends(&self, service: &Service) -> Vec<Backend> {
+    /// The service's backends, all by IP address, followed by those of `others` that it lacks.
+    pub fn backends(&self, service: &Service, others: &[Backend]) -> Vec<Backend> {
         let last =
             |question| self.following.get(&question).map_or(&[][..], |following| &following.last);
         let mut backends = Vec::new();
@@ -154,6 +171,7 @@ impl Discovery {
             };
             backends = found.iter().copied().map(BackendAddress::Ip).map(listed).collect();
         }
+        backends.extend_from_slice(others);
         let mut seen = HashSet::new();
         backends.retain(|backend| seen.insert(backend.address.clone()));
         backends.truncate(MAX_CANDIDATES);
@@ -215,6 +233,7 @@ async fn follow(
 }
 
 async fn resolve(name: &str) -> Result<Vec<SocketAddr>> {
+    let _waiting = worker::waiting_for(format!("DNS, to look up {name}"));
     Ok(tokio::net::lookup_host((name, 0)).await?.collect())
 }
 

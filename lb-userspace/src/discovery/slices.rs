@@ -9,6 +9,7 @@ use tokio::{net::TcpStream, time::timeout};
 use crate::{
     config::{BackendAddress, EndpointSlices, Frontend, Service},
     https::{Connection, Kubeconfig},
+    worker,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -51,7 +52,9 @@ impl Client {
         {
             return Ok(found);
         }
-        let api = Kubeconfig::load(&query.spec.kubeconfig)?;
+        let path = query.spec.kubeconfig.clone();
+        let what = format!("the kubeconfig {}", path.display());
+        let api = worker::read_files(what, move || Kubeconfig::load(&path)).await?;
         let first = self.ask_anew(&api, (api.host.as_str(), api.port), query).await;
         // The API may be behind this very service, which does not balance the host's own
         // connections. Its backends must show the same certificate, so they are as safe to ask.

@@ -59,8 +59,8 @@ async fn examine(survey: &Survey, owned: Owned<'_>, backend: SocketAddr) -> Vec<
         && survey.host.route(backend.ip()) != Some(Route::Local)
     {
         frontends.dedup_by_key(|(frontend, _)| frontend.ip());
-        for (frontend, is_held) in frontends {
-            findings.push(way_back(survey, backend, frontend.ip(), is_held).await);
+        for (frontend, is_local) in frontends {
+            findings.push(way_back(survey, backend, frontend.ip(), is_local).await);
         }
     }
     findings
@@ -80,7 +80,8 @@ fn way(survey: &Survey, backend: IpAddr) -> Result<String, (String, String)> {
     };
     let link = survey.host.links.get(&next_hop.interface).cloned().unwrap_or_default();
     let name = &link.name;
-    if survey.plan.interfaces.iter().any(|interface| interface.index == next_hop.interface) {
+    if survey.plan.interfaces.uplinks.iter().any(|interface| interface.index == next_hop.interface)
+    {
         Ok(if next_hop.address == backend {
             format!("on the link of {name}")
         } else {
@@ -163,9 +164,9 @@ async fn certificate(
 }
 
 /// Whether a backend can answer `vip`. Only its holder may send from it.
-async fn way_back(survey: &Survey, backend: SocketAddr, vip: IpAddr, is_held: bool) -> Finding {
+async fn way_back(survey: &Survey, backend: SocketAddr, vip: IpAddr, is_local: bool) -> Finding {
     const CHECK: &str = "nat-source";
-    if is_held {
+    if is_local {
         return match connect(Some(vip), backend).await {
             Ok(_) => Finding::ok(CHECK, format!("backend {backend} answers {vip}")),
             Err(error) => Finding::error(

@@ -14,14 +14,14 @@ pub fn check(survey: &Survey) -> Vec<Finding> {
     let mut findings = Vec::new();
     if let Err(error) = plan::check_names(&survey.settings, &survey.host) {
         findings.push(Finding::failure(CHECK, &error, "correct `interfaces`"));
-    } else if survey.plan.interfaces.is_empty() && survey.sources.iter().next().is_some() {
+    } else if survey.plan.interfaces.uplinks.is_empty() && survey.sources.iter().next().is_some() {
         findings.push(Finding::error(
             CHECK,
             "no interface holds a frontend, leads to a backend or has a default route",
             "name one in `interfaces`",
         ));
     }
-    for interface in &survey.plan.interfaces {
+    for interface in &survey.plan.interfaces.uplinks {
         let others = inspect::foreign_programs(interface.index);
         let is_xdp_taken = others.iter().flatten().any(|other| other.is_xdp);
         findings.push(hook(survey, interface, is_xdp_taken));

@@ -1,6 +1,11 @@
 //! Gathers what the checks look at: the services, the host, and what the agent would make of them.
 
-use std::{collections::BTreeSet, net::SocketAddr, path::Path, time::Duration};
+use std::{
+    collections::BTreeSet,
+    net::SocketAddr,
+    path::Path,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 
@@ -8,7 +13,7 @@ use super::Finding;
 use crate::{
     api::control::{self, Request},
     config::{Config, Service, Settings},
-    discovery::Discovery,
+    discovery::{Discovery, FIRST_ANSWER_TIMEOUT},
     host::{Host, Netlink},
     model::{
         health::State,
@@ -46,7 +51,7 @@ impl Survey {
         let (netlink, _changes) = Netlink::open()?;
         let mut host = netlink.snapshot().await?;
         let peers = settings.peers.iter().copied().collect();
-        let mut needed = plan::routes_needed(&sources, &BTreeSet::new(), &peers);
+        let mut needed = plan::routes_needed(&sources, &peers);
         needed.extend(&settings.nat_addresses);
         for address in needed {
             host.routes.insert(address, netlink.route(address).await?);
@@ -56,9 +61,9 @@ impl Survey {
             settings: &settings,
             sources: &sources,
             host: &host,
-            health: &|_, _| State::Up,
-            recovered: &|_, _| None,
-            held: &BTreeSet::new(),
+            health: &|_| State::Up,
+            recovered: &|_| None,
+            installed: &BTreeSet::new(),
             attached: &Attached {
                 uplinks: attached
                     .filter_map(|interface| host.link_index(&interface.name))
@@ -104,14 +109,17 @@ fn subject(
             )),
         }
     }
-    let mut sources = store::peek_sources(state_dir).unwrap_or_else(|error| {
+    let (mut sources, not_understood) = store::peek_sources(state_dir).unwrap_or_else(|error| {
         findings.push(Finding::failure(
             CHECK,
             &error,
             "run it as root, and if the file is damaged, apply its services again",
         ));
-        Sources::default()
+        Default::default()
     });
+    findings.extend(not_understood.into_iter().map(|note| {
+        Finding::warning(CHECK, note, "run the apilb that stored it, or apply its source again")
+    }));
     let Some(path) = config else {
         findings.push(if sources.iter().next().is_some() {
             Finding::ok(CHECK, "no agent runs; examining the applied services")
@@ -137,7 +145,13 @@ fn subject(
 
 async fn resolve(sources: &Sources, state_dir: &Path, findings: &mut Vec<Finding>) -> Sources {
     let mut discovery = Discovery::new(store::peek_answers(state_dir).unwrap_or_default());
-    discovery.watch(sources).await;
+    discovery.watch(sources.iter().map(|owned| owned.service));
+    let first_answers = async {
+        while discovery.pending_name(sources, Instant::now()).is_some() {
+            discovery.next().await;
+        }
+    };
+    let _: Result<(), _> = tokio::time::timeout(FIRST_ANSWER_TIMEOUT, first_answers).await;
     let follows_slices = |service: &Service| service.endpoint_slices.is_some();
     if sources.iter().any(|owned| follows_slices(owned.service)) {
         let listen = async {
@@ -157,5 +171,5 @@ async fn resolve(sources: &Sources, state_dir: &Path, findings: &mut Vec<Finding
     for warning in sources.iter().flat_map(|owned| owned.service.warnings()) {
         findings.push(Finding::warning(CHECK, warning, "add what is missing to the service"));
     }
-    sources.with_backends(|service| discovery.backends(service))
+    sources.with_backends(|owned| discovery.backends(owned.service, &[]))
 }

@@ -1,15 +1,15 @@
 //! One try at asking one backend how it is.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
 
 use hyper::StatusCode;
 use tokio::time::timeout;
 
 use super::{Health, State, Target, dialer::Dialer, liveness::SharedLiveness};
-use crate::{
-    config::ProbeKind,
-    https::{Connection, Credentials},
-};
+use crate::{config::ProbeKind, https::Connection};
 
 /// A longer body is not read to its end, at the price of a new connection for the next probe.
 const MAX_BODY: usize = 64 << 10;
@@ -42,12 +42,12 @@ pub async fn run(
         Some(connection) => timeout(limit, ask(target, connection))
             .await
             .map(|asked| asked.unwrap_or(Outcome::Closed)),
-        None => timeout(limit, afresh(target, liveness, dialer)).await,
+        None => timeout(limit, on_new_connection(target, liveness, dialer)).await,
     };
     outcome.unwrap_or(Outcome::Nothing(None))
 }
 
-async fn afresh(target: &Target, liveness: &SharedLiveness, dialer: &Dialer) -> Outcome {
+async fn on_new_connection(target: &Target, liveness: &SharedLiveness, dialer: &Dialer) -> Outcome {
     let check = &target.check;
     let address = SocketAddr::new(
         target.backend.ip(),
@@ -59,14 +59,16 @@ async fn afresh(target: &Target, liveness: &SharedLiveness, dialer: &Dialer) -> 
             Ok(Err(error)) => return failed(&error),
             Err(_) => return Outcome::Nothing(None),
         };
-    liveness.lock().hear();
+    liveness.lock().on_connected(Instant::now());
     if check.kind == ProbeKind::Tcp {
         return Outcome::Answer(Health::new(State::Up, "accepts connections"), None);
     }
-    let secure = match (check.kind == ProbeKind::Https).then(|| Credentials::of(check)).transpose()
-    {
-        Ok(credentials) => credentials.map(|credentials| (credentials, address.ip().into())),
-        Err(error) => return Outcome::OwnFault(Health::new(State::Unknown, error)),
+    let secure = match (check.kind, target.credentials.get(Duration::ZERO).await) {
+        (ProbeKind::Https, Ok(credentials)) => Some((credentials, address.ip().into())),
+        (ProbeKind::Https, Err(error)) => {
+            return Outcome::OwnFault(Health::new(State::Unknown, error));
+        }
+        _ => None,
     };
     let exchange = async { ask(target, Connection::open(stream, secure).await?).await };
     exchange.await.unwrap_or_else(|error| Outcome::Answer(Health::new(State::Hung, error), None))

@@ -4,12 +4,12 @@ use std::{
     hash::{BuildHasher as _, RandomState},
     io::{self, ErrorKind},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
 };
 
 use tokio::net::{TcpSocket, TcpStream};
 
-use crate::config::PortRange;
+use crate::{config::PortRange, worker};
 
 /// Shared by all probes.
 #[derive(Clone, Default)]
@@ -17,7 +17,7 @@ pub struct Dialer(Arc<Mutex<Option<PortRange>>>);
 
 impl Dialer {
     fn ports(&self) -> MutexGuard<'_, Option<PortRange>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        worker::lock(&self.0)
     }
 
     /// `None` leaves the choice to the kernel.

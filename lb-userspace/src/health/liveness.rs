@@ -1,9 +1,11 @@
 //! The signs of life that a probe has seen, moment by moment.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::{Duration, Instant},
 };
+
+use crate::worker;
 
 /// Handshakes that must go unanswered before a backend counts as silent.
 const MIN_UNANSWERED_SYNS: u32 = 3;
@@ -14,15 +16,15 @@ pub const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 #[derive(Clone, Copy, Debug)]
 pub struct Liveness {
     /// When the backend's host last answered anything.
-    pub heard: Instant,
-    /// When the first fresh handshake since then began.
-    pub asked: Option<Instant>,
-    /// How many have begun since then.
-    pub handshakes: u32,
-    /// How long the first has been unanswered.
+    pub last_heard: Instant,
+    /// When the first SYN since then was sent.
+    pub first_syn: Option<Instant>,
+    /// How many connections have been begun since then.
+    pub unanswered_syns: u32,
+    /// How long the first SYN has been unanswered.
     pub silence: Duration,
-    /// When a handshake was last overdue.
-    pub lapsed: Option<Instant>,
+    /// When a SYN was last found overdue.
+    pub last_timeout: Option<Instant>,
     /// How long HTTP has been silent since TCP answered.
     pub http_wait: Option<Duration>,
 }
@@ -30,53 +32,58 @@ pub struct Liveness {
 impl Liveness {
     pub fn new(now: Instant) -> Self {
         Self {
-            heard: now,
-            asked: None,
-            handshakes: 0,
+            last_heard: now,
+            first_syn: None,
+            unanswered_syns: 0,
             silence: Duration::ZERO,
-            lapsed: None,
+            last_timeout: None,
             http_wait: None,
         }
     }
 
-    /// A fresh handshake begins.
-    pub fn knock(&mut self) {
-        self.asked.get_or_insert_with(Instant::now);
-        self.handshakes = self.handshakes.saturating_add(1);
+    /// A new connection is begun.
+    pub fn on_syn_sent(&mut self, now: Instant) {
+        self.first_syn.get_or_insert(now);
+        self.unanswered_syns = self.unanswered_syns.saturating_add(1);
     }
 
     /// A handshake has succeeded.
-    pub fn hear(&mut self) {
+    pub fn on_connected(&mut self, now: Instant) {
         let http_wait = self.http_wait.or(Some(Duration::ZERO));
-        *self = Self { lapsed: self.lapsed, http_wait, ..Self::new(Instant::now()) };
+        *self = Self { last_timeout: self.last_timeout, http_wait, ..Self::new(now) };
     }
 
     /// A probe has its answer, of whatever kind.
-    pub fn answer(&mut self) {
-        *self = Self { lapsed: self.lapsed, ..Self::new(Instant::now()) };
+    pub fn on_answer(&mut self, now: Instant) {
+        *self = Self { last_timeout: self.last_timeout, ..Self::new(now) };
     }
 
     /// A probe has failed by our own fault, so its silence means nothing.
-    pub fn give_up(&mut self) {
-        *self = Self { lapsed: Some(Instant::now()), ..Self::new(self.heard) };
+    pub fn on_own_fault(&mut self, now: Instant) {
+        *self = Self { last_timeout: Some(now), ..Self::new(self.last_heard) };
     }
 
     /// A probe has waited for another `step`.
-    pub fn wait(&mut self, step: Duration) {
+    pub fn on_tick(&mut self, step: Duration, now: Instant) {
         self.http_wait = self.http_wait.map(|http_wait| http_wait + step);
-        if self.handshakes > 0 {
+        if self.unanswered_syns > 0 {
             self.silence += step;
             if self.silence >= RETRY_INTERVAL {
-                self.lapsed = Some(Instant::now());
+                self.last_timeout = Some(now);
             }
         }
     }
 
+    /// Whether a probe has waited beyond its first try.
+    pub fn is_waiting(&self) -> bool {
+        self.http_wait.is_some() || self.unanswered_syns > 1
+    }
+
     /// Whether nothing was heard for `limit`, though we asked for at least half of that time.
     pub fn is_silent(&self, limit: Duration, now: Instant) -> bool {
-        self.handshakes >= MIN_UNANSWERED_SYNS
+        self.unanswered_syns >= MIN_UNANSWERED_SYNS
             && self.silence >= limit / 2
-            && now - self.heard >= limit
+            && now - self.last_heard >= limit
     }
 }
 
@@ -85,11 +92,11 @@ impl Liveness {
 pub struct SharedLiveness(Arc<Mutex<Liveness>>);
 
 impl SharedLiveness {
-    pub fn new() -> Self {
-        Self(Arc::new(Mutex::new(Liveness::new(Instant::now()))))
+    pub fn new(now: Instant) -> Self {
+        Self(Arc::new(Mutex::new(Liveness::new(now))))
     }
 
     pub fn lock(&self) -> MutexGuard<'_, Liveness> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        worker::lock(&self.0)
     }
 }

@@ -8,19 +8,25 @@ use super::{
     State,
     liveness::{Liveness, RETRY_INTERVAL},
 };
-use crate::model::BackendKey;
+use crate::{
+    host::Host,
+    model::{BackendKey, health::Loss},
+    plan::Reach,
+};
 
 /// How long a backend may be hung, or silent with no witness.
 const UNWITNESSED_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a lapse disqualifies a witness. After our link returns, ARP finds one host a second before another.
 const WITNESS_HOLD_DOWN: Duration = Duration::from_secs(3);
+/// How long an interface is in doubt after it gets its carrier. A switch may block the port at first.
+const CARRIER_HOLD_DOWN: Duration = Duration::from_secs(3);
 
 /// What is known of one backend of one service.
 #[derive(Clone, Copy, Debug)]
 pub struct Evidence {
     pub key: BackendKey,
     pub listed: bool,
-    pub way: Egress,
+    pub egress: Egress,
     pub state: State,
     pub liveness: Liveness,
 }
@@ -35,38 +41,44 @@ pub enum Egress {
     Unreliable,
 }
 
-/// Why a backend is lost.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Loss {
-    /// It answers no handshake. That counts only if its connections are silent too.
-    Silent,
-    /// It shakes hands, and says no more.
-    Hung,
+impl Egress {
+    pub fn of(reach: Reach, host: &Host, now: Instant) -> Self {
+        let is_steady = |index| {
+            host.links.get(&index).is_some_and(|link| {
+                link.is_running
+                    && link.carrier_since.is_none_or(|since| now - since > CARRIER_HOLD_DOWN)
+            })
+        };
+        match reach {
+            Reach::Local => Self::Local,
+            Reach::Remote { hop, .. } if is_steady(hop.interface) => Self::Interface(hop.interface),
+            _ => Self::Unreliable,
+        }
+    }
 }
 
 /// Judges `suspect`, which may be silent for `limit`, among `all` the backends.
 pub fn judge(suspect: &Evidence, limit: Duration, all: &[Evidence], now: Instant) -> Option<Loss> {
     let others = || {
-        let is_kin =
+        let is_comparable =
             |other: &&Evidence| other.key.service == suspect.key.service || !suspect.listed;
-        all.iter().filter(is_kin).filter(|other| other.key.address != suspect.key.address)
+        all.iter().filter(is_comparable).filter(|other| other.key.address != suspect.key.address)
     };
-    let beside = || others().filter(|other| other.way == suspect.way);
+    let beside = || others().filter(|other| other.egress == suspect.egress);
     let another_is_up = others().any(|other| {
         other.listed
             && other.state == State::Up
             && other.key.address.is_ipv4() == suspect.key.address.is_ipv4()
     });
-    let is_witness = |other: &Evidence| {
-        suspect
-            .liveness
-            .asked
-            .is_some_and(|asked| other.liveness.heard > asked + RETRY_INTERVAL.min(limit / 4))
-            && other.liveness.lapsed.is_none_or(|lapsed| now - lapsed > WITNESS_HOLD_DOWN)
-    };
+    let is_witness =
+        |other: &Evidence| {
+            suspect.liveness.first_syn.is_some_and(|asked| {
+                other.liveness.last_heard > asked + RETRY_INTERVAL.min(limit / 4)
+            }) && other.liveness.last_timeout.is_none_or(|lapsed| now - lapsed > WITNESS_HOLD_DOWN)
+        };
     let long_wait = UNWITNESSED_TIMEOUT.max(limit);
     let is_silent = suspect.liveness.is_silent(limit, now);
-    let link_works = match suspect.way {
+    let link_works = match suspect.egress {
         Egress::Unreliable => false,
         Egress::Local => true,
         Egress::Interface(_) if beside().next().is_none() => {
@@ -79,7 +91,7 @@ pub fn judge(suspect: &Evidence, limit: Duration, all: &[Evidence], now: Instant
         Some(Loss::Hung)
     } else {
         // On this host, only a full accept queue leaves a handshake unanswered.
-        (is_silent && link_works && suspect.way != Egress::Local).then_some(Loss::Silent)
+        (is_silent && link_works && suspect.egress != Egress::Local).then_some(Loss::Silent)
     }
 }
 
@@ -108,17 +120,19 @@ mod tests {
             Evidence {
                 key,
                 listed: true,
-                way: Egress::Interface(2),
+                egress: Egress::Interface(2),
                 state: State::Up,
                 liveness: Liveness::new(self.ago(heard)),
             }
         }
 
         fn silent(&self, number: u8, asked: u64) -> Evidence {
-            let mut sign = Evidence { state: State::Down, ..self.up(number, asked + 350) };
-            (sign.liveness.asked, sign.liveness.lapsed) = (Some(self.ago(asked)), Some(self.now));
-            (sign.liveness.silence, sign.liveness.handshakes) = (Duration::from_millis(asked), 4);
-            sign
+            let mut evidence = Evidence { state: State::Down, ..self.up(number, asked + 350) };
+            (evidence.liveness.first_syn, evidence.liveness.last_timeout) =
+                (Some(self.ago(asked)), Some(self.now));
+            (evidence.liveness.silence, evidence.liveness.unanswered_syns) =
+                (Duration::from_millis(asked), 4);
+            evidence
         }
 
         fn judge(&self, all: &[Evidence]) -> Option<Loss> {
@@ -140,7 +154,7 @@ mod tests {
         let scene = Scene::new();
         let mut witness = scene.up(2, 0);
         for (lapsed, loss) in [(1000, None), (3100, Some(Loss::Silent))] {
-            witness.liveness.lapsed = Some(scene.ago(lapsed));
+            witness.liveness.last_timeout = Some(scene.ago(lapsed));
             assert_eq!(scene.judge(&[scene.silent(1, 9000), witness]), loss);
         }
     }
@@ -148,12 +162,15 @@ mod tests {
     #[test]
     fn a_local_backend_says_nothing_about_the_link() {
         let scene = Scene::new();
-        let local = Evidence { way: Egress::Local, ..scene.up(2, 0) };
+        let local = Evidence { egress: Egress::Local, ..scene.up(2, 0) };
         assert_eq!(scene.judge(&[scene.silent(1, 9000), local]), None);
         assert_eq!(scene.judge(&[scene.silent(1, 10_000), local]), Some(Loss::Silent));
         assert_eq!(scene.judge(&[scene.silent(1, 60_000), local, scene.silent(3, 60_000)]), None);
         assert_eq!(
-            scene.judge(&[Evidence { way: Egress::Unreliable, ..scene.silent(1, 60_000) }, local]),
+            scene.judge(&[
+                Evidence { egress: Egress::Unreliable, ..scene.silent(1, 60_000) },
+                local
+            ]),
             None
         );
     }
@@ -162,9 +179,9 @@ mod tests {
     fn a_hung_backend_is_lost_after_ten_seconds_if_another_is_up() {
         let scene = Scene::new();
         let hung = |number, seconds| {
-            let mut sign = Evidence { state: State::Hung, ..scene.up(number, 0) };
-            sign.liveness.http_wait = Some(Duration::from_secs(seconds));
-            sign
+            let mut evidence = Evidence { state: State::Hung, ..scene.up(number, 0) };
+            evidence.liveness.http_wait = Some(Duration::from_secs(seconds));
+            evidence
         };
         assert_eq!(scene.judge(&[hung(1, 9), scene.up(2, 0)]), None);
         assert_eq!(scene.judge(&[hung(1, 10), scene.up(2, 0)]), Some(Loss::Hung));

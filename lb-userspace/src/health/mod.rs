@@ -10,10 +10,11 @@ mod probe;
 use std::{
     collections::HashMap,
     net::SocketAddr,
-    time::{Duration, Instant, SystemTime},
+    time::{Instant, SystemTime},
 };
 
 use dialer::Dialer;
+use hysteresis::Hysteresis;
 use liveness::{Liveness, SharedLiveness};
 use probe::Probe;
 use tokio::sync::mpsc;
@@ -21,32 +22,60 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     config::{HealthCheck, PortRange, ProbeKind, Service},
+    https::CredentialCache,
     model::health::{Health, State},
 };
 
-/// What one probe looks at. Services that agree on it share the probe.
-#[derive(Clone, Debug, Eq, Hash, PartialEq)]
-pub struct Target {
-    pub backend: SocketAddr,
-    pub check: HealthCheck,
+/// The backends to probe with each check, and the state that each starts in. Services that agree on
+/// a check share its probes.
+pub type Targets = HashMap<HealthCheck, HashMap<SocketAddr, State>>;
+
+/// What one probe looks at.
+#[derive(Clone)]
+struct Target {
+    backend: SocketAddr,
+    check: HealthCheck,
+    credentials: CredentialCache,
 }
 
 /// A probe's new finding.
-pub struct Report(Target, Health);
+pub struct Report {
+    target: Target,
+    health: Health,
+    pub sent: Instant,
+}
+
+/// A backend's health, and when it last changed.
+#[derive(Clone)]
+pub struct Finding {
+    pub health: Health,
+    /// When the backend entered its state.
+    pub since: SystemTime,
+    /// When it last came back up, unless it has always been.
+    pub recovered: Option<Instant>,
+}
+
+impl Finding {
+    fn new(state: State, reason: &str) -> Self {
+        Self { health: Health::new(state, reason), since: SystemTime::now(), recovered: None }
+    }
+}
 
 struct Running {
-    health: Health,
-    /// When it entered that state.
-    since: SystemTime,
-    /// When it last came back up.
-    recovered: Option<Instant>,
+    finding: Finding,
     liveness: SharedLiveness,
     _task: Option<AbortOnDropHandle<()>>,
 }
 
+/// The probes of one check.
+struct Check {
+    credentials: CredentialCache,
+    probes: HashMap<SocketAddr, Running>,
+}
+
 /// The running probes.
 pub struct Monitor {
-    running: HashMap<Target, Running>,
+    checks: HashMap<HealthCheck, Check>,
     dialer: Dialer,
     reports: mpsc::UnboundedSender<Report>,
 }
@@ -55,113 +84,108 @@ impl Monitor {
     /// Pass what the receiver yields to [`record`](Self::record).
     pub fn new() -> (Self, mpsc::UnboundedReceiver<Report>) {
         let (reports, receiver) = mpsc::unbounded_channel();
-        (Self { running: HashMap::new(), dialer: Dialer::default(), reports }, receiver)
+        (Self { checks: HashMap::new(), dialer: Dialer::default(), reports }, receiver)
     }
 
     /// Probes these targets and no others. A new one is in the given state until its first probe.
-    pub fn watch(&mut self, targets: HashMap<Target, State>, ports: Option<PortRange>) {
+    pub fn watch(&mut self, targets: Targets, ports: Option<PortRange>) {
         self.dialer.set_ports(ports);
-        self.running.retain(|target, _| targets.contains_key(target));
-        for (target, state) in targets {
-            self.running.entry(target).or_insert_with_key(|target| {
-                let liveness = SharedLiveness::new();
-                if target.check.kind == ProbeKind::None {
-                    let health = Health::new(State::Up, "not checked");
-                    return Running {
-                        health,
-                        since: SystemTime::now(),
-                        recovered: None,
-                        liveness,
-                        _task: None,
+        self.checks.retain(|check, _| targets.contains_key(check));
+        for (check, backends) in targets {
+            let new =
+                || Check { credentials: CredentialCache::new(&check), probes: HashMap::new() };
+            let Check { credentials, probes } =
+                self.checks.entry(check.clone()).or_insert_with(new);
+            probes.retain(|backend, _| backends.contains_key(backend));
+            for (backend, state) in backends {
+                probes.entry(backend).or_insert_with(|| {
+                    let liveness = SharedLiveness::new(Instant::now());
+                    if check.kind == ProbeKind::None {
+                        let finding = Finding::new(State::Up, "not checked");
+                        return Running { finding, liveness, _task: None };
+                    }
+                    let probe = Probe {
+                        target: Target {
+                            backend,
+                            check: check.clone(),
+                            credentials: credentials.clone(),
+                        },
+                        hysteresis: Hysteresis::new(state, check.rise.0, check.fall.0),
+                        liveness: liveness.clone(),
+                        dialer: self.dialer.clone(),
+                        reports: self.reports.clone(),
                     };
-                }
-                let probe = Probe {
-                    target: target.clone(),
-                    hysteresis: hysteresis::Hysteresis::new(
-                        state,
-                        target.check.rise.0,
-                        target.check.fall.0,
-                    ),
-                    liveness: liveness.clone(),
-                    dialer: self.dialer.clone(),
-                    reports: self.reports.clone(),
-                };
-                let task = Some(AbortOnDropHandle::new(tokio::spawn(probe.run())));
-                Running {
-                    health: Health::new(state, "not probed yet"),
-                    since: SystemTime::now(),
-                    recovered: None,
-                    liveness,
-                    _task: task,
-                }
-            });
+                    let task = Some(AbortOnDropHandle::new(tokio::spawn(probe.run())));
+                    Running {
+                        finding: Finding::new(state, "not probed yet"),
+                        liveness,
+                        _task: task,
+                    }
+                });
+            }
         }
     }
 
-    pub fn record(&mut self, Report(target, health): Report) {
-        let Some(running) = self.running.get_mut(&target) else { return };
-        if running.health.state != health.state {
+    pub fn record(
+        &mut self,
+        Report { target: Target { backend, check, .. }, health, sent }: Report,
+    ) {
+        let running = self.checks.get_mut(&check).and_then(|check| check.probes.get_mut(&backend));
+        let Some(Running { finding, .. }) = running else { return };
+        if finding.health.state != health.state {
             let level = if health.state == State::Up { log::Level::Info } else { log::Level::Warn };
-            log::log!(level, backend:% = target.backend, state:% = health.state, reason:% = health.reason; "backend {} is {}: {}", target.backend, health.state, health.reason);
-            let is_back = health.state == State::Up && running.health.state != State::Unknown;
-            running.recovered = is_back.then(Instant::now);
-            running.since = SystemTime::now();
+            log::log!(level, backend:% = backend, state:% = health.state, reason:% = health.reason; "backend {backend} is {}: {}", health.state, health.reason);
+            let is_back = health.state == State::Up && finding.health.state != State::Unknown;
+            finding.recovered = is_back.then_some(sent);
+            finding.since = SystemTime::now();
         }
-        running.health = health;
+        finding.health = health;
     }
 
     /// The worst of what the service's checks found.
-    pub fn health(&self, backend: SocketAddr, service: &Service) -> Health {
-        let found = service.checks().map(|check| Some(&self.find(backend, check)?.health));
-        let worst = found
-            .collect::<Option<Vec<_>>>()
-            .and_then(|all| all.into_iter().rev().max_by_key(|health| health.state.severity()));
-        worst.cloned().unwrap_or_else(|| Health::new(State::Unknown, "not probed yet"))
-    }
-
-    /// When the backend entered the state that [`health`](Self::health) gives.
-    pub fn since(&self, backend: SocketAddr, service: &Service) -> SystemTime {
-        let state = self.health(backend, service).state;
-        let alike = service
-            .checks()
-            .filter_map(|check| self.find(backend, check))
-            .filter(|found| found.health.state == state);
-        alike.map(|found| found.since).max().unwrap_or_else(SystemTime::now)
-    }
-
-    /// How long ago the backend came back up, unless it has always been.
-    pub fn recovered(&self, backend: SocketAddr, service: &Service) -> Option<Duration> {
-        let of = |check| self.find(backend, check)?.recovered;
-        service.checks().filter_map(of).max().map(|instant| instant.elapsed())
+    pub fn finding(&self, backend: SocketAddr, service: &Service) -> Finding {
+        let found = service.checks().map(|check| Some(&self.find(backend, check)?.finding));
+        let all = found.collect::<Option<Vec<_>>>().unwrap_or_default();
+        let Some(worst) = all.iter().rev().max_by_key(|found| found.health.state.severity()) else {
+            return Finding::new(State::Unknown, "not probed yet");
+        };
+        let alike = all.iter().filter(|found| found.health.state == worst.health.state);
+        Finding {
+            health: worst.health.clone(),
+            since: alike.map(|found| found.since).max().unwrap_or(worst.since),
+            recovered: all.iter().filter_map(|found| found.recovered).max(),
+        }
     }
 
     /// What one check found, and the signs of life behind that.
     pub fn liveness(&self, backend: SocketAddr, check: &HealthCheck) -> Option<(State, Liveness)> {
         let running = self.find(backend, check).filter(|_| check.kind != ProbeKind::None)?;
-        Some((running.health.state, *running.liveness.lock()))
+        Some((running.finding.health.state, *running.liveness.lock()))
     }
 
     /// The backends that leave a probe unanswered.
     pub fn unresponsive(&self) -> impl Iterator<Item = SocketAddr> {
         let is_waiting = |running: &Running| {
-            let liveness = running.liveness.lock();
-            liveness.http_wait.is_some() || liveness.handshakes > 1
+            running.finding.health.state.has_failed() && running.liveness.lock().is_waiting()
         };
-        let failed = self.running.iter().filter(|(_, running)| running.health.state.has_failed());
-        failed.filter(move |(_, running)| is_waiting(running)).map(|(target, _)| target.backend)
+        self.probes().filter(move |(_, running)| is_waiting(running)).map(|(&backend, _)| backend)
     }
 
     /// Whether any backend is hung or down.
     pub fn has_failures(&self) -> bool {
-        self.running.values().any(|running| running.health.state.has_failed())
-    }
-
-    fn find(&self, backend: SocketAddr, check: &HealthCheck) -> Option<&Running> {
-        self.running.get(&Target { backend, check: check.clone() })
+        self.probes().any(|(_, running)| running.finding.health.state.has_failed())
     }
 
     /// Whether no backend's state is unknown.
     pub fn is_settled(&self) -> bool {
-        self.running.values().all(|running| running.health.state != State::Unknown)
+        self.probes().all(|(_, running)| running.finding.health.state != State::Unknown)
+    }
+
+    fn probes(&self) -> impl Iterator<Item = (&SocketAddr, &Running)> {
+        self.checks.values().flat_map(|check| &check.probes)
+    }
+
+    fn find(&self, backend: SocketAddr, check: &HealthCheck) -> Option<&Running> {
+        self.checks.get(check)?.probes.get(&backend)
     }
 }

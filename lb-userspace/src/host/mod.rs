@@ -2,6 +2,7 @@
 
 pub mod machine;
 mod netlink;
+mod watcher;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
@@ -9,14 +10,20 @@ use std::{
     net::IpAddr,
     os::unix::fs::MetadataExt as _,
     path::Path,
+    time::Instant,
 };
 
 use anyhow::{Context as _, Result};
 use ipnet::IpNet;
-pub use netlink::{Change, NeighbourState, Netlink};
+use netlink::NeighbourState;
+pub use netlink::Netlink;
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
+pub use watcher::Watcher;
 
 use crate::{config::PortRange, error};
+
+/// What is waited for while the host is read.
+pub const NETLINK_WAIT: &str = "netlink, to read the host's interfaces and routes";
 
 /// A network interface.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -30,6 +37,8 @@ pub struct Link {
     pub master: Option<u32>,
     /// Whether it is up and has a carrier.
     pub is_running: bool,
+    /// When it was seen to get its carrier, unless it had one from the start.
+    pub carrier_since: Option<Instant>,
     /// Its addresses of global scope.
     pub addresses: Vec<IpNet>,
 }
@@ -78,6 +87,10 @@ pub struct Host {
     pub neighbours: HashMap<Neighbour, [u8; 6]>,
     /// The ports that its own connections come from.
     pub ephemeral_ports: Option<PortRange>,
+    /// For each link, how often a gateway route or a neighbour's MAC address has changed on it.
+    pub hop_changes: BTreeMap<u32, u32>,
+    /// How many calls of [`Watcher::refresh`] came before it was read.
+    pub refreshes: u64,
 }
 
 impl Host {
@@ -101,12 +114,47 @@ impl Host {
         self.links.values().any(|link| link.kind == LinkKind::StackedOn(index))
     }
 
+    /// Takes over the history of the snapshot `before`, and adds what has changed since.
+    fn note_changes_since(&mut self, before: &Self, now: Instant) {
+        if before.links.is_empty() {
+            return;
+        }
+        for (index, link) in self.links.iter_mut().filter(|(_, link)| link.is_running) {
+            let running_before = before.links.get(index).filter(|link| link.is_running);
+            link.carrier_since = running_before.map_or(Some(now), |link| link.carrier_since);
+        }
+        self.hop_changes.clone_from(&before.hop_changes);
+        for (_, gateway) in before.gateway_routes.symmetric_difference(&self.gateway_routes) {
+            count_change(&mut self.hop_changes, gateway.interface);
+        }
+        self.hop_changes.retain(|index, _| self.links.contains_key(index));
+    }
+
+    /// Takes in a neighbour's new state, and says whether the way to a backend or to a client may have changed.
+    fn note_neighbour(&mut self, neighbour: Neighbour, state: NeighbourState) -> bool {
+        let mac = if let NeighbourState::Reachable(mac) = state { Some(mac) } else { None };
+        let before = match mac {
+            Some(mac) => self.neighbours.insert(neighbour, mac),
+            None => self.neighbours.remove(&neighbour),
+        };
+        let has_moved = before.is_some() && before != mac && state != NeighbourState::Deleted;
+        if has_moved {
+            count_change(&mut self.hop_changes, neighbour.interface);
+        }
+        has_moved || (before != mac && self.is_next_hop(neighbour))
+    }
+
     /// Whether one of the known routes leads through `neighbour`.
-    pub fn is_next_hop(&self, neighbour: Neighbour) -> bool {
+    fn is_next_hop(&self, neighbour: Neighbour) -> bool {
         self.routes.values().any(
             |route| matches!(route, Some(Route::Remote { next_hop, .. }) if *next_hop == neighbour),
         )
     }
+}
+
+fn count_change(counts: &mut BTreeMap<u32, u32>, interface: u32) {
+    let count = counts.entry(interface).or_default();
+    *count = count.wrapping_add(1);
 }
 
 /// The number by which the programs know a cgroup, or 0 for the root, which has every socket.
@@ -128,4 +176,49 @@ pub fn cgroup_id(directory: &Path) -> Result<u64> {
 fn ephemeral_ports() -> Option<PortRange> {
     let range = fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").ok()?;
     range.split_whitespace().collect::<Vec<_>>().join("-").parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ROUTER: Neighbour =
+        Neighbour { interface: 2, address: IpAddr::V4(std::net::Ipv4Addr::new(192, 0, 2, 254)) };
+
+    fn host(is_running: bool) -> Host {
+        Host { links: [(2, Link { is_running, ..Link::default() })].into(), ..Host::default() }
+    }
+
+    #[test]
+    fn only_a_neighbour_that_moves_or_fails_outdates_the_hops() {
+        use NeighbourState::{Deleted, Failed, Reachable};
+        let mut host = host(true);
+        let states = [
+            Reachable([1; 6]),
+            Reachable([1; 6]),
+            Reachable([2; 6]),
+            Deleted,
+            Reachable([3; 6]),
+            Failed,
+        ];
+        assert_eq!(
+            states.map(|state| host.note_neighbour(ROUTER, state)),
+            [false, false, true, false, false, true]
+        );
+        assert_eq!(host.hop_changes[&2], 2);
+    }
+
+    #[test]
+    fn a_carrier_and_a_gateway_count_as_new_only_after_the_first_snapshot() {
+        let (start, later) = (Instant::now(), Instant::now() + std::time::Duration::from_secs(1));
+        let after = |before: &Host, now| {
+            let mut next = Host { gateway_routes: [(None, ROUTER)].into(), ..host(true) };
+            next.note_changes_since(before, now);
+            next
+        };
+        let first = after(&Host::default(), start);
+        assert_eq!((first.links[&2].carrier_since, first.hop_changes.len()), (None, 0));
+        let kept = after(&after(&host(false), start), later);
+        assert_eq!((kept.links[&2].carrier_since, kept.hop_changes[&2]), (Some(start), 1));
+    }
 }

@@ -43,7 +43,7 @@ pub struct Netlink(Handle);
 
 impl Netlink {
     /// Connects, and subscribes to changes before anything is read, so that none is missed.
-    pub fn open() -> Result<(Self, impl Stream<Item = Change> + Unpin)> {
+    pub fn open() -> Result<(Self, impl Stream<Item = Change> + Unpin + Send + use<>)> {
         let groups = [
             Group::Link,
             Group::Neigh,

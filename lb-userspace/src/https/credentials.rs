@@ -1,4 +1,4 @@
-//! Whom we trust, and who we say we are. Read for each new connection, so files may be rotated.
+//! Whom we trust, and who we say we are.
 
 use std::{fs, path::Path, sync::Arc};
 

@@ -1,10 +1,12 @@
 //! A small HTTP/1.1 client, for probes and for the Kubernetes API.
 
+mod cache;
 mod certificate;
 mod credentials;
 mod kubeconfig;
 
 use anyhow::{Context as _, Result};
+pub use cache::CredentialCache;
 pub use certificate::ServerCertificate;
 pub use credentials::{Credentials, Material, provider};
 use http_body_util::{BodyExt as _, Empty, Limited};

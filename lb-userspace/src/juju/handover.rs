@@ -43,7 +43,7 @@ impl Handover {
                     Ok(locked) => {
                         return locked
                             .load()
-                            .map(|applied| (Self::Stopped(locked), applied.sources));
+                            .map(|(applied, _)| (Self::Stopped(locked), applied.sources));
                     }
                     Err(error) if began.elapsed() > START_UP => return Err(error),
                     Err(_) => {}
@@ -61,7 +61,7 @@ impl Handover {
             )
             .map(drop),
             Self::Stopped(state_dir) => {
-                let mut applied = state_dir.load()?;
+                let (mut applied, _) = state_dir.load()?;
                 applied.replace(&source(), services, peers)?;
                 state_dir.save(&applied)
             }

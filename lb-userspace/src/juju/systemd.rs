@@ -70,9 +70,10 @@ pub fn stop(paths: &Paths) -> Result<()> {
 
 pub fn remove(paths: &Paths) -> Result<()> {
     stop(paths)?;
-    datapath::detach(&paths.pin_dir, &paths.state_dir)?;
+    datapath::check_privilege()?;
     let state_dir = StateDir::lock(&paths.state_dir)?;
-    let mut applied = state_dir.load()?;
+    datapath::detach(&paths.pin_dir, &paths.state_dir)?;
+    let (mut applied, _) = state_dir.load()?;
     applied.replace(&source(), Vec::new(), Vec::new())?;
     state_dir.save(&applied)?;
     certificates::forget(&paths.state_dir);

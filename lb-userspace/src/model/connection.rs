@@ -6,8 +6,8 @@ use std::{
 };
 
 use lb_common::{
-    layout::Connection,
-    tcp::{Phase, State},
+    layout::ConntrackEntry,
+    tcp::{Phase, StateFlags},
     time::Instant,
 };
 use serde::Serialize;
@@ -33,17 +33,17 @@ pub struct Row {
 }
 
 impl Row {
-    pub fn new(connection: &Connection, service: Option<Name>, now: Instant) -> Self {
+    pub fn new(connection: &ConntrackEntry, service: Option<Name>, now: Instant) -> Self {
         let age = Duration::from(now.since(connection.opened));
-        let idle = connection.marks.map(|marks| Duration::from(now.since(marks.seen)));
+        let idle = connection.seq.map(|seq| Duration::from(now.since(seq.last_seen)));
         let seconds = |time: Duration| (time.as_secs_f64() * 1000.0).round() / 1000.0;
         Self {
             service,
             client: connection.client(),
             frontend: connection.frontend(),
-            backend: connection.server(),
-            nat: connection.nat(),
-            nat_port: connection.nat().port(),
+            backend: connection.backend_address(),
+            nat: connection.snat_source(),
+            nat_port: connection.snat_source().port(),
             state: match connection.state.phase() {
                 Phase::SynSent | Phase::SynReceived => "opening",
                 Phase::Established => "established",
@@ -52,7 +52,7 @@ impl Row {
                 Phase::Aborted => "aborted",
                 Phase::Free | Phase::Busy => "forgotten",
             },
-            replica: connection.state.has(State::REPLICA),
+            replica: connection.state.contains(StateFlags::REPLICA),
             opened: timestamp(age),
             age_seconds: seconds(age),
             idle_seconds: seconds(idle[0].min(idle[1])),

@@ -57,3 +57,18 @@ impl Health {
         Self { state, reason: format!("{reason:#}"), readiness_unknown: false }
     }
 }
+
+/// Why a backend is lost.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Loss {
+    /// The backend answers no SYN. That counts only if its connections are silent too.
+    Silent,
+    /// The backend accepts connections, and answers no request.
+    Hung,
+}
+
+impl fmt::Display for Loss {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(if *self == Self::Hung { "hung" } else { "silent" })
+    }
+}

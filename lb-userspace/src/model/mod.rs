@@ -1,5 +1,6 @@
 //! The plain data that the layers above exchange: services, backends, connections and the status.
 
+pub mod applied;
 pub mod connection;
 pub mod health;
 pub mod sources;

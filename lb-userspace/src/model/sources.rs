@@ -1,9 +1,6 @@
 //! Who owns which service.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::{IpAddr, SocketAddr},
-};
+use std::collections::BTreeMap;
 
 use anyhow::{Result, bail, ensure};
 use lb_common::{
@@ -19,6 +16,20 @@ pub fn config() -> Name {
     Name::fixed("config")
 }
 
+/// The source of the services that were rebuilt from the datapath, since their stored form could
+/// not be read. They yield their frontends to any other source.
+pub const RECOVERED: &str = "recovered";
+
+/// [`RECOVERED`] as a name.
+pub fn recovered() -> Name {
+    Name::fixed(RECOVERED)
+}
+
+/// What the maps know a service by. Never 0, and the same in every release.
+pub fn service_id(source: &Name, service: &Name) -> u64 {
+    hash::text(&format!("{source}\0{service}")).max(1)
+}
+
 /// A service and its owner.
 #[derive(Clone, Copy)]
 pub struct Owned<'a> {
@@ -27,9 +38,8 @@ pub struct Owned<'a> {
 }
 
 impl Owned<'_> {
-    /// What the maps know the service by. Never 0, and the same in every release.
     pub fn id(self) -> u64 {
-        hash::text(&format!("{}\0{}", self.source, self.service.name)).max(1)
+        service_id(self.source, &self.service.name)
     }
 }
 
@@ -62,17 +72,21 @@ impl Sources {
                 "that makes {count} {what} in all, and the limit is {limit}"
             );
         }
-        if services.is_empty() {
-            self.0.remove(source);
-        } else {
-            self.0.insert(source.clone(), services);
+        if let Some(recovered) = self.0.get_mut(&recovered()) {
+            for service in recovered.iter_mut() {
+                service.frontends.retain(|&own| !services.iter().any(|new| new.claims(own)));
+            }
+            recovered.retain(|service| !service.frontends.is_empty());
         }
+        self.0.insert(source.clone(), services);
+        self.0.retain(|_, services| !services.is_empty());
         Ok(())
     }
 
     /// Checks that no other source has one of the service's frontends.
     pub fn check_frontends(&self, source: &Name, service: &Service) -> Result<()> {
-        for other in self.iter().filter(|other| other.source != source) {
+        let yielding = recovered();
+        for other in self.iter().filter(|other| ![source, &yielding].contains(&other.source)) {
             if let Some(frontend) = service.clash(other.service) {
                 let (name, other_name, other_source) =
                     (&service.name, &other.service.name, other.source);
@@ -96,10 +110,12 @@ impl Sources {
     }
 
     /// A copy in which each service has other backends.
-    pub fn with_backends(&self, backends: impl Fn(&Service) -> Vec<Backend>) -> Self {
+    pub fn with_backends(&self, backends: impl Fn(Owned) -> Vec<Backend>) -> Self {
         let mut copy = self.clone();
-        for service in copy.0.values_mut().flatten() {
-            service.backends = backends(service);
+        for (source, services) in &mut copy.0 {
+            for service in services {
+                service.backends = backends(Owned { source, service });
+            }
         }
         copy
     }
@@ -109,31 +125,6 @@ impl Sources {
         let mut applied = self.0.clone();
         applied.remove(&config());
         applied
-    }
-}
-
-/// What the sources supply, and the drains.
-#[derive(Clone, Debug, Default)]
-pub struct Applied {
-    pub sources: Sources,
-    /// The other apilb nodes that each source knows of.
-    pub peers: BTreeMap<Name, Vec<IpAddr>>,
-    /// The backends that the operator has taken out of service, whether or not they are listed now.
-    pub drained: BTreeSet<SocketAddr>,
-}
-
-impl Applied {
-    /// Replaces what `source` supplies, or changes nothing.
-    pub fn replace(
-        &mut self,
-        source: &Name,
-        services: Vec<Service>,
-        peers: Vec<IpAddr>,
-    ) -> Result<()> {
-        self.sources.replace(source, services)?;
-        self.peers.insert(source.clone(), peers);
-        self.peers.retain(|_, peers| !peers.is_empty());
-        Ok(())
     }
 }
 
@@ -173,6 +164,15 @@ mod tests {
             "service `second`: the frontend :1 is taken by service `first` of source `b`"
         );
         assert_eq!(names(&sources), ["b/first"]);
+    }
+
+    #[test]
+    fn a_recovered_service_yields_its_frontend() {
+        let mut sources = Sources::default();
+        let both = [service("one", "192.0.2.1:1"), service("two", "192.0.2.1:2")].concat();
+        sources.replace(&recovered(), both).unwrap();
+        sources.replace(&Name::fixed("a"), service("api", ":1")).unwrap();
+        assert_eq!(names(&sources), ["a/api", "recovered/two"]);
     }
 
     #[test]

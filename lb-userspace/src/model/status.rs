@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     net::{IpAddr, SocketAddr},
     path::PathBuf,
+    time::Duration,
 };
 
 use anyhow::{Result, ensure};
@@ -11,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     config::{Algorithm, Mode, Name},
+    error,
     model::health::State,
 };
 
@@ -46,8 +48,47 @@ pub struct Status {
     /// Reports for the peers and the connection log that found no room.
     #[serde(default)]
     pub lost_events: u64,
+    /// Whether the agent's loop has stopped, so that all but the counters may be out of date.
+    #[serde(default)]
+    pub stale: bool,
+    /// The longest time that an event has waited, from being due until the loop had finished with it.
+    #[serde(default)]
+    pub longest_pause_seconds: f64,
+    /// What the agent's workers have been waiting for, for over a second.
+    #[serde(default)]
+    pub waiting_for: Vec<String>,
+    /// `None` unless the last reload was refused.
+    #[serde(default)]
+    pub refused_reload: Option<RefusedReload>,
+    /// The parts of the stored state that this release could not read.
+    #[serde(default)]
+    pub not_understood: Vec<String>,
     pub warnings: Vec<String>,
 }
+
+#[derive(Clone, Deserialize, Serialize)]
+pub struct RefusedReload {
+    /// Why the last reload was refused.
+    pub error: String,
+    /// When the first reload since the last good one was refused, in RFC 3339.
+    pub since: String,
+}
+
+impl RefusedReload {
+    pub fn warning(&self) -> String {
+        format!(
+            "the last reload was refused, so the running config is not the file's, and the next start may fail: {}",
+            error::one_line(&self.error)
+        )
+    }
+}
+
+/// The warning of a status whose snapshot has this age.
+pub fn stale_warning(age: Duration) -> String {
+    format!("{STALE}; it last ran {} s ago", age.as_secs())
+}
+
+const STALE: &str = "the status is stale, since the agent's loop has stopped";
 
 #[derive(Clone, Default, Deserialize, Serialize)]
 pub struct Replication {
@@ -61,6 +102,22 @@ pub struct Replication {
     pub refused: u64,
     /// Why this node does not listen.
     pub problem: Option<String>,
+}
+
+impl Replication {
+    /// These come and go with the peers, and are logged where they arise.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::from_iter(self.problem.clone());
+        for Peer { address, problem, ports_overlap, .. } in &self.peers {
+            warnings.extend(
+                problem.iter().map(|problem| format!("cannot replicate to {address}: {problem}")),
+            );
+            warnings.extend(ports_overlap.then(|| {
+                format!("{address} takes some of the same NAT ports; give every node the same `peers` and `nat-ports`")
+            }));
+        }
+        warnings
+    }
 }
 
 #[derive(Clone, Deserialize, Serialize)]
@@ -107,7 +164,7 @@ pub struct Interface {
 }
 
 /// Somebody else's program or tc filter on one of our interfaces.
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, Deserialize, PartialEq, Serialize)]
 pub struct OtherProgram {
     /// `xdp`, `ingress` or `egress`.
     pub hook: String,
@@ -163,8 +220,15 @@ pub struct RemovedBackend {
 }
 
 impl Status {
+    /// Fails if the agent's loop has stopped.
+    pub fn check_live(&self) -> Result<()> {
+        ensure!(!self.stale, STALE);
+        Ok(())
+    }
+
     /// Fails unless this node can serve each of these services, or with none named, any.
     pub fn check_ready(&self, names: &[Name]) -> Result<()> {
+        self.check_live()?;
         ensure!(!self.services.is_empty(), "there is no service");
         ensure!(!self.interfaces.is_empty(), "the agent is on no interface");
         ensure!(!self.catching_up, "it is catching up with its peers");

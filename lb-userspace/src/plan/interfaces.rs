@@ -8,11 +8,12 @@ use lb_common::{
     net::{Hop, Mac},
 };
 
-use super::{Inputs, exact_frontends};
+use super::exact_frontends;
 use crate::{
     config::{Mode, NatSource, Settings},
     error,
     host::{Host, LinkKind, Route},
+    model::sources::Sources,
 };
 
 /// An interface to attach to.
@@ -27,10 +28,46 @@ pub struct Interface {
     pub mode: Mode,
 }
 
+/// The interfaces to attach to.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Interfaces {
+    /// The interfaces towards other hosts.
+    pub uplinks: Vec<Interface>,
+    /// The loopback interface, and the interfaces towards pods.
+    pub local: Vec<Interface>,
+}
+
+/// All that the choice of interfaces depends on.
+struct Inputs<'a> {
+    settings: &'a Settings,
+    sources: &'a Sources,
+    host: &'a Host,
+    attached: &'a Attached,
+}
+
+impl Interfaces {
+    /// Also returns the warnings.
+    pub fn choose(
+        settings: &Settings,
+        sources: &Sources,
+        host: &Host,
+        attached: &Attached,
+    ) -> (Self, BTreeSet<String>) {
+        let (inputs, mut warnings) =
+            (Inputs { settings, sources, host, attached }, BTreeSet::new());
+        let uplinks = uplinks(&inputs, &mut warnings);
+        (Self { local: local(&inputs, &uplinks, &mut warnings), uplinks }, warnings)
+    }
+
+    pub fn contains(&self, index: u32) -> bool {
+        self.uplinks.iter().chain(&self.local).any(|interface| interface.index == index)
+    }
+}
+
 /// The indices of the interfaces that the datapath is on.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Attached {
-    /// Those towards other hosts.
+    /// The interfaces towards other hosts.
     pub uplinks: BTreeSet<u32>,
     /// The loopback interface, and those towards pods.
     pub local: BTreeSet<u32>,
@@ -61,7 +98,7 @@ fn find(host: &Host, name: &str) -> Result<u32, String> {
         .ok_or_else(|| format!("{name} is not an Ethernet interface"))
 }
 
-pub(super) fn choose(inputs: &Inputs, warnings: &mut BTreeSet<String>) -> Vec<Interface> {
+fn uplinks(inputs: &Inputs, warnings: &mut BTreeSet<String>) -> Vec<Interface> {
     let indices: BTreeSet<_> = match &inputs.settings.interfaces {
         Some(names) => names
             .iter()
@@ -121,21 +158,21 @@ fn by_default(Inputs { host, sources, attached, .. }: &Inputs) -> BTreeSet<u32> 
 }
 
 /// The ways to the host itself and to its pods. One that is attached stays so, for its connections.
-pub(super) fn local(
+fn local(
     inputs: &Inputs,
     uplinks: &[Interface],
     warnings: &mut BTreeSet<String>,
 ) -> Vec<Interface> {
-    let Inputs { host, settings, sources, attached, .. } = inputs;
+    let Inputs { host, settings, sources, attached } = inputs;
     let is_uplink = |index| uplinks.iter().any(|interface| interface.index == index);
     let serves_clients = settings.local_clients && sources.iter().next().is_some();
-    // Such a service reaches a backend on this host through the loopback interface.
-    let shares = sources.iter().any(|owned| owned.service.nat_source == NatSource::Frontend);
+    // A service with SNAT to a VIP reaches a backend on this host through the loopback interface.
+    let has_vip = sources.iter().any(|owned| owned.service.nat_source == NatSource::Frontend);
     let mut chosen = Vec::new();
     for (&index, link) in &host.links {
         let is_wanted = serves_clients || attached.local.contains(&index);
         let is_chosen = if index == Hop::LOOPBACK.interface {
-            is_wanted || shares
+            is_wanted || has_vip
         } else {
             is_wanted
                 && !is_uplink(index)

@@ -2,6 +2,8 @@
 
 mod interfaces;
 mod nat;
+pub mod replicas;
+pub mod resets;
 pub mod schedule;
 #[cfg(test)]
 mod tests;
@@ -12,10 +14,11 @@ use std::{
     time::Duration,
 };
 
-pub use interfaces::{Attached, Interface, check_names};
+use anyhow::{Result, ensure};
+pub use interfaces::{Attached, Interface, Interfaces, check_names};
 use ipnet::IpNet;
 use lb_common::{
-    layout::{Policy, Roles},
+    layout::{MAX_ALLOWED, MAX_BACKENDS, MAX_FRONTENDS, Policy, RoleFlags},
     net::{Hop, Mac},
 };
 pub use nat::{Nat, probe_ports};
@@ -39,11 +42,11 @@ pub struct Inputs<'a> {
     /// With names and `endpoint-slices` resolved.
     pub sources: &'a Sources,
     pub host: &'a Host,
-    pub health: &'a dyn Fn(SocketAddr, &Service) -> State,
+    pub health: &'a dyn Fn(BackendKey) -> State,
     /// How long ago a backend came back up.
-    pub recovered: &'a dyn Fn(SocketAddr, &Service) -> Option<Duration>,
+    pub recovered: &'a dyn Fn(BackendKey) -> Option<Duration>,
     /// The backends that the datapath holds now. Removed ones may still have connections.
-    pub held: &'a BTreeSet<BackendKey>,
+    pub installed: &'a BTreeSet<BackendKey>,
     /// The interfaces that the datapath is on now.
     pub attached: &'a Attached,
     /// The apilb nodes that the config and the sources name, perhaps with this one.
@@ -54,14 +57,11 @@ pub struct Inputs<'a> {
 /// What the datapath should hold.
 #[derive(Debug, Default, PartialEq)]
 pub struct Plan {
-    /// Those towards other hosts.
-    pub interfaces: Vec<Interface>,
-    /// Those towards the host itself and its pods.
-    pub local_interfaces: Vec<Interface>,
+    pub interfaces: Interfaces,
     /// The other apilb nodes, and the address by which each knows this one.
     pub peers: BTreeMap<IpAddr, Option<IpAddr>>,
     pub nat: Nat,
-    pub roles: BTreeMap<SocketAddr, Roles>,
+    pub roles: BTreeMap<SocketAddr, RoleFlags>,
     pub frontends: BTreeMap<SocketAddr, Frontend>,
     pub backends: BTreeMap<BackendKey, Backend>,
     /// What keeps the host from doing as it is told.
@@ -83,12 +83,15 @@ pub struct Frontend {
     pub candidates: Vec<(SocketAddr, u16)>,
 }
 
-/// Whether a frontend's connections are translated from its own address, so that peers can carry them on.
+/// What this node is for a frontend whose connections get SNAT to its own address, a VIP, so that
+/// peers can take them over.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum VipRole {
+    /// The frontend's connections get SNAT to the node's address instead.
     None,
+    /// This node has the VIP.
     Active,
-    /// They are, by the node that has the address.
+    /// Another node has it.
     Standby,
 }
 
@@ -110,33 +113,28 @@ pub enum Reach {
     Remote { hop: Hop, source: IpAddr },
 }
 
-/// The addresses whose routes [`plan`] needs in [`Host::routes`].
-pub fn routes_needed(
-    sources: &Sources,
-    held: &BTreeSet<BackendKey>,
-    peers: &BTreeSet<IpAddr>,
-) -> BTreeSet<IpAddr> {
+/// The addresses whose routes [`plan`] needs in [`Host::routes`], besides those of installed backends.
+pub fn routes_needed(sources: &Sources, peers: &BTreeSet<IpAddr>) -> BTreeSet<IpAddr> {
     let of_services = sources
         .iter()
         .flat_map(|owned| exact_frontends(owned.service).chain(owned.service.addresses()));
-    of_services
-        .chain(held.iter().map(|key| key.address))
-        .map(|address| address.ip())
-        .chain(peers.iter().copied())
-        .collect()
+    of_services.map(|address| address.ip()).chain(peers.iter().copied()).collect()
 }
 
 pub fn plan(inputs: &Inputs) -> Plan {
-    let mut plan = Plan::default();
-    plan.interfaces = interfaces::choose(inputs, &mut plan.warnings);
-    plan.local_interfaces = interfaces::local(inputs, &plan.interfaces, &mut plan.warnings);
-    (plan.peers, plan.nat) = (nat::other_nodes(inputs), nat::choose(inputs));
+    let (interfaces, warnings) =
+        Interfaces::choose(inputs.settings, inputs.sources, inputs.host, inputs.attached);
+    let vips = nat::vips(inputs.sources);
+    let peers = nat::other_nodes(inputs, &vips);
+    let mut plan =
+        Plan { interfaces, warnings, nat: nat::choose(inputs, &peers), peers, ..Plan::default() };
     for owned in inputs.sources.iter() {
-        plan.add_service(inputs, owned);
+        plan.add_service(inputs, &vips, owned);
     }
-    for key in inputs.held {
+    for key in inputs.installed {
         if !plan.backends.contains_key(key) {
-            let reach = plan.reach(inputs, key.address.ip()).unwrap_or(Reach::Unreachable);
+            let reach =
+                plan.reach(inputs.host, &vips, key.address.ip()).unwrap_or(Reach::Unreachable);
             plan.backends.insert(
                 *key,
                 Backend { reach, health: State::Unknown, listed: false, eligible: false },
@@ -149,20 +147,43 @@ pub fn plan(inputs: &Inputs) -> Plan {
 }
 
 impl Plan {
-    fn add_service(&mut self, inputs: &Inputs, owned: Owned) {
+    /// Checks that the plan fits the maps.
+    pub fn check_limits(&self) -> Result<()> {
+        let frontends = self.frontends.len();
+        ensure!(
+            frontends <= MAX_FRONTENDS as usize,
+            "that makes {frontends} frontends, and the limit is {MAX_FRONTENDS}"
+        );
+        let prefixes =
+            self.frontends.values().flat_map(|frontend| &frontend.allow).flatten().count();
+        ensure!(
+            prefixes <= MAX_ALLOWED as usize,
+            "that makes {prefixes} `allow` entries over all frontends, and the limit is {MAX_ALLOWED}"
+        );
+        ensure!(
+            self.backends.len() <= MAX_BACKENDS as usize,
+            "that makes {} backends, and the limit is {MAX_BACKENDS}; a removed backend counts until its connections end",
+            self.backends.len()
+        );
+        Ok(())
+    }
+
+    fn add_service(&mut self, inputs: &Inputs, vips: &BTreeSet<IpAddr>, owned: Owned) {
         let (id, service) = (owned.id(), owned.service);
-        let step = |address| ramp_step(service.ramp()?, (inputs.recovered)(address, service)?);
+        let step = |address| {
+            ramp_step(service.ramp()?, (inputs.recovered)(BackendKey { service: id, address })?)
+        };
         let is_ramping = service.addresses().any(|address| step(address).is_some());
         self.is_ramping |= is_ramping;
         let mut usable = Vec::new();
         for (address, weight) in service.weighted() {
             let scale = if is_ramping { step(address).unwrap_or(RAMP_STEPS) } else { 1 };
             let weight = u16::try_from(weight).unwrap_or(u16::MAX).saturating_mul(scale);
-            let reach = self.reach(inputs, address.ip()).unwrap_or_else(|why| {
+            let reach = self.reach(inputs.host, vips, address.ip()).unwrap_or_else(|why| {
                 self.warnings.insert(format!("backend {address} gets no connections: {why}"));
                 Reach::Unreachable
             });
-            let health = (inputs.health)(address, service);
+            let health = (inputs.health)(BackendKey { service: id, address });
             self.backends.insert(
                 BackendKey { service: id, address },
                 Backend { reach, health, listed: true, eligible: false },
@@ -220,8 +241,12 @@ impl Plan {
 
     /// Each address of the service's frontends, and whether the host has it.
     fn expand(&self, host: &Host, service: &Service) -> Vec<(SocketAddr, bool)> {
-        let own =
-            || self.interfaces.iter().flat_map(|interface| &host.links[&interface.index].addresses);
+        let own = || {
+            self.interfaces
+                .uplinks
+                .iter()
+                .flat_map(|interface| &host.links[&interface.index].addresses)
+        };
         let expand = |frontend: &config::Frontend| match *frontend {
             config::Frontend::Exact(address) => {
                 vec![(address, host.route(address.ip()) == Some(Route::Local))]
@@ -233,8 +258,12 @@ impl Plan {
         service.frontends.iter().flat_map(expand).collect()
     }
 
-    fn reach(&self, inputs: &Inputs, address: IpAddr) -> Result<Reach, String> {
-        let host = inputs.host;
+    fn reach(
+        &self,
+        host: &Host,
+        vips: &BTreeSet<IpAddr>,
+        address: IpAddr,
+    ) -> Result<Reach, String> {
         let Route::Remote { next_hop, source } =
             host.route(address).ok_or("the host has no route to it")?
         else {
@@ -242,7 +271,7 @@ impl Plan {
         };
         // Its replies would come in where nothing translates them.
         let Some(interface) =
-            self.interfaces.iter().find(|interface| interface.index == next_hop.interface)
+            self.interfaces.uplinks.iter().find(|interface| interface.index == next_hop.interface)
         else {
             let link = host.links.get(&next_hop.interface).ok_or("the host has no route to it")?;
             let problem = if link.mac.is_some() {
@@ -255,7 +284,7 @@ impl Plan {
         let neighbour = host.neighbours.get(&next_hop).map_or(Mac::UNKNOWN, |&mac| mac.into());
         Ok(Reach::Remote {
             hop: Hop { interface: interface.index, neighbour, own: interface.mac },
-            source: nat::steady_source(inputs, next_hop, source),
+            source: nat::steady_source(host, vips, next_hop, source),
         })
     }
 }

@@ -1,4 +1,4 @@
-//! The addresses and ports that connections are translated from, and how nodes share them.
+//! The addresses and ports for SNAT, and how nodes share them.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -6,12 +6,13 @@ use std::{
 };
 
 use ipnet::IpNet;
-use lb_common::{layout::Roles, ports::Ports};
+use lb_common::{layout::RoleFlags, ports::Ports};
 
 use super::{Inputs, Plan, Reach, VipRole, exact_frontends};
 use crate::{
     config::{NatSource, PortRange},
-    host::{Neighbour, Route},
+    host::{Host, Neighbour, Route},
+    model::sources::Sources,
 };
 
 /// Probes come from the last NAT ports, so that another apilb delivers them and does not balance them.
@@ -22,11 +23,11 @@ const SMALLEST_WITH_PROBES: u16 = 1024;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Nat {
     /// All of `nat-ports`.
-    pub kin_ports: Ports,
-    /// Those that probes do not use.
+    pub all_ports: Ports,
+    /// The ports for SNAT to the node's addresses: those that probes do not use.
     pub node_ports: Ports,
-    /// This node's slice of the latter.
-    pub shared_ports: Ports,
+    /// The ports for SNAT to a VIP: this node's slice of `node_ports`.
+    pub vip_ports: Ports,
     pub addresses: Vec<IpAddr>,
 }
 
@@ -36,19 +37,23 @@ pub fn probe_ports(all: PortRange) -> Option<PortRange> {
         .then(|| PortRange { first: all.last - (PROBE_PORTS - 1), last: all.last })
 }
 
+/// The frontends' addresses that may move to another node.
+pub(super) fn vips(sources: &Sources) -> BTreeSet<IpAddr> {
+    let services = sources.iter().map(|owned| owned.service);
+    let floating = services.filter(|service| service.nat_source == NatSource::Frontend);
+    floating.flat_map(exact_frontends).map(|frontend| frontend.ip()).collect()
+}
+
 /// The source of a route. IPv6 may choose a VIP, with which our own connections would move away.
-pub(super) fn steady_source(inputs: &Inputs, next_hop: Neighbour, source: IpAddr) -> IpAddr {
-    let floats = |address: IpAddr| {
-        let shared =
-            inputs.sources.iter().filter(|owned| owned.service.nat_source == NatSource::Frontend);
-        shared
-            .flat_map(|owned| exact_frontends(owned.service))
-            .any(|frontend| frontend.ip() == address)
-    };
-    let others =
-        inputs.host.links.get(&next_hop.interface).into_iter().flat_map(|link| &link.addresses);
+pub(super) fn steady_source(
+    host: &Host,
+    vips: &BTreeSet<IpAddr>,
+    next_hop: Neighbour,
+    source: IpAddr,
+) -> IpAddr {
+    let others = host.links.get(&next_hop.interface).into_iter().flat_map(|link| &link.addresses);
     let others = others.map(IpNet::addr).filter(|other| other.is_ipv4() == source.is_ipv4());
-    [source].into_iter().chain(others).find(|&address| !floats(address)).unwrap_or(source)
+    [source].into_iter().chain(others).find(|address| !vips.contains(address)).unwrap_or(source)
 }
 
 fn is_own(inputs: &Inputs, address: IpAddr) -> bool {
@@ -56,38 +61,41 @@ fn is_own(inputs: &Inputs, address: IpAddr) -> bool {
 }
 
 /// The other nodes, each with the address by which it knows this one, if there is a way to it.
-pub(super) fn other_nodes(inputs: &Inputs) -> BTreeMap<IpAddr, Option<IpAddr>> {
+pub(super) fn other_nodes(
+    inputs: &Inputs,
+    vips: &BTreeSet<IpAddr>,
+) -> BTreeMap<IpAddr, Option<IpAddr>> {
     let (own, others): (Vec<IpAddr>, _) =
         inputs.peers.iter().partition(|&&peer| is_own(inputs, peer));
     let known_as = |peer: IpAddr| {
         let Route::Remote { next_hop, source } = inputs.host.route(peer)? else { return None };
-        let source = steady_source(inputs, next_hop, source);
+        let source = steady_source(inputs.host, vips, next_hop, source);
         let listed = own.iter().copied().find(|own| own.is_ipv4() == peer.is_ipv4());
         Some(listed.filter(|_| !own.contains(&source)).unwrap_or(source))
     };
     others.into_iter().map(|peer| (peer, known_as(peer))).collect()
 }
 
-pub(super) fn choose(inputs: &Inputs) -> Nat {
+pub(super) fn choose(inputs: &Inputs, peers: &BTreeMap<IpAddr, Option<IpAddr>>) -> Nat {
     let all = inputs.settings.nat_ports;
     let node_ports = Ports {
         first: all.first,
         count: all.count() - probe_ports(all).map_or(0, PortRange::count),
     };
-    let (place, nodes) = place_among_peers(inputs);
+    let (place, nodes) = place_among_peers(inputs, peers);
     let share = node_ports.count / nodes;
     Nat {
-        kin_ports: Ports { first: all.first, count: all.count() },
+        all_ports: Ports { first: all.first, count: all.count() },
         node_ports,
-        shared_ports: Ports { first: all.first + place * share, count: share },
+        vip_ports: Ports { first: all.first + place * share, count: share },
         addresses: inputs.settings.nat_addresses.clone(),
     }
 }
 
 /// Every node sorts the same addresses, whether or not its own is in its list.
-fn place_among_peers(inputs: &Inputs) -> (u16, u16) {
+fn place_among_peers(inputs: &Inputs, peers: &BTreeMap<IpAddr, Option<IpAddr>>) -> (u16, u16) {
     let listed = inputs.peers.iter().copied().filter(|&peer| is_own(inputs, peer));
-    let own: BTreeSet<_> = listed.chain(other_nodes(inputs).into_values().flatten()).collect();
+    let own: BTreeSet<_> = listed.chain(peers.values().flatten().copied()).collect();
     let all: Vec<_> = own.union(inputs.peers).collect();
     let place = all.iter().position(|address| own.contains(address)).unwrap_or(0);
     let narrow = |number| u16::try_from(number).unwrap_or(u16::MAX);
@@ -95,31 +103,33 @@ fn place_among_peers(inputs: &Inputs) -> (u16, u16) {
 }
 
 /// What each endpoint is to the datapath, and with port 0, each address.
-pub(super) fn roles(plan: &Plan) -> BTreeMap<SocketAddr, Roles> {
-    let mut roles = BTreeMap::<_, Roles>::new();
+pub(super) fn roles(plan: &Plan) -> BTreeMap<SocketAddr, RoleFlags> {
+    let mut roles = BTreeMap::<_, RoleFlags>::new();
     let mut add =
-        |address, port, role| roles.entry(SocketAddr::new(address, port)).or_default().0 |= role;
+        |address, port, role| roles.entry(SocketAddr::new(address, port)).or_default().insert(role);
     for (key, backend) in &plan.backends {
-        add(key.address.ip(), key.address.port(), Roles::BACKEND);
-        add(key.address.ip(), 0, Roles::KIN);
+        add(key.address.ip(), key.address.port(), RoleFlags::BACKEND);
+        add(key.address.ip(), 0, RoleFlags::PEER_SOURCE);
         if let Reach::Remote { source, .. } = backend.reach {
-            add(source, 0, Roles::NAT_SOURCE);
+            add(source, 0, RoleFlags::SNAT_SOURCE);
         }
     }
     for (address, frontend) in &plan.frontends {
         let (role, of_address) = match frontend.vip_role {
             VipRole::None => continue,
-            VipRole::Active => (Roles::SHARING, Roles::KIN | Roles::NAT_SOURCE),
-            VipRole::Standby => (Roles::STANDBY, Roles::KIN),
+            VipRole::Active => {
+                (RoleFlags::SNAT_TO_VIP, RoleFlags::PEER_SOURCE | RoleFlags::SNAT_SOURCE)
+            }
+            VipRole::Standby => (RoleFlags::STANDBY, RoleFlags::PEER_SOURCE),
         };
         add(address.ip(), address.port(), role);
         add(address.ip(), 0, of_address);
     }
     for &peer in plan.peers.keys() {
-        add(peer, 0, Roles::KIN);
+        add(peer, 0, RoleFlags::PEER_SOURCE);
     }
     for &address in &plan.nat.addresses {
-        add(address, 0, Roles::NAT_SOURCE);
+        add(address, 0, RoleFlags::SNAT_SOURCE);
     }
     roles
 }

@@ -18,7 +18,7 @@ struct Case {
     health: [State; 3],
     /// That of the first backend.
     recovered: Option<Duration>,
-    held: BTreeSet<BackendKey>,
+    installed: BTreeSet<BackendKey>,
     attached: Attached,
     peers: BTreeSet<IpAddr>,
 }
@@ -60,7 +60,7 @@ impl Case {
             host,
             health: [Up; 3],
             recovered: None,
-            held: [].into(),
+            installed: [].into(),
             attached: Attached::default(),
             peers: [].into(),
         }
@@ -74,17 +74,17 @@ impl Case {
                 vec![serde_json::from_value(self.service.clone()).unwrap()],
             )
             .unwrap();
-        let health = |backend, _: &Service| {
-            self.health[BACKENDS.iter().position(|&b| address(b) == backend).unwrap()]
+        let health = |key: BackendKey| {
+            self.health[BACKENDS.iter().position(|&b| address(b) == key.address).unwrap()]
         };
-        let Self { settings, host, held, attached, .. } = self;
+        let Self { settings, host, installed, attached, .. } = self;
         plan(&Inputs {
             settings,
             sources: &sources,
             host,
             health: &health,
-            recovered: &|backend, _| self.recovered.filter(|_| backend == address(BACKENDS[0])),
-            held,
+            recovered: &|key| self.recovered.filter(|_| key.address == address(BACKENDS[0])),
+            installed,
             attached,
             peers: &self.peers,
             drained: &[].into(),
@@ -100,7 +100,12 @@ impl Case {
     }
 
     fn interfaces(&self) -> Vec<(u32, Mode)> {
-        self.plan().interfaces.iter().map(|interface| (interface.index, interface.mode)).collect()
+        self.plan()
+            .interfaces
+            .uplinks
+            .iter()
+            .map(|interface| (interface.index, interface.mode))
+            .collect()
     }
 }
 
@@ -177,7 +182,7 @@ fn a_frontend_uses_only_its_own_family() {
 #[test]
 fn a_removed_backend_keeps_its_route() {
     let mut case = Case::new();
-    case.held = case.plan().backends.into_keys().collect();
+    case.installed = case.plan().backends.into_keys().collect();
     case.service["backends"] = json!([]);
     let removed = case.plan().backends.into_values().nth(1).unwrap();
     assert!(matches!(
@@ -213,7 +218,7 @@ fn peers_take_disjoint_slices_whether_or_not_they_list_themselves() {
             }
             let plan = case.plan();
             assert!(plan.peers.len() == 2 && !plan.peers.contains_key(&own));
-            (plan.nat.shared_ports.first, plan.nat.shared_ports.count)
+            (plan.nat.vip_ports.first, plan.nat.vip_ports.count)
         });
         assert_eq!(slices, [(1024, 9637), (10_661, 9637), (20_298, 9637)]);
     }
@@ -227,10 +232,10 @@ fn only_a_veth_without_a_subnet_leads_to_a_pod() {
         case.host.links.insert(index, Link { name: name.into(), kind, master, ..Link::default() });
     }
     case.settings.interfaces = Some(vec!["eth0".into()]);
-    let inner = |case: &Case| {
-        case.plan().local_interfaces.into_iter().map(|found| found.name).collect::<Vec<_>>()
+    let local = |case: &Case| {
+        case.plan().interfaces.local.into_iter().map(|found| found.name).collect::<Vec<_>>()
     };
-    assert_eq!(inner(&case), ["lo", "pod"]);
+    assert_eq!(local(&case), ["lo", "pod"]);
     case.settings.local_clients = false;
-    assert!(inner(&case).is_empty());
+    assert!(local(&case).is_empty());
 }

@@ -4,7 +4,7 @@ use std::{net::SocketAddr, time::Duration};
 
 use anyhow::{Result, bail};
 use bytemuck::{Pod, Zeroable};
-use lb_common::{layout::Connection, net::Tuple, ports::Ports, time::Instant};
+use lb_common::{layout::ConntrackEntry, net::Tuple, ports::Ports, time::Instant};
 
 /// The version, as TLS negotiates it.
 pub const PROTOCOL: &[u8] = b"apilb-peers/1";
@@ -12,26 +12,26 @@ pub const SIZE: usize = 80;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Message {
-    /// The first. `node` is random, by which a node knows its own messages.
+    /// The first message. `node` is random, by which a node knows its own messages.
     Hello {
         node: u32,
         ports: Ports,
     },
     /// Nothing has happened for a while.
     Keepalive,
-    /// A connection is established. `held` if the sender has its frontend's address.
+    /// A connection is established. `active` if the sender has its frontend's address.
     Open {
         tuples: [Tuple; 2],
         age: Duration,
-        held: bool,
+        active: bool,
     },
     Ended {
         tuples: [Tuple; 2],
     },
-    /// All of the sender's connections follow.
+    /// A full sync begins: all of the sender's connections follow.
     Begin,
-    /// Those are all that this frontend has, since the sender has its address.
-    Holds(SocketAddr),
+    /// The sender has this frontend's address, so the full sync has all of its connections.
+    Active(SocketAddr),
     End,
 }
 
@@ -39,15 +39,15 @@ pub enum Message {
 #[repr(C)]
 struct Record {
     kind: u8,
-    held: u8,
+    active: u8,
     reserved: [u8; 2],
     number: [u8; 4],
     tuples: [Tuple; 2],
 }
 
 impl Message {
-    pub fn open(connection: &Connection, now: Instant, held: bool) -> Self {
-        Self::Open { tuples: connection.tuples, age: now.since(connection.opened).into(), held }
+    pub fn open(connection: &ConntrackEntry, now: Instant, active: bool) -> Self {
+        Self::Open { tuples: connection.tuples, age: now.since(connection.opened).into(), active }
     }
 
     pub fn encode(self) -> [u8; SIZE] {
@@ -64,13 +64,18 @@ impl Message {
                 }
             }
             Self::Keepalive => of(2),
-            Self::Open { tuples, age, held } => {
+            Self::Open { tuples, age, active } => {
                 let milliseconds = u32::try_from(age.as_millis()).unwrap_or(u32::MAX);
-                Record { held: held.into(), number: milliseconds.to_be_bytes(), tuples, ..of(3) }
+                Record {
+                    active: active.into(),
+                    number: milliseconds.to_be_bytes(),
+                    tuples,
+                    ..of(3)
+                }
             }
             Self::Ended { tuples } => Record { tuples, ..of(4) },
             Self::Begin => of(5),
-            Self::Holds(frontend) => {
+            Self::Active(frontend) => {
                 Record { tuples: first(Tuple::new(&Zeroable::zeroed(), &frontend.into())), ..of(6) }
             }
             Self::End => of(7),
@@ -78,7 +83,7 @@ impl Message {
     }
 
     pub fn decode(bytes: &[u8; SIZE]) -> Result<Self> {
-        let Record { kind, held, number, tuples, .. } = bytemuck::pod_read_unaligned(bytes);
+        let Record { kind, active, number, tuples, .. } = bytemuck::pod_read_unaligned(bytes);
         let (number, [first, _]) = (u32::from_be_bytes(number), tuples);
         Ok(match kind {
             1 => Self::Hello {
@@ -89,10 +94,14 @@ impl Message {
                 },
             },
             2 => Self::Keepalive,
-            3 => Self::Open { tuples, age: Duration::from_millis(number.into()), held: held != 0 },
+            3 => Self::Open {
+                tuples,
+                age: Duration::from_millis(number.into()),
+                active: active != 0,
+            },
             4 => Self::Ended { tuples },
             5 => Self::Begin,
-            6 => Self::Holds(first.receiver().into()),
+            6 => Self::Active(first.receiver().into()),
             7 => Self::End,
             _ => bail!("a message is of the unknown kind {kind}"),
         })
@@ -109,8 +118,8 @@ mod tests {
     fn the_format_is_fixed() {
         let endpoint = |text: &str| text.parse::<SocketAddr>().unwrap().into();
         let tuple = Tuple::new(&endpoint("192.0.2.10:258"), &endpoint("192.0.2.100:6443"));
-        let bytes =
-            Message::Open { tuples: [tuple; 2], age: Duration::from_secs(1), held: true }.encode();
+        let bytes = Message::Open { tuples: [tuple; 2], age: Duration::from_secs(1), active: true }
+            .encode();
         let mapped = |last| [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 255, 255, 192, 0, 2, last];
         let tuple = [&mapped(10)[..], &mapped(100), &[1, 2, 0x19, 0x2b]].concat();
         assert_eq!(bytes[..], [&[3, 1, 0, 0, 0, 0, 3, 232][..], &tuple, &tuple].concat());

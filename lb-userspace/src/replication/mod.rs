@@ -10,7 +10,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     hash::{BuildHasher as _, RandomState},
     net::{IpAddr, SocketAddr},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, OnceLock},
     time::{Duration, Instant},
 };
 
@@ -19,23 +19,25 @@ pub use key::Key;
 use lb_common::ports::Ports;
 pub use message::Message;
 use tokio::{
-    sync::{broadcast, mpsc, oneshot},
+    sync::{broadcast, mpsc},
     task::JoinSet,
 };
 
 use crate::{
-    datapath::Table,
     model::status::{Peer, Replication},
+    worker::lock,
 };
 
 /// A peer that takes or says nothing for this long is gone.
 const TIMEOUT: Duration = Duration::from_secs(2);
-/// The most messages that are queued, or handled, as one.
+/// How long a node with an empty table waits for a full sync that has begun to come.
+const FULL_SYNC_TIMEOUT: Duration = Duration::from_secs(32);
+/// Upper bound on the messages that are queued, or handled, as one.
 const BATCH: usize = 256;
-/// The most batches that wait for a slow peer, 10 MiB. It then gets the whole table instead.
+/// Upper bound on the batches that wait for a slow peer, 10 MiB. It then gets a full sync instead.
 const BACKLOG: usize = 512;
 
-/// Whom to talk with, and about what. Any change starts all conversations anew.
+/// Whom to talk with, and about what. Any change starts all sessions anew.
 #[derive(Clone, PartialEq)]
 pub struct Setup {
     /// With the address from which to connect to each.
@@ -47,11 +49,12 @@ pub struct Setup {
     pub frontends: BTreeSet<SocketAddr>,
 }
 
-/// What the conversations need from the agent.
+/// What the sessions need from the agent.
 pub enum PeerEvent {
-    Heard(IpAddr, Vec<Message>),
-    /// Answered with the table, and the frontends whose address this node has.
-    WantsTable(oneshot::Sender<(Table, BTreeSet<SocketAddr>)>),
+    /// A batch of a peer's messages.
+    Received(IpAddr, Vec<Message>),
+    /// Answered with the messages of a full sync in batches, from `Begin` to `End`.
+    FullSyncWanted(mpsc::Sender<Vec<Message>>),
 }
 
 /// What every peer is to be told.
@@ -61,53 +64,46 @@ enum Outbound {
     FullSync,
 }
 
-/// What all conversations share.
-struct Shared {
+/// What all sessions share.
+struct Common {
     node: u32,
-    news: mpsc::Sender<PeerEvent>,
+    events: mpsc::Sender<PeerEvent>,
     outbound: broadcast::Sender<Outbound>,
-    board: Mutex<Replication>,
+    status: Mutex<Replication>,
+    /// When this node started with an empty table, if it did.
+    newcomer_since: OnceLock<Instant>,
 }
 
-impl Shared {
-    fn board(&self) -> MutexGuard<'_, Replication> {
-        self.board.lock().unwrap_or_else(PoisonError::into_inner)
+impl Common {
+    fn status(&self) -> MutexGuard<'_, Replication> {
+        lock(&self.status)
     }
 
     fn note(&self, peer: IpAddr, change: impl FnOnce(&mut Peer)) {
-        if let Some(found) = self.board().peers.iter_mut().find(|found| found.address == peer) {
+        if let Some(found) = self.status().peers.iter_mut().find(|found| found.address == peer) {
             change(found);
         }
     }
 }
 
 pub struct Peers {
-    shared: Arc<Shared>,
+    common: Arc<Common>,
     setup: Option<Setup>,
     tasks: JoinSet<()>,
-    /// Until when a node that starts with an empty table waits to hear from its peers.
-    newcomer_until: Instant,
 }
 
 impl Peers {
     pub fn new() -> (Self, mpsc::Receiver<PeerEvent>) {
-        let (news, receiver) = mpsc::channel(4);
+        let (events, receiver) = mpsc::channel(4);
         let node = (RandomState::new().hash_one(()) >> 32) as u32;
-        let shared = Shared {
+        let common = Common {
             node,
-            news,
+            events,
             outbound: broadcast::Sender::new(BACKLOG),
-            board: Mutex::default(),
+            status: Mutex::default(),
+            newcomer_since: OnceLock::new(),
         };
-        (
-            Self {
-                shared: Arc::new(shared),
-                setup: None,
-                tasks: JoinSet::new(),
-                newcomer_until: Instant::now(),
-            },
-            receiver,
-        )
+        (Self { common: Arc::new(common), setup: None, tasks: JoinSet::new() }, receiver)
     }
 
     /// Starts, changes or, with `None`, ends replication.
@@ -116,20 +112,20 @@ impl Peers {
             return Ok(());
         }
         (self.tasks, self.setup) = (JoinSet::new(), None);
-        let mut board = self.shared.board();
-        board.problem = None;
-        board.peers = setup
+        let mut status = self.common.status();
+        status.problem = None;
+        status.peers = setup
             .iter()
             .flat_map(|setup| setup.peers.keys())
             .map(|&address| Peer::new(address))
             .collect();
         let Some(setup) = setup else { return Ok(()) };
         let (connector, acceptor) = setup.key.tls()?;
-        self.tasks.spawn(receive::listen(self.shared.clone(), setup.clone(), acceptor));
+        self.tasks.spawn(receive::listen(self.common.clone(), setup.clone(), acceptor));
         for (&peer, &from) in &setup.peers {
             let peer = send::Peer { address: SocketAddr::new(peer, setup.port), from };
             self.tasks.spawn(send::keep_informed(
-                self.shared.clone(),
+                self.common.clone(),
                 peer,
                 setup.ports,
                 connector.clone(),
@@ -141,43 +137,70 @@ impl Peers {
 
     pub fn tell(&self, messages: &[Message]) {
         for batch in messages.chunks(BATCH) {
-            // It fails while no peer is connected, and each gets the whole table when it is.
+            // It fails while no peer is connected, and each gets a full sync when it is.
             let _ = self
-                .shared
+                .common
                 .outbound
                 .send(Outbound::Messages(batch.iter().map(|message| message.encode()).collect()));
         }
     }
 
-    /// Has the whole table sent soon.
+    /// Has a full sync sent to every peer soon.
     pub fn request_full_sync(&self) {
-        let _ = self.shared.outbound.send(Outbound::FullSync);
+        let _ = self.common.outbound.send(Outbound::FullSync);
     }
 
     pub fn count_skipped(&self, count: u64) {
-        self.shared.board().skipped += count;
+        self.common.status().skipped += count;
     }
 
     pub fn note_caught_up(&self, peer: IpAddr) {
-        self.shared.note(peer, |peer| peer.caught_up = true);
+        self.common.note(peer, |peer| peer.caught_up = true);
     }
 
     /// Notes that the table is new, so that the peers may know of connections that it lacks.
-    pub fn start_as_newcomer(&mut self) {
-        self.newcomer_until = Instant::now() + TIMEOUT;
+    pub fn start_as_newcomer(&self, now: Instant) {
+        let _ = self.common.newcomer_since.set(now);
     }
 
-    /// Whether a newcomer still waits for a peer's table. One that has begun to come is waited for longer.
-    pub fn is_catching_up(&self) -> bool {
-        let is_awaited = |peer: &Peer| {
-            !peer.caught_up
-                && Instant::now() < self.newcomer_until + TIMEOUT * 15 * u32::from(peer.receiving)
-        };
-        self.shared.board().peers.iter().any(is_awaited)
+    pub fn status(&self) -> PeerStatus {
+        PeerStatus(self.common.clone())
     }
+}
 
-    /// `None` unless replication is on.
-    pub fn status(&self) -> Option<Replication> {
-        self.setup.as_ref().map(|_| self.shared.board().clone())
+/// Shows the state of replication to any thread.
+pub struct PeerStatus(Arc<Common>);
+
+impl PeerStatus {
+    /// The state unless replication is off, and whether this node still waits for a peer's full sync.
+    pub fn read(&self, now: Instant) -> (Option<Replication>, bool) {
+        let status = Some(self.0.status().clone()).filter(|status| !status.peers.is_empty());
+        let age = self.0.newcomer_since.get().map(|&since| now - since);
+        let mut peers = status.iter().flat_map(|status| &status.peers);
+        let is_catching_up = age.is_some_and(|age| peers.any(|peer| is_awaited(peer, age)));
+        (status, is_catching_up)
+    }
+}
+
+/// Whether a node that started with an empty table `age` ago still waits for this peer's full sync.
+/// One that has begun to come is waited for longer.
+fn is_awaited(peer: &Peer, age: Duration) -> bool {
+    !peer.caught_up && age < if peer.receiving { FULL_SYNC_TIMEOUT } else { TIMEOUT }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_newcomer_waits_briefly_for_a_silent_peer_and_longer_for_one_that_is_sending() {
+        let silent = Peer::new([192, 0, 2, 2].into());
+        let sending = Peer { receiving: true, ..silent.clone() };
+        let done = Peer { caught_up: true, ..sending.clone() };
+        let awaited =
+            |peer| [1, 3, 33].map(|seconds| is_awaited(peer, Duration::from_secs(seconds)));
+        assert_eq!(awaited(&silent), [true, false, false]);
+        assert_eq!(awaited(&sending), [true, true, false]);
+        assert_eq!(awaited(&done), [false; 3]);
     }
 }

@@ -20,7 +20,7 @@ use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    BATCH, Message, PeerEvent, Setup, Shared, TIMEOUT,
+    BATCH, Common, Message, PeerEvent, Setup, TIMEOUT,
     message::{PROTOCOL, SIZE},
 };
 
@@ -31,12 +31,12 @@ const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 type Stream = BufReader<TlsStream<TcpStream>>;
 
-pub(super) async fn listen(shared: Arc<Shared>, setup: Setup, tls: TlsAcceptor) {
-    let listener = bind(&shared, &setup).await;
+pub(super) async fn listen(common: Arc<Common>, setup: Setup, tls: TlsAcceptor) {
+    let listener = bind(&common, &setup).await;
     let (mut handshakes, mut sessions, mut logged) =
         (JoinSet::new(), HashMap::new(), None::<Instant>);
     let mut refuse = |from: IpAddr, why: anyhow::Error| {
-        shared.board().refused += 1;
+        common.status().refused += 1;
         if logged.is_none_or(|time| time.elapsed() > LOG_INTERVAL) {
             log::warn!(peer:% = from; "refused replication from {from}: {why:#}");
             logged = Some(Instant::now());
@@ -55,15 +55,15 @@ pub(super) async fn listen(shared: Arc<Shared>, setup: Setup, tls: TlsAcceptor) 
                 } else if handshakes.len() >= HANDSHAKES * setup.peers.len() {
                     refuse(from, anyhow::anyhow!("too many handshakes are under way"));
                 } else {
-                    let greeting = timeout(TIMEOUT, greet(tls.clone(), socket, shared.node));
-                    handshakes.spawn(async move { (from, greeting.await.unwrap_or_else(|late| Err(late.into()))) });
+                    let handshake = timeout(TIMEOUT, accept_peer(tls.clone(), socket, common.node));
+                    handshakes.spawn(async move { (from, handshake.await.unwrap_or_else(|late| Err(late.into()))) });
                 }
             }
-            Some(Ok((from, greeting))) = handshakes.join_next() => match greeting {
+            Some(Ok((from, handshake))) = handshakes.join_next() => match handshake {
                 Err(why) => refuse(from, why),
                 Ok((stream, ports)) => {
-                    shared.note(from, |peer| (peer.receiving, peer.ports_overlap) = (true, overlap(ports, setup.ports)));
-                    sessions.insert(from, AbortOnDropHandle::new(tokio::spawn(follow(shared.clone(), from, stream))));
+                    common.note(from, |peer| (peer.receiving, peer.ports_overlap) = (true, overlap(ports, setup.ports)));
+                    sessions.insert(from, AbortOnDropHandle::new(tokio::spawn(follow(common.clone(), from, stream))));
                 }
             },
         }
@@ -71,7 +71,7 @@ pub(super) async fn listen(shared: Arc<Shared>, setup: Setup, tls: TlsAcceptor) 
 }
 
 /// The last listener may still be closing.
-async fn bind(shared: &Shared, Setup { peers, port, .. }: &Setup) -> TcpListener {
+async fn bind(common: &Common, Setup { peers, port, .. }: &Setup) -> TcpListener {
     let any = if peers.keys().all(IpAddr::is_ipv4) {
         IpAddr::from([0_u8; 4])
     } else {
@@ -80,11 +80,11 @@ async fn bind(shared: &Shared, Setup { peers, port, .. }: &Setup) -> TcpListener
     loop {
         match TcpListener::bind(SocketAddr::new(any, *port)).await {
             Ok(listener) => {
-                shared.board().problem = None;
+                common.status().problem = None;
                 return listener;
             }
             Err(error) => {
-                shared.board().problem =
+                common.status().problem =
                     Some(format!("cannot listen on peer-port {port}: {error}"));
             }
         }
@@ -97,7 +97,7 @@ fn overlap(one: Ports, other: Ports) -> bool {
     u32::from(one.first.max(other.first)) < end(one).min(end(other))
 }
 
-async fn greet(tls: TlsAcceptor, socket: TcpStream, own: u32) -> Result<(Stream, Ports)> {
+async fn accept_peer(tls: TlsAcceptor, socket: TcpStream, own: u32) -> Result<(Stream, Ports)> {
     let stream =
         tls.accept(socket).await.context("it lacks the key, or speaks another protocol")?;
     ensure!(stream.get_ref().1.alpn_protocol() == Some(PROTOCOL), "it names no version");
@@ -114,17 +114,17 @@ async fn read(stream: &mut Stream) -> io::Result<[u8; SIZE]> {
     stream.read_exact(&mut bytes).await.map(|_| bytes)
 }
 
-async fn follow(shared: Arc<Shared>, peer: IpAddr, mut stream: Stream) {
+async fn follow(common: Arc<Common>, peer: IpAddr, mut stream: Stream) {
     // The peer connects again, and starts with its whole table.
-    if let Err(error) = pass_on(&shared, peer, &mut stream).await {
-        shared.board().refused += 1;
+    if let Err(error) = forward_messages(&common, peer, &mut stream).await {
+        common.status().refused += 1;
         log::warn!(peer:% = peer; "refused replication from {peer}: {error:#}");
     }
-    shared.note(peer, |peer| peer.receiving = false);
+    common.note(peer, |peer| peer.receiving = false);
 }
 
 /// Fails if the stream was tampered with, and not if it merely ends.
-async fn pass_on(shared: &Shared, peer: IpAddr, stream: &mut Stream) -> Result<()> {
+async fn forward_messages(common: &Common, peer: IpAddr, stream: &mut Stream) -> Result<()> {
     loop {
         let mut batch = Vec::new();
         loop {
@@ -143,9 +143,9 @@ async fn pass_on(shared: &Shared, peer: IpAddr, stream: &mut Stream) -> Result<(
         }
         let is_change =
             |message: &&Message| matches!(message, Message::Open { .. } | Message::Ended { .. });
-        shared.board().received += batch.iter().filter(is_change).count() as u64;
+        common.status().received += batch.iter().filter(is_change).count() as u64;
         if !batch.is_empty() {
-            shared.news.send(PeerEvent::Heard(peer, batch)).await?;
+            common.events.send(PeerEvent::Received(peer, batch)).await?;
         }
     }
 }

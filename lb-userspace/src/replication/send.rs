@@ -1,4 +1,4 @@
-//! Keeps one peer informed: the whole table first, and then each change.
+//! Keeps one peer informed: a full sync first, and then each change.
 
 use std::{
     convert::Infallible,
@@ -8,29 +8,26 @@ use std::{
 };
 
 use anyhow::{Context as _, Result};
-use lb_common::{ports::Ports, tcp::State};
+use lb_common::ports::Ports;
 use socket2::SockRef;
 use tokio::{
     io::AsyncWriteExt as _,
     net::{TcpSocket, TcpStream},
-    sync::oneshot,
+    sync::mpsc,
     time::{Instant, sleep, sleep_until, timeout},
 };
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use super::{Message, Outbound, PeerEvent, Shared, TIMEOUT, message::SIZE};
-use crate::datapath;
+use super::{Common, Message, Outbound, PeerEvent, TIMEOUT, message::SIZE};
 
-/// The pause before the next try, and the longest silence.
+/// The longest silence towards a peer, and the pause before connecting again.
 const KEEPALIVE_INTERVAL: Duration = Duration::from_millis(250);
 /// Shorter than TCP's first retransmission, so that a peer that comes back is found sooner.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(750);
-/// The least time between two whole tables.
-const TABLE_PAUSE: Duration = Duration::from_secs(1);
-/// The most. Only this keeps an idle connection's replica from timing out.
-const TABLE_INTERVAL: Duration = Duration::from_mins(5);
-/// Slots that are read before other tasks get their turn.
-const SLOTS_AT_ONCE: u32 = 4096;
+/// Lower bound on the time between two full syncs.
+const MIN_SYNC_INTERVAL: Duration = Duration::from_secs(1);
+/// Upper bound on the time between two full syncs. Only this keeps an idle connection's replica from timing out.
+const MAX_SYNC_INTERVAL: Duration = Duration::from_mins(5);
 
 #[derive(Clone, Copy)]
 pub(super) struct Peer {
@@ -48,12 +45,17 @@ impl Peer {
     }
 }
 
-pub(super) async fn keep_informed(shared: Arc<Shared>, way: Peer, ports: Ports, tls: TlsConnector) {
-    let (peer, mut last) = (way.address, None);
+pub(super) async fn keep_informed(
+    common: Arc<Common>,
+    target: Peer,
+    ports: Ports,
+    tls: TlsConnector,
+) {
+    let (peer, mut last) = (target.address, None);
     loop {
-        let Err(error) = inform(&shared, way, ports, &tls).await;
+        let Err(error) = inform(&common, target, ports, &tls).await;
         let (problem, mut was_sending) = (format!("{error:#}"), false);
-        shared.note(peer.ip(), |peer| {
+        common.note(peer.ip(), |peer| {
             was_sending = std::mem::take(&mut peer.sending);
             peer.problem = Some(problem.clone());
         });
@@ -65,57 +67,58 @@ pub(super) async fn keep_informed(shared: Arc<Shared>, way: Peer, ports: Ports, 
 }
 
 async fn inform(
-    shared: &Shared,
-    way: Peer,
+    common: &Common,
+    target: Peer,
     ports: Ports,
     tls: &TlsConnector,
 ) -> Result<Infallible> {
-    let peer = way.address;
+    let peer = target.address;
     let socket =
-        timeout(CONNECT_TIMEOUT, way.connect()).await.ok().context("it does not answer")??;
+        timeout(CONNECT_TIMEOUT, target.connect()).await.ok().context("it does not answer")??;
     socket.set_nodelay(true)?;
     SockRef::from(&socket).set_tcp_user_timeout(Some(TIMEOUT))?;
     let stream = timeout(TIMEOUT, tls.connect(peer.ip().into(), socket))
         .await
         .ok()
         .context("its agent does not answer")??;
-    let mut link = Link { stream, shared };
-    link.write(&[Message::Hello { node: shared.node, ports }.encode()]).await?;
-    shared.note(peer.ip(), |peer| (peer.sending, peer.problem) = (true, None));
+    let mut session = Session { stream, common };
+    session.write(&[Message::Hello { node: common.node, ports }.encode()]).await?;
+    common.note(peer.ip(), |peer| (peer.sending, peer.problem) = (true, None));
     log::info!(peer:% = peer.ip(); "replicating to {peer}");
 
     loop {
         // What happens during the scan follows it, and so puts it right.
-        let mut outbound = shared.outbound.subscribe();
-        link.write_table().await?;
-        let (earliest, mut due) = (Instant::now() + TABLE_PAUSE, Instant::now() + TABLE_INTERVAL);
+        let mut outbound = common.outbound.subscribe();
+        session.write_full_sync().await?;
+        let (earliest, mut due) =
+            (Instant::now() + MIN_SYNC_INTERVAL, Instant::now() + MAX_SYNC_INTERVAL);
         while Instant::now() < due {
             tokio::select! {
                 next = outbound.recv() => match next {
                     Ok(Outbound::Messages(messages)) => {
-                        link.write(&messages).await?;
-                        shared.board().sent += messages.len() as u64;
+                        session.write(&messages).await?;
+                        common.status().sent += messages.len() as u64;
                     }
                     Ok(Outbound::FullSync) | Err(_) => due = earliest,
                 },
-                () = sleep_until(due.min(Instant::now() + KEEPALIVE_INTERVAL)) => link.write(&[Message::Keepalive.encode()]).await?,
+                () = sleep_until(due.min(Instant::now() + KEEPALIVE_INTERVAL)) => session.write(&[Message::Keepalive.encode()]).await?,
             }
         }
         // The table says nothing of the connections that have ended.
         while let Ok(next) = outbound.try_recv() {
             if let Outbound::Messages(messages) = next {
-                link.write(&messages).await?;
+                session.write(&messages).await?;
             }
         }
     }
 }
 
-struct Link<'a> {
+struct Session<'a> {
     stream: TlsStream<TcpStream>,
-    shared: &'a Shared,
+    common: &'a Common,
 }
 
-impl Link<'_> {
+impl Session<'_> {
     async fn write(&mut self, messages: &[[u8; SIZE]]) -> Result<()> {
         let write = async {
             self.stream.write_all(messages.as_flattened()).await?;
@@ -124,23 +127,18 @@ impl Link<'_> {
         Ok(timeout(TIMEOUT, write).await.ok().context("it is too slow")??)
     }
 
-    async fn write_table(&mut self) -> Result<()> {
-        let (answer, answered) = oneshot::channel();
-        self.shared.news.send(PeerEvent::WantsTable(answer)).await?;
-        let (table, held) = answered.await.context("cannot read the connection table")?;
-        let heading = [Message::Begin].into_iter().chain(held.iter().copied().map(Message::Holds));
-        self.write(&heading.map(Message::encode).collect::<Vec<_>>()).await?;
-        for first in (0..table.slots()).step_by(SLOTS_AT_ONCE as usize) {
-            let now = datapath::now();
-            let messages: Vec<_> = (first..first + SLOTS_AT_ONCE)
-                .filter_map(|slot| table.get(slot))
-                .filter(|found| found.state.is_established() && found.state.has(State::SHARED))
-                .map(|found| Message::open(&found, now, held.contains(&found.frontend())).encode())
-                .collect();
-            self.write(&messages).await?;
-            self.shared.board().sent += messages.len() as u64;
-            tokio::task::yield_now().await;
+    async fn write_full_sync(&mut self) -> Result<()> {
+        let (sender, mut batches) = mpsc::channel(1);
+        self.common.events.send(PeerEvent::FullSyncWanted(sender)).await?;
+        loop {
+            let batch = batches.recv().await.context("cannot read the connection table")?;
+            self.write(&batch.iter().map(|message| message.encode()).collect::<Vec<_>>()).await?;
+            let connections =
+                batch.iter().filter(|message| matches!(message, Message::Open { .. }));
+            self.common.status().sent += connections.count() as u64;
+            if batch.last() == Some(&Message::End) {
+                return Ok(());
+            }
         }
-        self.write(&[Message::End.encode()]).await
     }
 }

@@ -1,56 +1,37 @@
 //! The state directory: the lock, and what must outlast a reboot.
 
+mod applied;
+mod version;
+
 use std::{
-    collections::{BTreeMap, BTreeSet},
     fs::{self, DirBuilder, File, TryLockError},
     io::{ErrorKind, Write as _},
-    net::{IpAddr, SocketAddr},
     os::unix::fs::{DirBuilderExt as _, OpenOptionsExt as _},
     path::{Path, PathBuf},
     time::SystemTime,
 };
 
 use anyhow::{Context as _, Result};
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::Deserialize;
+use serde_json::{Value, json};
+pub use version::KNOWN as KNOWN_VERSION;
 
 use crate::{
-    config::{Name, Service},
     error,
-    model::{
-        Answers,
-        sources::{Applied, Sources},
-    },
+    model::{Answers, applied::Applied, sources::Sources},
+    worker,
 };
 
 /// The key that peers share, unless the config names another file.
 pub const PEER_KEY: &str = "peer.key";
 const APPLIED: &str = "applied.json";
 const ANSWERS: &str = "answers.json";
-const FORMAT_VERSION: u32 = 1;
+const ANSWERS_VERSION: u32 = 1;
 /// The mode of a file that only we may read.
 pub const PRIVATE: u32 = 0o600;
 
-#[derive(Deserialize, Serialize)]
-struct Versioned<T> {
-    version: u32,
-    #[serde(flatten)]
-    content: T,
-}
-
 #[derive(Deserialize)]
-struct NoFields {}
-
-#[derive(Deserialize, Serialize)]
-struct Stored {
-    sources: BTreeMap<Name, Vec<Service>>,
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    peers: BTreeMap<Name, Vec<IpAddr>>,
-    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    drained: BTreeSet<SocketAddr>,
-}
-
-#[derive(Deserialize, Serialize)]
-struct Found {
+struct AnswersFile {
     answers: Answers,
 }
 
@@ -103,98 +84,76 @@ impl StateDir {
         &self.path
     }
 
-    /// Reads what was applied.
-    pub fn load(&self) -> Result<Applied> {
-        self.read(APPLIED, |stored: Stored| {
-            let mut sources = Sources::default();
-            for (source, services) in stored.sources {
-                sources.replace(&source, services)?;
-            }
-            Ok(Applied { sources, peers: stored.peers, drained: stored.drained })
-        })
+    /// Reads what was applied. Also says so if the file is damaged, of which it then keeps a copy.
+    pub fn load(&self) -> Result<(Applied, Option<String>)> {
+        let Some(bytes) = read(&self.path.join(APPLIED))? else { return Ok(Default::default()) };
+        let (mut applied, damage) = applied::decode(&bytes);
+        applied.unknown.needs_recovery |= damage.is_some();
+        Ok((applied, damage.map(|cause| self.keep_copy(APPLIED, &bytes, &cause))))
     }
 
     /// Stores what was applied.
-    pub fn save(&self, Applied { sources, peers, drained }: &Applied) -> Result<()> {
-        self.write(
-            APPLIED,
-            &Stored { sources: sources.applied(), peers: peers.clone(), drained: drained.clone() },
-        )
+    pub fn save(&self, applied: &Applied) -> Result<()> {
+        self.write(APPLIED, &applied::encode(applied)?)
     }
 
-    /// Reads what each look-up last found.
-    pub fn load_answers(&self) -> Result<Answers> {
-        self.read(ANSWERS, |stored: Found| Ok(stored.answers))
-    }
-
-    pub fn save_answers(&self, answers: Answers) -> Result<()> {
-        self.write(ANSWERS, &Found { answers })
-    }
-
-    /// A missing file is empty. A damaged one is set aside, so that everything else still starts.
-    fn read<S: DeserializeOwned, T: Default>(
-        &self,
-        name: &str,
-        decode: impl FnOnce(S) -> Result<T>,
-    ) -> Result<T> {
-        let path = self.path.join(name);
-        let bytes = match fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(T::default()),
-            result => result.with_context(|| format!("cannot read {}", path.display()))?,
-        };
-        if let Ok(Versioned::<NoFields> { version, .. }) = serde_json::from_slice(&bytes)
-            && version > FORMAT_VERSION
-        {
-            return Err(error::with_help(
-                format!(
-                    "{} has format version {version}, and this apilb reads up to {FORMAT_VERSION}",
-                    path.display()
-                ),
-                "run the newer apilb, or move the file away and apply its services again",
-            ));
-        }
-        let decoded = serde_json::from_slice::<Versioned<S>>(&bytes)
-            .map_err(Into::into)
-            .and_then(|file| decode(file.content));
-        decoded.or_else(|error| {
-            let stamp = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis();
-            let aside = self.path.join(format!("{name}.damaged-{stamp}"));
-            fs::rename(&path, &aside)
-                .with_context(|| format!("cannot set aside the damaged {}", path.display()))?;
-            log::error!("{name} is damaged ({error:#}); kept it as {}", aside.display());
-            Ok(T::default())
+    /// Reads what each look-up last found. Treats damage as [`load`](Self::load) does.
+    pub fn load_answers(&self) -> Result<(Answers, Option<String>)> {
+        let Some(bytes) = read(&self.path.join(ANSWERS))? else { return Ok(Default::default()) };
+        Ok(match serde_json::from_slice(&bytes) {
+            Ok(AnswersFile { answers }) => (answers, None),
+            Err(error) => {
+                (Answers::new(), Some(self.keep_copy(ANSWERS, &bytes, &error.to_string())))
+            }
         })
     }
 
-    fn write(&self, name: &str, content: &impl Serialize) -> Result<()> {
-        let bytes = serde_json::to_vec_pretty(&Versioned { version: FORMAT_VERSION, content })?;
-        replace_file(&self.path.join(name), &bytes, PRIVATE)
+    pub fn save_answers(&self, answers: &Answers) -> Result<()> {
+        self.write(ANSWERS, &json!({"version": ANSWERS_VERSION, "answers": answers}))
+    }
+
+    /// Copies a damaged file, which stays in place until the next write. Returns a line that says so.
+    fn keep_copy(&self, name: &str, bytes: &[u8], cause: &str) -> String {
+        let stamp = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis();
+        let copy = self.path.join(format!("{name}.damaged-{stamp}"));
+        let kept = match replace_file(&copy, bytes, PRIVATE) {
+            Ok(()) => format!("kept it as {}", copy.display()),
+            Err(error) => format!("{error:#}"),
+        };
+        let note = format!("{name} is damaged ({cause}); {kept}");
+        log::error!("{note}");
+        note
+    }
+
+    fn write(&self, name: &str, file: &Value) -> Result<()> {
+        let _waiting = worker::waiting_for(format!("the disk, to store {name}"));
+        replace_file(&self.path.join(name), &serde_json::to_vec_pretty(file)?, PRIVATE)
     }
 }
 
-/// The applied services, for one who must not lock or change the directory.
-pub fn peek_sources(directory: &Path) -> Result<Sources> {
-    let mut sources = Sources::default();
-    for (source, services) in
-        peek::<Stored>(&directory.join(APPLIED))?.into_iter().flat_map(|stored| stored.sources)
-    {
-        sources.replace(&source, services)?;
+/// The applied services, for one who must not lock or change the directory. Also returns a line for
+/// each thing that was not understood.
+pub fn peek_sources(directory: &Path) -> Result<(Sources, Vec<String>)> {
+    let path = directory.join(APPLIED);
+    let Some(bytes) = read(&path)? else { return Ok(Default::default()) };
+    match applied::decode(&bytes) {
+        (_, Some(damage)) => anyhow::bail!("cannot read {}: {damage}", path.display()),
+        (applied, None) => Ok((applied.sources, applied.unknown.notes(KNOWN_VERSION))),
     }
-    Ok(sources)
 }
 
-/// The same for what each look-up last found.
-pub fn peek_answers(directory: &Path) -> Result<Answers> {
-    Ok(peek::<Found>(&directory.join(ANSWERS))?.map(|found| found.answers).unwrap_or_default())
+/// The same for what each look-up last found, if that can be read.
+pub fn peek_answers(directory: &Path) -> Option<Answers> {
+    let bytes = read(&directory.join(ANSWERS)).ok()??;
+    serde_json::from_slice(&bytes).ok().map(|AnswersFile { answers }| answers)
 }
 
-fn peek<S: DeserializeOwned>(path: &Path) -> Result<Option<S>> {
-    let context = || format!("cannot read {}", path.display());
-    let bytes = match fs::read(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        result => result.with_context(context)?,
-    };
-    Ok(Some(serde_json::from_slice::<Versioned<S>>(&bytes).with_context(context)?.content))
+/// Returns `None` if there is no such file.
+fn read(path: &Path) -> Result<Option<Vec<u8>>> {
+    match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        result => result.map(Some).with_context(|| format!("cannot read {}", path.display())),
+    }
 }
 
 /// Writes a file so that, after a crash, it is the old one or the new one, whole.
@@ -217,48 +176,39 @@ pub fn replace_file(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
 mod tests {
     use super::*;
 
-    const VERSION_1: &str = include_str!("../../tests/fixtures/applied-v1.json");
-
-    fn with_file(text: &str) -> (tempfile::TempDir, StateDir) {
+    fn with_file(name: &str, text: &str) -> (tempfile::TempDir, StateDir) {
         let directory = tempfile::tempdir().unwrap();
-        fs::write(directory.path().join(APPLIED), text).unwrap();
+        fs::write(directory.path().join(name), text).unwrap();
         let state = StateDir::lock(directory.path()).unwrap();
         (directory, state)
     }
 
     #[test]
-    fn version_1_opens_whole() {
-        let (directory, state) = with_file(VERSION_1);
-        state.save(&state.load().unwrap()).unwrap();
-        let json = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
-        assert_eq!(
-            json(&fs::read_to_string(directory.path().join(APPLIED)).unwrap()),
-            json(VERSION_1)
+    fn version_1_of_the_answers_opens_whole_and_is_written_alike() {
+        let file = json!({"version": 1, "answers": {"cp.example": ["192.0.2.11:0"]}});
+        let (directory, state) = with_file(ANSWERS, &file.to_string());
+        let expected = [("cp.example".to_owned(), vec!["192.0.2.11:0".parse().unwrap()])].into();
+        state.save_answers(&state.load_answers().unwrap().0).unwrap();
+        assert_eq!(state.load_answers().unwrap(), (expected, None));
+        let written = fs::read(directory.path().join(ANSWERS)).unwrap();
+        assert_eq!(serde_json::from_slice::<Value>(&written).unwrap(), file);
+    }
+
+    #[test]
+    fn a_damaged_file_is_copied_and_asks_for_recovery_until_an_agent_has_done_it() {
+        let text = &include_str!("../../tests/fixtures/applied-v1.json")[..90];
+        let (directory, state) = with_file(APPLIED, text);
+        let (applied, note) = state.load().unwrap();
+        assert_eq!(applied.sources.iter().count(), 0);
+        let copy = note.unwrap().split_once("kept it as ").unwrap().1.to_owned();
+        assert_eq!(fs::read_to_string(copy).unwrap(), text);
+
+        // As a Juju hook does while no agent runs.
+        state.save(&applied).unwrap();
+        let (applied, note) = state.load().unwrap();
+        assert!(applied.unknown.needs_recovery && note.is_none());
+        assert!(
+            fs::read_to_string(directory.path().join(APPLIED)).unwrap().contains("\"version\": 1")
         );
-    }
-
-    #[test]
-    fn version_1_of_the_answers_opens_whole() {
-        let (directory, state) = with_file(VERSION_1);
-        let text = r#"{"version": 1, "answers": {"cp.example": ["192.0.2.11:0"]}}"#;
-        fs::write(directory.path().join(ANSWERS), text).unwrap();
-        let expected = [("cp.example".to_owned(), vec!["192.0.2.11:0".parse().unwrap()])];
-        assert_eq!(state.load_answers().unwrap(), expected.into());
-    }
-
-    #[test]
-    fn a_damaged_file_is_kept_aside() {
-        let (directory, state) = with_file(&VERSION_1[..90]);
-        assert_eq!(state.load().unwrap().sources.iter().count(), 0);
-        let mut paths = fs::read_dir(directory.path()).unwrap().map(|entry| entry.unwrap().path());
-        let aside = paths.find(|path| path.to_string_lossy().contains("damaged")).unwrap();
-        assert_eq!(fs::read_to_string(aside).unwrap(), &VERSION_1[..90]);
-    }
-
-    #[test]
-    fn a_newer_format_is_refused_and_left_alone() {
-        let (directory, state) = with_file(r#"{"version": 2}"#);
-        assert!(state.load().unwrap_err().to_string().contains("format version 2"));
-        assert!(directory.path().join(APPLIED).exists());
     }
 }

@@ -98,6 +98,7 @@ impl fmt::Display for Text<'_> {
         if status.services.is_empty() {
             line(out, "services", "none")?;
         }
+        status.waiting_for.iter().try_for_each(|what| line(out, "waiting for", what))?;
         status.warnings.iter().try_for_each(|warning| line(out, "warning", warning))?;
         status.services.iter().try_for_each(|service| self.service(out, service))
     }

@@ -18,6 +18,8 @@ use crate::error;
 
 /// Tell our filter from others. There are two, so that a new one can go in before the old one leaves.
 const HANDLES: [u32; 2] = [6443, 6444];
+/// The pin of a record that is about to replace another.
+const DRAFT: &str = "draft";
 
 pub fn is_ours(filter: &Filter) -> bool {
     HANDLES.contains(&filter.handle)
@@ -35,13 +37,14 @@ impl Tc<'_> {
         let record = self.pin("filter");
         let filters = self.filters()?;
         let ours = filters.iter().find(|filter| is_ours(filter));
-        if record.exists() {
-            std::fs::remove_file(&record)?;
-        } else if ours.is_some() {
+        if !record.exists() && ours.is_some() {
             bail!("another apilb is attached, and this kernel has room for only one");
         }
-        // From here on, `detach` finds what we have done.
-        program.pin(record)?;
+        // From here on, `detach` finds what we have done. A kill must not leave our filter without a
+        // record, so the new record takes the old one's place in one step.
+        let _ = self.pins.unpin(DRAFT);
+        program.pin(self.pins.path(DRAFT))?;
+        self.pins.rename(DRAFT, &self.hook.pin_name("filter"))?;
         if let Some(ours) = ours {
             let id = program.attach_to_link(self.handle_of(ours)?)?;
             return leave_attached(program, id);

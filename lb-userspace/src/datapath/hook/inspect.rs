@@ -14,8 +14,7 @@ pub fn try_bpf() -> Result<()> {
 
 /// Whether `pin_dir` holds a datapath. That of another state directory is an error.
 pub fn has_pins(pin_dir: &Path, state_dir: &Path) -> Result<bool> {
-    let state_dir = state_dir.canonicalize().or_else(|_| std::path::absolute(state_dir))?;
-    Ok(Pins::find(pin_dir, &state_dir)?.is_some())
+    Ok(Pins::find(pin_dir, &crate::datapath::resolve(state_dir)?)?.is_some())
 }
 
 /// A program or tc filter that is not apilb's.

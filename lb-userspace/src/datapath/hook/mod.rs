@@ -89,6 +89,20 @@ impl Hook {
         Ok(hooks)
     }
 
+    /// Swaps `programs` in at every hook that is on record, unless its interface is gone.
+    pub fn attach_all(pins: &Pins, programs: &mut Programs) -> Result<()> {
+        for hook in Self::pinned(pins)? {
+            let name = interface_name(hook.interface);
+            let attached = name.as_ref().map_or(Ok(()), |name| hook.attach(pins, programs, name));
+            // A pod may go at any moment.
+            if attached.is_err() && interface_name(hook.interface).is_some() {
+                return attached
+                    .with_context(|| format!("cannot attach to {}", name.unwrap_or_default()));
+            }
+        }
+        Ok(())
+    }
+
     fn pin_name(self, kind: &str) -> String {
         format!("{kind}_{}_{}", self.interface, self.point)
     }
@@ -174,8 +188,7 @@ impl Hook {
 
     pub fn detach(self, pins: &Pins) -> Result<()> {
         // Without a name the interface is gone, and our programs with it.
-        let name = nix::net::if_::if_indextoname(self.interface).unwrap_or_default();
-        let name = name.to_string_lossy();
+        let name = interface_name(self.interface).unwrap_or_default();
         let tc = self.tc(pins, &name);
         let link = self.pin_name("link");
         if pins.path(&link).exists() {
@@ -193,6 +206,12 @@ impl Hook {
         }
         pins.unpin(&self.pin_name("filter"))
     }
+}
+
+/// The interface's name, unless it is gone.
+pub fn interface_name(index: u32) -> Option<String> {
+    let name = nix::net::if_::if_indextoname(index).ok().filter(|name| !name.is_empty())?;
+    Some(name.to_string_lossy().into_owned())
 }
 
 fn errno(error: &ProgramError) -> Option<i32> {

@@ -1,6 +1,10 @@
-//! What the kernel lists about qdiscs, tc filters and XDP. It answers at once, so these calls block.
+//! What the kernel lists about qdiscs, tc filters and XDP. These calls block on the RTNL lock.
 
 use anyhow::{Context as _, Result};
+use aya_obj::generated::{
+    IFLA_XDP_DRV_PROG_ID, IFLA_XDP_HW_PROG_ID, IFLA_XDP_SKB_PROG_ID, TCA_BPF_ID, TCA_BPF_NAME,
+    TCA_CHAIN, ifinfomsg, tcmsg,
+};
 use rtnetlink::{
     packet_core::{
         NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
@@ -16,14 +20,9 @@ use rtnetlink::{
 
 use super::Point;
 
-/// The sizes of `struct tcmsg` and `struct ifinfomsg`, after which the attributes begin.
-const TC_HEADER: usize = 20;
-const LINK_HEADER: usize = 16;
-const TCA_CHAIN: u16 = 11;
-const TCA_BPF_NAME: u16 = 7;
-const TCA_BPF_ID: u16 = 11;
-/// `IFLA_XDP_DRV_PROG_ID`, and the same for generic and offloaded XDP.
-const XDP_PROGRAM_IDS: [u16; 3] = [5, 6, 7];
+/// Where the attributes of a message begin.
+const TC_HEADER: usize = size_of::<tcmsg>();
+const LINK_HEADER: usize = size_of::<ifinfomsg>();
 
 /// A tc filter.
 pub struct Filter {
@@ -87,7 +86,8 @@ pub fn xdp_programs(interface: u32) -> Result<Vec<u32>> {
     query.header.index = interface;
     let answers = ask(Message::GetLink(query), NLM_F_ACK).context("cannot read the interface")?;
     let xdp = answers.first().and_then(|link| attribute(link.get(LINK_HEADER..)?, libc::IFLA_XDP));
-    let ids = XDP_PROGRAM_IDS.into_iter().filter_map(|mode| attribute(xdp?, mode));
+    let modes = [IFLA_XDP_DRV_PROG_ID, IFLA_XDP_SKB_PROG_ID, IFLA_XDP_HW_PROG_ID];
+    let ids = modes.into_iter().filter_map(|mode| attribute(xdp?, mode));
     Ok(ids.map(parse_u32).collect::<Result<_, _>>()?)
 }
 
@@ -103,9 +103,11 @@ fn kind(attributes: &[u8]) -> String {
 }
 
 /// Reads only what is asked for, so that a stranger's unusual option cannot make a listing fail.
-fn attribute(attributes: &[u8], number: u16) -> Option<&[u8]> {
-    let found =
-        NlasIterator::new(attributes).map_while(Result::ok).find(|it| it.kind() == number)?;
+fn attribute(attributes: &[u8], number: impl Into<u32>) -> Option<&[u8]> {
+    let number = number.into();
+    let found = NlasIterator::new(attributes)
+        .map_while(Result::ok)
+        .find(|it| u32::from(it.kind()) == number)?;
     let length = found.length().into();
     found.into_inner().get(4..length)
 }

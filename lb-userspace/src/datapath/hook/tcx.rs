@@ -6,6 +6,7 @@ use anyhow::{Context as _, Result};
 use aya::programs::{LinkOrder, SchedClassifier, links::FdLink, tc::TcAttachOptions};
 
 use super::{Tc, errno, others::name_of, query, sys};
+use crate::worker;
 
 impl Tc<'_> {
     /// Returns `None` on a kernel without TCX.
@@ -34,6 +35,7 @@ impl Tc<'_> {
             program.unload()?;
         }
         if program.fd().is_err() {
+            let _waiting = worker::waiting_for("the verifier, to get ahead of another program");
             program.load()?;
         }
         let link = self.link_first(program)?.context("the kernel refuses a second link")?;

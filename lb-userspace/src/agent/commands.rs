@@ -1,0 +1,305 @@
+//! The agent's side of each command. Each is a task on the API's thread, so one that waits holds up
+//! neither the loop nor `status`.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+    time::{Duration, SystemTime},
+};
+
+use anyhow::{Context as _, Result, ensure};
+use serde_json::Value;
+use tokio::sync::{Mutex as AsyncMutex, MutexGuard};
+
+use super::{
+    Options,
+    change::{Change, Kind, Refusal},
+    desired::{self, CheckedConfig, Desired},
+    event::{Event, Events},
+    snapshot::Reader,
+};
+use crate::{
+    api::{
+        control::{Progress, Request},
+        web::Web,
+    },
+    config::{Config, Name, Service},
+    error,
+    model::{
+        sources,
+        status::{RefusedReload, Status},
+    },
+    worker::{self, lock},
+};
+
+/// How long a file may block. The next reload may then find another one in its place.
+const READ_TIMEOUT: Duration = Duration::from_mins(1);
+
+pub struct Commands {
+    agent: Events,
+    reader: Reader,
+    state_dir: PathBuf,
+    config_path: Option<PathBuf>,
+    default_metrics: Option<SocketAddr>,
+    /// The state of the last change that went through.
+    desired: Mutex<Arc<Desired>>,
+    refused_reload: Mutex<Option<RefusedReload>>,
+    /// Taken by a reload before it reads the file, so that an older file cannot overtake a newer one.
+    reloads: Queue<()>,
+    /// Taken by every change, with the server of the metrics, which a reload may move.
+    changes: Queue<Option<Web>>,
+}
+
+/// A lock that tells those who wait for it what its holder waits for.
+struct Queue<T> {
+    lock: AsyncMutex<T>,
+    holder: Progress,
+}
+
+impl<T> Queue<T> {
+    fn new(value: T) -> Self {
+        Self { lock: AsyncMutex::new(value), holder: Progress::default() }
+    }
+
+    async fn enter(&self, progress: &Progress) -> MutexGuard<'_, T> {
+        let (holder, own) = (self.holder.clone(), progress.clone());
+        progress.set_with(move || {
+            Some(format!("an earlier command, which waits for {}", holder.get()?))
+        });
+        let guard = self.lock.lock().await;
+        progress.set_with(|| None);
+        self.holder.set_with(move || own.get());
+        guard
+    }
+}
+
+impl Commands {
+    /// `desired` takes effect with [`start`](Self::start).
+    pub fn new(
+        agent: Events,
+        reader: Reader,
+        desired: Desired,
+        state_dir: PathBuf,
+        options: Options,
+    ) -> Self {
+        Self {
+            agent,
+            reader,
+            state_dir,
+            config_path: options.config_path,
+            default_metrics: options.default_metrics,
+            desired: Mutex::new(Arc::new(desired)),
+            refused_reload: Mutex::new(None),
+            reloads: Queue::new(()),
+            changes: Queue::new(None),
+        }
+    }
+
+    pub fn state_dir(&self) -> &Path {
+        &self.state_dir
+    }
+
+    pub async fn start(self: &Arc<Self>) -> Result<()> {
+        let (progress, desired) = (Progress::default(), self.desired());
+        let mut web = self.changes.enter(&progress).await;
+        self.serve_metrics(&mut web, desired.settings.metrics).await?;
+        match self.submit(desired, Kind::Start, &progress).await {
+            Err(Refusal::Unchanged(error) | Refusal::Unwritten(error)) => Err(error),
+            Ok(()) => Ok(()),
+        }
+    }
+
+    pub async fn respond(self: Arc<Self>, request: Request, progress: Progress) -> Result<Value> {
+        match request {
+            Request::Status => return Ok(serde_json::to_value(self.status().await?)?),
+            Request::Settings => return Ok(serde_json::to_value(&self.desired().settings)?),
+            Request::Sources => return Ok(serde_json::to_value(&self.desired().applied.sources)?),
+            Request::Reload => self.reload(&progress).await?,
+            Request::Apply { source, services, peers } => {
+                self.apply(source, services, peers, &progress).await?
+            }
+            Request::Drain { backend, draining } => {
+                self.drain(backend, draining, &progress).await?
+            }
+        }
+        Ok(self.reader.snapshot()?.warnings().cloned().collect())
+    }
+
+    async fn status(&self) -> Result<Status> {
+        let refused_reload = lock(&self.refused_reload).clone();
+        self.reader.status(refused_reload).await
+    }
+
+    fn desired(&self) -> Arc<Desired> {
+        lock(&self.desired).clone()
+    }
+
+    /// Reads the config file again.
+    async fn reload(self: &Arc<Self>, progress: &Progress) -> Result<()> {
+        // With no file there is nothing that the next start could stumble over, so `status` stays quiet.
+        let path = self.config_path.clone().ok_or_else(|| {
+            error::with_help(
+                "the agent was started without a config file",
+                "use `apilb apply`, or restart it with --config",
+            )
+        });
+        let path =
+            path.inspect_err(|error| log::error!("keeping the running config: {error:#}"))?;
+        let _turn = self.reloads.enter(progress).await;
+        let outcome = self.load_config(path, progress).await;
+        let mut refused = lock(&self.refused_reload);
+        *refused = outcome.as_ref().err().map(|error| RefusedReload {
+            error: format!("{error:#}"),
+            since: refused.take().map_or_else(
+                || humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
+                |earlier| earlier.since,
+            ),
+        });
+        match &outcome {
+            Ok(()) => log::info!("reloaded the config"),
+            Err(error) => log::error!("keeping the running config: {error:#}"),
+        }
+        outcome
+    }
+
+    async fn load_config(self: &Arc<Self>, path: PathBuf, progress: &Progress) -> Result<()> {
+        let what = format!("the config file {}, or a file that it names", path.display());
+        let state_dir = self.state_dir.clone();
+        let config =
+            read(what, progress, move || CheckedConfig::new(Config::load(&path)?, &state_dir))
+                .await?;
+        let mut web = self.changes.enter(progress).await;
+        let before = self.desired();
+        if !config.has_services() && !before.applied.sources.of(&sources::config()).is_empty() {
+            // More likely a file caught while it is written.
+            return Err(error::with_help(
+                "the config file has no `services`",
+                "to remove them all, write `services: []`",
+            ));
+        }
+        let mut desired = Desired::clone(&before);
+        desired.set_config(config)?;
+        let mut outcome = self.serve_metrics(&mut web, desired.settings.metrics).await;
+        if outcome.is_ok() {
+            outcome = self.change(desired, Kind::Reload, progress).await;
+        }
+        if outcome.is_err() {
+            self.serve_metrics(&mut web, before.settings.metrics).await?;
+        }
+        outcome
+    }
+
+    async fn serve_metrics(
+        self: &Arc<Self>,
+        web: &mut Option<Web>,
+        address: Option<SocketAddr>,
+    ) -> Result<()> {
+        let address = address.or(self.default_metrics);
+        if web.as_ref().map(Web::address) != address {
+            // The old one may have the same port.
+            if let Some(old) = web.take() {
+                old.stop().await;
+            }
+            if let Some(address) = address {
+                let this = self.clone();
+                let status = move || {
+                    let this = this.clone();
+                    async move { this.status().await }
+                };
+                *web = Some(Web::start(address, status).await?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Replaces the services of `source`.
+    async fn apply(
+        &self,
+        source: Name,
+        services: Vec<Service>,
+        peers: Vec<IpAddr>,
+        progress: &Progress,
+    ) -> Result<()> {
+        ensure!(
+            source != sources::config(),
+            "the source name `config` is reserved for the config file"
+        );
+        // The charm leaves a key in the state directory before it applies its services.
+        let key_dir =
+            self.desired().settings.peer_key_file.is_none().then(|| self.state_dir.clone());
+        let what = "the files that the services name, or the peer key".to_owned();
+        let (services, key) = read(what, progress, move || {
+            desired::check_files(&services)?;
+            Ok((services, key_dir.as_deref().map(desired::default_key).transpose()?))
+        })
+        .await?;
+        let _turn = self.changes.enter(progress).await;
+        let mut desired = Desired::clone(&self.desired());
+        desired.applied.replace(&source, services, peers)?;
+        desired.damage.clear();
+        if let Some(key) = key.filter(|_| desired.settings.peer_key_file.is_none()) {
+            desired.peer_key = key;
+        }
+        self.change(desired, Kind::Apply, progress).await?;
+        log::info!(source:% = source; "applied the services of source `{source}`");
+        Ok(())
+    }
+
+    /// Stops, or resumes, giving a backend new connections, in every service.
+    async fn drain(&self, backend: SocketAddr, draining: bool, progress: &Progress) -> Result<()> {
+        let _turn = self.changes.enter(progress).await;
+        let mut desired = Desired::clone(&self.desired());
+        let was_drained = desired.applied.drained.remove(&backend);
+        let is_listed =
+            self.reader.snapshot()?.view.findings.keys().any(|key| key.address == backend);
+        ensure!(was_drained || is_listed, "no service has the backend {backend}");
+        desired.applied.drained.extend(draining.then_some(backend));
+        self.change(desired, Kind::Apply, progress).await?;
+        log::info!(
+            "backend {backend} is {}",
+            if draining { "draining" } else { "no longer draining" }
+        );
+        Ok(())
+    }
+
+    /// Moves to `desired`, or else stays with, or goes back to, the state before. The caller has its turn.
+    async fn change(&self, desired: Desired, kind: Kind, progress: &Progress) -> Result<()> {
+        let before = self.desired();
+        match self.submit(Arc::new(desired), kind, progress).await {
+            Ok(()) => Ok(()),
+            Err(Refusal::Unchanged(error)) => Err(error),
+            Err(Refusal::Unwritten(error)) => {
+                // If this fails too, the loop keeps trying, and the status says so.
+                let _ = self.submit(before, kind, progress).await;
+                Err(error)
+            }
+        }
+    }
+
+    async fn submit(
+        &self,
+        desired: Arc<Desired>,
+        kind: Kind,
+        progress: &Progress,
+    ) -> Result<(), Refusal> {
+        let (change, outcome) = Change::new(desired.clone(), kind, progress.clone());
+        self.agent.send(Event::Change(change));
+        let outcome = outcome.await.expect("the loop answers every change");
+        if !matches!(outcome, Err(Refusal::Unchanged(_))) {
+            *lock(&self.desired) = desired;
+        }
+        outcome
+    }
+}
+
+/// Runs `read`, which may block on the files that `what` describes.
+async fn read<T: Send + 'static>(
+    what: String,
+    progress: &Progress,
+    read: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    progress.set(what.clone());
+    let reading = tokio::time::timeout(READ_TIMEOUT, worker::read_files(what.clone(), read)).await;
+    reading.ok().with_context(|| format!("gave up waiting for {what}"))?
+}

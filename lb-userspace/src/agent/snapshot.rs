@@ -1,0 +1,244 @@
+//! The agent's state as others see it. The loop publishes a snapshot after each event, and a reader
+//! adds the datapath's counters as they are at that moment.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context as _, Result};
+use lb_common::{
+    counters::{DropReason, Path},
+    layout::Load,
+};
+use tokio::sync::watch;
+
+use super::view::View;
+use crate::{
+    config::Mode,
+    datapath::{Attachment, Conntrack, Counters, HookReport, Installed},
+    model::{
+        BackendKey,
+        sources::Owned,
+        status::{self, RefusedReload, Status},
+    },
+    plan::{Reach, VipRole},
+    replication::PeerStatus,
+    worker,
+};
+
+/// The loop publishes at least once a second, so a snapshot of this age means that it has stopped.
+const STALE_AFTER: Duration = Duration::from_secs(3);
+/// How long a reader waits for a new snapshot in place of a stale one. The whole process may just
+/// have woken from a pause.
+const WAKE_UP_TIMEOUT: Duration = Duration::from_millis(500);
+/// A wait is listed in the status after the first of these, and is a warning after the second.
+const LISTED_WAIT: Duration = Duration::from_secs(1);
+const ALARMING_WAIT: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
+pub struct Snapshot {
+    pub view: Arc<View>,
+    pub hooks: Arc<HookReport>,
+    pub installed: Arc<Installed>,
+    /// Why the datapath lags behind.
+    pub failures: Vec<String>,
+    pub taken: Instant,
+    pub longest_pause: Duration,
+}
+
+impl Snapshot {
+    /// Everything that is not as the operator asked.
+    pub fn warnings(&self) -> impl Iterator<Item = &String> {
+        self.failures.iter().chain(&self.view.warnings).chain(&self.hooks.warnings)
+    }
+}
+
+/// The loop's end of the snapshots.
+pub struct Publisher {
+    snapshots: watch::Sender<Option<Snapshot>>,
+    /// The warnings that have been logged and still hold.
+    logged: BTreeSet<String>,
+    longest_pause: Duration,
+}
+
+impl Publisher {
+    pub fn channel() -> (Self, watch::Receiver<Option<Snapshot>>) {
+        let (snapshots, receiver) = watch::channel(None);
+        (Self { snapshots, logged: BTreeSet::new(), longest_pause: Duration::ZERO }, receiver)
+    }
+
+    /// Notes how long an event waited, from being due until the loop had finished with it.
+    pub fn note_pause(&mut self, pause: Duration) {
+        self.longest_pause = self.longest_pause.max(pause);
+    }
+
+    /// Also logs each warning that is new.
+    pub fn publish(
+        &mut self,
+        view: Arc<View>,
+        hooks: Arc<HookReport>,
+        installed: Arc<Installed>,
+        failures: Vec<String>,
+        taken: Instant,
+    ) {
+        let is_same =
+            |last: &Snapshot| Arc::ptr_eq(&last.view, &view) && Arc::ptr_eq(&last.hooks, &hooks);
+        if !self.snapshots.borrow().as_ref().is_some_and(is_same) {
+            let warnings: BTreeSet<_> =
+                view.warnings.iter().chain(&hooks.warnings).cloned().collect();
+            for warning in warnings.difference(&self.logged) {
+                log::warn!("{warning}");
+            }
+            self.logged = warnings;
+        }
+        let longest_pause = self.longest_pause;
+        self.snapshots.send_replace(Some(Snapshot {
+            view,
+            hooks,
+            installed,
+            failures,
+            taken,
+            longest_pause,
+        }));
+    }
+}
+
+/// Makes the status, on any thread but the loop's.
+pub struct Reader {
+    pub snapshots: watch::Receiver<Option<Snapshot>>,
+    pub conntrack: Conntrack,
+    pub counters: Counters,
+    pub peers: PeerStatus,
+    /// Lines that the connection log has lost.
+    pub lost_lines: Arc<AtomicU64>,
+    pub pin_dir: PathBuf,
+}
+
+impl Reader {
+    /// The latest snapshot, however old.
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        self.snapshots.borrow().clone().context("the agent is starting")
+    }
+
+    pub async fn status(&self, refused_reload: Option<RefusedReload>) -> Result<Status> {
+        let is_fresh = |snapshot: &Snapshot| snapshot.taken.elapsed() < STALE_AFTER;
+        let mut snapshots = self.snapshots.clone();
+        let fresh = snapshots.wait_for(|latest| latest.as_ref().is_none_or(is_fresh));
+        drop(tokio::time::timeout(WAKE_UP_TIMEOUT, fresh).await);
+        let snapshot = self.snapshot()?;
+        let Snapshot { view, hooks, installed, .. } = &snapshot;
+        let (desired, table) = (&view.basis.resolved.desired, self.conntrack.read());
+
+        let loads = installed.iter().map(|(&key, backend)| Ok((key, table.load(backend.index)?)));
+        let loads: BTreeMap<_, _> = loads.collect::<Result<_>>()?;
+        let uplink = |Attachment { interface, xdp, note, .. }: &Attachment| status::Interface {
+            name: interface.name.clone(),
+            datapath: if *xdp { Mode::Xdp } else { Mode::Tc },
+            note: note.clone(),
+            other_programs: hooks.other_programs.get(&interface.index).cloned().unwrap_or_default(),
+        };
+        let attachments =
+            |is_local| hooks.attachments.iter().filter(move |it| it.is_local == is_local);
+        let reasons = |refusals| {
+            self.counters(
+                DropReason::ALL.iter().filter(|(reason, _)| reason.is_refusal() == refusals),
+            )
+        };
+        let (replication, catching_up) = self.peers.read(Instant::now());
+        let stale = !is_fresh(&snapshot);
+        let warnings = (stale.then(|| status::stale_warning(snapshot.taken.elapsed())).into_iter())
+            .chain(refused_reload.iter().map(RefusedReload::warning))
+            .chain(snapshot.warnings().cloned())
+            .chain(
+                worker::waits_longer_than(ALARMING_WAIT)
+                    .iter()
+                    .map(|what| format!("still waiting for {what}")),
+            )
+            .chain(replication.iter().flat_map(status::Replication::warnings))
+            .collect();
+        Ok(Status {
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            interfaces: attachments(false).map(uplink).collect(),
+            local_interfaces: attachments(true).map(|local| local.interface.name.clone()).collect(),
+            pin_dir: self.pin_dir.clone(),
+            services: view
+                .basis
+                .resolved
+                .sources
+                .iter()
+                .map(|owned| service(owned, view, &loads))
+                .collect(),
+            connections: loads.values().map(|load| u64::from(load.established)).sum(),
+            max_connections: desired.settings.max_connections.min(table.capacity()),
+            packets: self.counters(Path::ALL.iter())?,
+            refused: reasons(true)?,
+            dropped: reasons(false)?,
+            programs: hooks.program_ids.clone(),
+            peers: view.plan.peers.keys().copied().collect(),
+            replication,
+            catching_up,
+            lost_events: u64::from(table.lost_events()?) + self.lost_lines.load(Ordering::Relaxed),
+            stale,
+            longest_pause_seconds: snapshot.longest_pause.as_secs_f64(),
+            waiting_for: worker::waits_longer_than(LISTED_WAIT),
+            refused_reload,
+            not_understood: desired.not_understood(),
+            warnings,
+        })
+    }
+
+    fn counters<T: Copy + Into<u32> + 'static>(
+        &self,
+        counters: impl Iterator<Item = &'static (T, &'static str)>,
+    ) -> Result<BTreeMap<String, u64>> {
+        counters
+            .map(|&(counter, name)| Ok((name.to_owned(), self.counters.get(counter)?)))
+            .collect()
+    }
+}
+
+fn service(owned: Owned, view: &View, loads: &BTreeMap<BackendKey, Load>) -> status::Service {
+    let (id, service, plan) = (owned.id(), owned.service, &view.plan);
+    let load = |key| loads.get(&key).copied().unwrap_or_default();
+    let backend = |(address, weight)| {
+        let key = BackendKey { service: id, address };
+        let found = &view.findings[&key];
+        status::Backend {
+            address,
+            state: found.health.state,
+            reason: found.health.reason.clone(),
+            since: humantime::format_rfc3339_millis(found.since).to_string(),
+            readiness_unknown: found.health.readiness_unknown,
+            draining: weight == 0 || view.basis.resolved.desired.applied.drained.contains(&address),
+            weight,
+            local: plan.backends.get(&key).is_some_and(|backend| backend.reach == Reach::Local),
+            connections: load(key).established,
+            connections_total: load(key).total,
+        }
+    };
+    let removed =
+        plan.backends.iter().filter(|(key, backend)| key.service == id && !backend.listed);
+    let removed = removed.map(|(&key, _)| status::RemovedBackend {
+        address: key.address,
+        connections: load(key).established,
+    });
+    let frontends = plan.frontends.iter().filter(|(_, frontend)| frontend.service == id);
+    let standby = frontends.clone().filter(|(_, frontend)| frontend.vip_role == VipRole::Standby);
+    status::Service {
+        name: service.name.clone(),
+        source: owned.source.clone(),
+        frontends: frontends.clone().map(|(&address, _)| address).collect(),
+        standby_frontends: standby.map(|(&address, _)| address).collect(),
+        serving: frontends.clone().any(|(_, frontend)| !frontend.candidates.is_empty()),
+        algorithm: service.algorithm,
+        sticky: service.sticky,
+        backends: service.weighted().map(backend).collect(),
+        removed_backends: removed.filter(|removed| removed.connections > 0).collect(),
+    }
+}

@@ -1,0 +1,185 @@
+//! The programs and where they are attached. Everything here may wait for the verifier or for the
+//! kernel's RTNL lock, so one worker owns it.
+
+use std::{
+    collections::BTreeMap,
+    hash::{BuildHasher as _, RandomState},
+};
+
+use anyhow::{Context as _, Result};
+use aya::maps::{HashMap, MapData};
+use lb_common::{
+    layout::{InterfaceInfo, MAX_HANDSHAKES},
+    time::Instant,
+};
+
+use super::{
+    attachments::{Attachment, Attachments, Effort},
+    conntrack::{Conntrack, Table},
+    hook::Hook,
+    layouts::Layout,
+    migration::{self, Migration},
+    pins::Pins,
+    programs::Programs,
+};
+use crate::{
+    model::status::OtherProgram,
+    plan::{Attached, Interfaces},
+    worker,
+};
+
+/// The loaded programs of a pinned datapath. It goes on forwarding when this is dropped.
+pub struct Hooks {
+    pins: Pins,
+    programs: Programs,
+    conntrack: Conntrack,
+    attachments: Attachments,
+}
+
+/// The state of the hooks after a job.
+#[derive(Clone, Default, PartialEq)]
+pub struct HookReport {
+    /// The interfaces that this agent has attached to.
+    pub attachments: Vec<Attachment>,
+    /// The interfaces that have our programs, perhaps from an earlier agent.
+    pub attached: Attached,
+    /// What else is attached to each uplink, by its index.
+    pub other_programs: BTreeMap<u32, Vec<OtherProgram>>,
+    /// Each program's id in the kernel, by its name.
+    pub program_ids: BTreeMap<String, u32>,
+    /// The local interfaces that had to be left out.
+    pub warnings: Vec<String>,
+}
+
+impl Hooks {
+    /// Loads the programs of the pins' layout onto the pinned maps, and ends any migration that an
+    /// earlier agent left unfinished.
+    pub(super) fn load(mut pins: Pins) -> Result<Self> {
+        migration::settle_pins(&mut pins)?;
+        let (layout, slots) = (pins.layout()?, pins.slots());
+        pins.check_shapes(layout)?;
+        let programs = Programs::load(layout, slots, migration::map_pins(&pins, &[]))?;
+        let table = Table::of(&programs)?;
+        table.change_settings(|settings| {
+            (settings.slots, settings.frozen_at) = (slots, Instant(0));
+            if settings.mark == 0 {
+                settings.mark = new_mark();
+            }
+        })?;
+        table.sweep(slots)?;
+        let interfaces = programs.raw_map("INTERFACES")?;
+        let is_local = |index| Some(interfaces.get::<InterfaceInfo>(&index).ok()??.local != 0);
+        let attachments = Attachments::adopt(&pins, is_local)?;
+        let mut this = Self { pins, programs, conntrack: Conntrack::new(table), attachments };
+        this.migration().finish()?;
+        Ok(this)
+    }
+
+    fn migration(&mut self) -> Migration<'_> {
+        Migration { pins: &mut self.pins, programs: &mut self.programs, conntrack: &self.conntrack }
+    }
+
+    pub(super) fn pins(&self) -> &Pins {
+        &self.pins
+    }
+
+    pub(super) fn conntrack(&self) -> &Conntrack {
+        &self.conntrack
+    }
+
+    /// Moves the maps to the layout `target`, unless they have it. Says whether it did.
+    pub(super) fn change_layout(&mut self, target: &Layout) -> Result<bool> {
+        let (found, wanted, slots) =
+            (self.pins.layout_version(), target.version, self.pins.slots());
+        if found == wanted {
+            return Ok(false);
+        }
+        let migrated = self.migration().run(target, slots);
+        migrated
+            .with_context(|| format!("cannot move the pins from layout {found} to {wanted}"))?;
+        log::info!("moved the pins from layout {found} to {wanted}");
+        Ok(true)
+    }
+
+    /// Gives the table room for `max_connections`. One that is too full to shrink keeps its size.
+    pub fn resize(&mut self, max_connections: u32) -> Result<()> {
+        if max_connections >= self.conntrack.read().established()? {
+            let _waiting = worker::waiting_for("netlink, to swap the programs");
+            let migrated =
+                self.migration().run(Layout::current(), max_connections + MAX_HANDSHAKES);
+            migrated.context("cannot resize the connection table")?;
+            log::info!("the table now has room for {max_connections} connections");
+        }
+        Ok(())
+    }
+
+    /// Puts the programs on `interfaces`, and takes them off none.
+    pub fn attach(&mut self, interfaces: &Interfaces, effort: Effort) -> Result<()> {
+        let _waiting = worker::waiting_for("netlink, to attach the programs");
+        let attached = self.attachments.attach(&self.pins, &mut self.programs, interfaces, effort);
+        let left_out = attached?;
+        self.write_interfaces()?;
+        left_out.map_or(Ok(()), Err)
+    }
+
+    /// Takes the programs off every hook that `interfaces` do not need.
+    pub fn detach_others(&mut self, interfaces: &Interfaces) -> Result<()> {
+        let _waiting = worker::waiting_for("netlink, to detach programs");
+        self.attachments.retain(&self.pins, interfaces)?;
+        self.write_interfaces()
+    }
+
+    /// Keeps the programs first at their hooks, and logs what they had to say. Returns whether someone
+    /// has removed one, which the next [`attach`](Self::attach) puts back.
+    pub fn check(&mut self) -> bool {
+        self.programs.flush_log();
+        let _waiting = worker::waiting_for("netlink, to check the hooks");
+        self.attachments.forget_broken(&self.pins, &mut self.programs)
+    }
+
+    pub fn report(&self) -> HookReport {
+        let _waiting = worker::waiting_for("netlink, to list other programs");
+        let uplinks = self.attachments.iter().filter(|attachment| !attachment.is_local);
+        // An interface that has just gone has no programs.
+        let others = |index| (index, Hook::others_on(index, &self.pins).unwrap_or_default());
+        HookReport {
+            attachments: self.attachments.iter().cloned().collect(),
+            attached: self.attachments.indices().clone(),
+            other_programs: uplinks.map(|uplink| others(uplink.interface.index)).collect(),
+            program_ids: self.programs.ids().map(|(name, id)| (name.to_owned(), id)).collect(),
+            warnings: self.attachments.warnings().cloned().collect(),
+        }
+    }
+
+    /// Removes the datapath from the kernel if this process made it, and says whether it did.
+    pub fn withdraw(self) -> Result<bool> {
+        if self.pins.existed() { Ok(false) } else { self.pins.remove_all().map(|()| true) }
+    }
+
+    fn write_interfaces(&self) -> Result<()> {
+        let write = || -> Result<()> {
+            let mut map: HashMap<MapData, u32, InterfaceInfo> = self.pins.open("INTERFACES")?;
+            let Attached { uplinks, local } = self.attachments.indices();
+            for index in map.keys().collect::<Result<Vec<_>, _>>()? {
+                if !uplinks.contains(&index) && !local.contains(&index) {
+                    map.remove(&index)?;
+                }
+            }
+            for &Attachment { ref interface, xdp, is_local, .. } in self.attachments.iter() {
+                let (mac, mtu) = (interface.mac, interface.mtu);
+                let entry = InterfaceInfo { mac, xdp: xdp.into(), local: is_local.into(), mtu };
+                if map.get(&interface.index, 0).ok() != Some(entry) {
+                    map.insert(interface.index, entry, 0)?;
+                }
+            }
+            Ok(())
+        };
+        write().context("cannot update the interface table")
+    }
+}
+
+/// A packet mark crosses a veth, so a datapath in a container must not have its host's.
+fn new_mark() -> u32 {
+    let random = RandomState::new().hash_one(());
+    0x8000 | (random & 0x7ff0) as u32
+}

@@ -1,0 +1,128 @@
+//! The layout versions of the pinned maps that this binary can take over, or go back to.
+//!
+//! A migration needs programs on both sides, and without `CAP_SYS_ADMIN` those of an earlier agent
+//! cannot be opened. So the binary embeds an eBPF object for each version.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context as _, Result};
+use aya_obj::generated::bpf_map_type;
+use lb_common::layout::VERSION;
+
+use super::raw_map::Shape;
+
+macro_rules! embedded {
+    ($name:literal) => {
+        aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/", $name, ".o"))
+    };
+}
+
+pub static SWITCH_OBJECT: &[u8] = embedded!("switch");
+
+/// The newest is last.
+static LAYOUTS: &[Layout] = &[
+    #[cfg(feature = "next-layout")]
+    Layout { version: VERSION - 1, object: embedded!("previous") },
+    Layout { version: VERSION, object: embedded!("datapath") },
+];
+
+/// The maps that make up one conntrack table. A migration always makes them anew.
+pub const TABLE_MAPS: [&str; 7] =
+    ["CONNECTIONS", "HANDSHAKES", "INDEX", "LOADS", "REUSABLE", "SETTINGS", "TOTALS"];
+
+/// Every other map that carries something from one agent to the next.
+pub const OTHER_MAPS: [&str; 15] = [
+    "AFFINITIES",
+    "ALLOWED",
+    "BACKENDS",
+    "CAPTURES",
+    "COUNTERS",
+    "EVENTS",
+    "FRONTENDS",
+    "INTERFACES",
+    "NAT_ADDRESSES",
+    "POOLS",
+    "PORT_CURSORS",
+    "PORT_FILTER",
+    "ROLES",
+    "TRACING",
+    "TURNS",
+];
+
+/// The maps whose length follows the table's, and the entries that each needs for a slot.
+pub const SIZED_BY_TABLE: [(&str, u32); 4] =
+    [("CONNECTIONS", 1), ("FLOW_CACHE", 1), ("REUSABLE", 1), ("INDEX", 2)];
+
+/// The name under which [`Layout::shapes`] has the array that `POOLS` holds.
+pub const INNER_POOLS: &str = "POOLS.inner";
+
+pub struct Layout {
+    pub version: u32,
+    pub object: &'static [u8],
+}
+
+impl Layout {
+    pub fn current() -> &'static Self {
+        &LAYOUTS[LAYOUTS.len() - 1]
+    }
+
+    pub fn find(version: u32) -> Option<&'static Self> {
+        LAYOUTS.iter().find(|layout| layout.version == version)
+    }
+
+    /// The known versions, for an error.
+    pub fn versions() -> String {
+        LAYOUTS.iter().map(|layout| layout.version.to_string()).collect::<Vec<_>>().join(" and ")
+    }
+
+    /// The shape of each map, with a table of `slots`.
+    pub fn shapes(&self, slots: u32) -> Result<BTreeMap<String, Shape>> {
+        let object = aya_obj::Object::parse(self.object).context("cannot read the eBPF object")?;
+        let pools = object.maps.get("POOLS").and_then(aya_obj::Map::inner);
+        let maps = object.maps.into_iter().chain(pools.map(|map| (INNER_POOLS.to_owned(), map)));
+        let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?.try_into()?;
+        let shape = |(name, map): (String, aya_obj::Map)| {
+            let per_slot = SIZED_BY_TABLE.iter().find(|(sized, _)| *sized == name);
+            let mut shape = Shape {
+                map_type: map.map_type(),
+                key_size: map.key_size(),
+                value_size: map.value_size(),
+                max_entries: per_slot.map_or(map.max_entries(), |(_, entries)| entries * slots),
+                flags: map.map_flags(),
+            };
+            // The loader overrides these two.
+            if shape.is(bpf_map_type::BPF_MAP_TYPE_PERF_EVENT_ARRAY) {
+                shape.max_entries = cpus;
+            } else if shape.is(bpf_map_type::BPF_MAP_TYPE_RINGBUF) {
+                shape.value_size = 0;
+            }
+            (name, shape)
+        };
+        Ok(maps.map(shape).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// If this fails, raise `layout::VERSION`, and keep the last object of the old version in `LAYOUTS`.
+    #[test]
+    fn the_shapes_of_version_1_never_change() {
+        let shapes = Layout::find(1).unwrap().shapes(100_000).unwrap();
+        let sizes = |name: &&str| {
+            let Shape { key_size, value_size, max_entries, .. } = shapes[*name];
+            format!("{name} {key_size} {value_size} {max_entries}")
+        };
+        let pinned = TABLE_MAPS.iter().chain(&OTHER_MAPS).filter(|name| **name != "CAPTURES");
+        assert_eq!(
+            pinned.chain(&[INNER_POOLS]).map(sizes).collect::<Vec<_>>().join(", "),
+            "CONNECTIONS 4 128 100000, HANDSHAKES 4 56 16384, INDEX 36 4 200000, LOADS 4 24 16384, \
+             REUSABLE 0 4 100000, SETTINGS 4 56 1, TOTALS 4 20 1, AFFINITIES 20 4 16384, \
+             ALLOWED 24 1 131072, BACKENDS 4 72 16384, COUNTERS 4 8 64, EVENTS 0 0 524288, \
+             FRONTENDS 20 4 2048, INTERFACES 4 12 1024, NAT_ADDRESSES 4 16 128, POOLS 4 4 1, \
+             PORT_CURSORS 4 4 4096, PORT_FILTER 4 8192 1, ROLES 20 4 65536, TRACING 4 4 1, \
+             TURNS 4 4 1024, POOLS.inner 4 9228 1"
+        );
+    }
+}

@@ -1,0 +1,67 @@
+//! Rebuilds services from the maps, for an agent that cannot read their stored form.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use lb_common::layout::{Policy, Pool, RoleFlags};
+
+use super::{backends::Backends, conntrack::Table, frontends::Frontends, roles::RoleMaps};
+use crate::{
+    config::{
+        Algorithm, Backend, BackendAddress, Bounded, Frontend, HealthCheck, NatSource, Prefix,
+        Service,
+    },
+    model::health::State,
+};
+
+const MAX_WEIGHT: u32 = 1000;
+
+/// Each service with the low half of its id. The maps do not say how it was probed, so it gets a TCP check.
+pub fn services(
+    table: &Table,
+    frontends: &Frontends,
+    backends: &Backends,
+    roles: &RoleMaps,
+) -> Result<Vec<(u32, Service)>> {
+    let mut found = BTreeMap::<u32, (Service, Vec<Pool>)>::new();
+    for (address, number) in frontends.numbers() {
+        let Some(pool) = table.pool(number)? else { continue };
+        let name = format!("service-{:08x}", pool.service).parse().map_err(anyhow::Error::msg)?;
+        let empty = || (Service::new(name, Vec::new(), Vec::new()), Vec::new());
+        let (service, pools) = found.entry(pool.service).or_insert_with(empty);
+        service.frontends.push(Frontend::Exact(address));
+        (service.algorithm, service.sticky) = match pool.policy {
+            Policy::ROUND_ROBIN => (Algorithm::RoundRobin, false),
+            Policy::MAGLEV => (Algorithm::Maglev, false),
+            policy => (Algorithm::LeastConnections, policy == Policy::STICKY),
+        };
+        if pool.restricted != 0 {
+            let allow = service.allow.get_or_insert_default();
+            allow.extend(frontends.allowed(number).map(Prefix));
+            allow.sort_by_key(|prefix| prefix.0);
+            allow.dedup();
+        }
+        if roles.of(address).intersects(RoleFlags::SNAT_TO_VIP | RoleFlags::STANDBY) {
+            service.nat_source = NatSource::Frontend;
+        }
+        pools.push(pool);
+    }
+    let installed = backends.installed();
+    let complete = |(id, (service, pools)): (u32, (Service, Vec<Pool>))| {
+        let candidates =
+            || pools.iter().flat_map(|pool| &pool.candidates[..pool.candidate_count.into()]);
+        let own = installed.iter().filter(|(key, _)| super::frontends::pool_id(key.service) == id);
+        let backends = own.filter(|(_, backend)| backend.was_listed()).map(|(key, backend)| {
+            let candidate = candidates().find(|candidate| candidate.backend == backend.index);
+            // One that is up and yet no candidate is being drained.
+            let otherwise = u32::from(backend.health != State::Up);
+            let weight = candidate.map_or(otherwise, |candidate| candidate.weight.into());
+            Backend {
+                address: BackendAddress::Ip(key.address),
+                weight: Bounded(weight.min(MAX_WEIGHT)),
+            }
+        });
+        (id, Service { backends: backends.collect(), health: HealthCheck::tcp(), ..service })
+    };
+    Ok(found.into_iter().map(complete).collect())
+}

@@ -1,0 +1,230 @@
+//! The content of `applied.json`, which a newer release may have written.
+//!
+//! Reading never fails. It takes what it understands, and keeps the rest in an [`Unknown`], which
+//! writing puts back.
+
+use anyhow::Result;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+use serde_path_to_error::Segment;
+
+use super::version;
+use crate::{
+    config::{Name, Service},
+    model::{
+        applied::{Applied, Unknown, UnknownSource},
+        sources::{self, Sources},
+    },
+};
+
+/// Marks a file that took the place of a damaged one, until an agent has looked in the datapath for
+/// the services that were lost. Version 1 ignores the key.
+pub const DAMAGED: &str = "damaged";
+
+/// Also returns why the file is damaged, if a part of it can neither be read nor be written back.
+pub fn decode(bytes: &[u8]) -> (Applied, Option<String>) {
+    let mut file: Map<String, Value> = match serde_json::from_slice(bytes) {
+        Ok(file) => file,
+        Err(error) => return (Applied::default(), Some(error.to_string())),
+    };
+    let mut damage = (!file.contains_key("sources")).then(|| "it has no `sources`".to_owned());
+    let stored: Map<String, Value> = take(&mut file, "sources", &mut damage);
+    let mut applied = Applied {
+        sources: Sources::default(),
+        peers: take(&mut file, "peers", &mut damage),
+        drained: take(&mut file, "drained", &mut damage),
+        unknown: Unknown {
+            version: take(&mut file, "version", &mut damage),
+            needs_recovery: take(&mut file, DAMAGED, &mut damage),
+            keys: file,
+            ..Unknown::default()
+        },
+    };
+    // The recovered services go first, since they yield their frontends to those that follow.
+    let mut stored: Vec<_> = stored.into_iter().collect();
+    stored.sort_by_key(|(source, _)| source != sources::RECOVERED);
+    for (source, services) in stored {
+        let unknown = add_source(&mut applied.sources, &source, services);
+        if !unknown.notes.is_empty() {
+            applied.unknown.sources.insert(source, unknown);
+        }
+    }
+    (applied, damage)
+}
+
+/// The file, with the lowest version that describes it.
+pub fn encode(Applied { sources, peers, drained, unknown }: &Applied) -> Result<Value> {
+    let mut file = Value::Object(unknown.keys.clone());
+    file["sources"] = serde_json::to_value(sources.applied())?;
+    for (source, UnknownSource { stored, .. }) in &unknown.sources {
+        file["sources"][source] = stored.clone();
+    }
+    if !peers.is_empty() {
+        file["peers"] = json!(peers);
+    }
+    if !drained.is_empty() {
+        file["drained"] = json!(drained);
+    }
+    if unknown.needs_recovery {
+        file[DAMAGED] = json!(true);
+    }
+    let has_unknown = !unknown.keys.is_empty() || !unknown.sources.is_empty();
+    let found = if has_unknown { unknown.version } else { 0 };
+    file["version"] = json!(version::lowest_for(&file).max(found));
+    Ok(file)
+}
+
+/// Removes a key from the file. If its value cannot be read, notes that in `damage`.
+fn take<T: DeserializeOwned + Default>(
+    file: &mut Map<String, Value>,
+    key: &str,
+    damage: &mut Option<String>,
+) -> T {
+    let value = file.remove(key).map(serde_json::from_value).transpose();
+    let value = value.map_err(|error| *damage = Some(format!("`{key}`: {error}")));
+    value.ok().flatten().unwrap_or_default()
+}
+
+/// Adds each service of a source that can be read, and returns what is to be said of the others.
+fn add_source(sources: &mut Sources, source: &str, stored: Value) -> UnknownSource {
+    let mut unknown = UnknownSource { stored, ..UnknownSource::default() };
+    let (Ok(source), Value::Array(list)) = (source.parse::<Name>(), unknown.stored.clone()) else {
+        unknown.notes.push(format!("source {source:?} is no named list of services"));
+        unknown.unread.insert(None);
+        return unknown;
+    };
+    let mut services = Vec::new();
+    for mut stored in list {
+        let name = stored["name"].as_str().and_then(|name| name.parse::<Name>().ok());
+        let subject = format!("service {} of source `{source}`", stored["name"]).replace('"', "`");
+        match read_service(&mut stored) {
+            Ok((service, dropped)) => {
+                services.push(service);
+                unknown.notes.extend(dropped.iter().map(|key| {
+                    format!("{subject} has the unknown key `{key}`, and is served without it")
+                }));
+            }
+            Err(error) => {
+                unknown.notes.push(format!("{subject} cannot be read: {error}"));
+                unknown.unread.insert(name.map(|name| sources::service_id(&source, &name)));
+            }
+        }
+    }
+    if sources.replace(&source, services.clone()).is_err() {
+        for service in services {
+            let id = sources::service_id(&source, &service.name);
+            if let Err(error) = sources.replace(&source, [sources.of(&source), &[service]].concat())
+            {
+                unknown.notes.push(format!("source `{source}`: {error:#}"));
+                unknown.unread.insert(Some(id));
+            }
+        }
+    }
+    unknown
+}
+
+/// Reads a service without its unknown keys, and returns their paths.
+fn read_service(stored: &mut Value) -> Result<(Service, Vec<String>), String> {
+    let mut dropped = Vec::new();
+    loop {
+        let error = match serde_path_to_error::deserialize(&*stored) {
+            Ok(service) => return Ok((service, dropped)),
+            Err(error) => error,
+        };
+        let is_unknown_key = error.inner().to_string().starts_with("unknown field");
+        if !is_unknown_key || remove(stored, error.path()).is_none() {
+            return Err(error.to_string());
+        }
+        dropped.push(error.path().to_string());
+    }
+}
+
+fn remove(root: &mut Value, path: &serde_path_to_error::Path) -> Option<Value> {
+    let mut steps = path.iter();
+    let Segment::Map { key: last } = steps.next_back()? else { return None };
+    let parent = steps.try_fold(root, |value, step| match step {
+        Segment::Map { key } => value.get_mut(key),
+        Segment::Seq { index } => value.get_mut(index),
+        _ => None,
+    })?;
+    parent.as_object_mut()?.remove(last)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn released() -> Value {
+        serde_json::from_str(include_str!("../../tests/fixtures/applied-v1.json")).unwrap()
+    }
+
+    fn read(file: &Value) -> Applied {
+        let (applied, damage) = decode(file.to_string().as_bytes());
+        assert_eq!(damage, None);
+        applied
+    }
+
+    fn team() -> Name {
+        Name::fixed("team")
+    }
+
+    #[test]
+    fn version_1_opens_whole_and_is_written_alike() {
+        let applied = read(&released());
+        assert_eq!(applied.unknown.notes(version::KNOWN), [""; 0]);
+        assert_eq!(encode(&applied).unwrap(), released());
+    }
+
+    #[test]
+    fn unknown_keys_are_named_left_out_and_written_back() {
+        let mut file = released();
+        (file["version"], file["vip"]) = (json!(3), json!("192.0.2.100"));
+        file["sources"]["team"][0]["guard"] = json!(true);
+        file["sources"]["team"][0]["backends"][1]["backup"] = json!(true);
+        file["sources"]["team"][0]["health"]["evict-after"] = json!("60s");
+        let mut applied = read(&file);
+        assert_eq!(applied.sources.of(&team()), read(&released()).sources.of(&team()));
+        let notes = applied.unknown.notes(version::KNOWN).join("\n");
+        for named in
+            ["version 3", "`vip`", "`guard`", "`backends[1].backup`", "`health.evict-after`"]
+        {
+            assert!(notes.contains(named), "{named} is not in {notes}");
+        }
+        assert_eq!(encode(&applied).unwrap(), file);
+
+        let services = applied.sources.of(&team()).to_vec();
+        applied.replace(&team(), services, Vec::new()).unwrap();
+        applied.unknown.keys.clear();
+        let written = encode(&applied).unwrap();
+        assert_eq!((&written["version"], &written["sources"]), (&json!(1), &released()["sources"]));
+    }
+
+    #[test]
+    fn a_service_that_cannot_be_read_takes_no_other_with_it() {
+        let other = |frontend| json!({"name": "other", "frontends": [frontend], "backends": []});
+        let mut unreadable = other(":1");
+        unreadable["algorithm"] = json!("future");
+        for (service, cause) in [(unreadable, "\"future\""), (other(":443"), "is taken")] {
+            let mut file = released();
+            file["sources"]["team"].as_array_mut().unwrap().push(service);
+            let applied = read(&file);
+            assert_eq!(applied.sources.of(&team()).len(), 1);
+            assert!(applied.unknown.notes(version::KNOWN)[0].contains(cause));
+            let is_lost = |name| {
+                let id = sources::service_id(&team(), &Name::fixed(name));
+                applied.unknown.has_lost(|lost| lost == id)
+            };
+            assert!(is_lost("other") && !is_lost("api"));
+            assert_eq!(encode(&applied).unwrap()["sources"], file["sources"]);
+        }
+    }
+
+    #[test]
+    fn damage_to_one_key_leaves_the_services() {
+        let mut file = released();
+        file["drained"] = json!({"192.0.2.11:6443": "30s"});
+        let (applied, damage) = decode(file.to_string().as_bytes());
+        assert!(damage.unwrap().starts_with("`drained`"));
+        assert_eq!(applied.sources.of(&team()).len(), 1);
+    }
+}
