@@ -4,6 +4,7 @@
 mod ebpf;
 mod guest;
 mod install;
+mod next_layout;
 mod package;
 mod python;
 mod released;

@@ -6,7 +6,7 @@ use anyhow::{Context as _, Result};
 use serde_json::Value;
 
 use crate::{
-    ebpf, ebpf_dir, package, python, released,
+    ebpf, ebpf_dir, next_layout, package, python, released,
     shell::{Run as _, cargo, say, sudo, target_dir, workspace},
     toolchain, tools,
 };
@@ -25,6 +25,7 @@ pub fn all(filter: Option<&str>) -> Result<()> {
     if filter.is_none() {
         lint()?;
     }
+    next_layout::build()?;
     // Built apart, since only the testbed's tests need root, and they run both binaries.
     cargo("build --locked --workspace --all-targets").run()?;
     unit(filter)?;
