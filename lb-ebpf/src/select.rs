@@ -1,4 +1,4 @@
-//! Chooses a backend from a pool.
+//! Selects a backend from a pool.
 
 use lb_common::{
     hash,
@@ -7,54 +7,60 @@ use lb_common::{
     time::{Instant, Ticks},
 };
 
-use crate::{
-    kernel, maps,
-    shared::{Shared, field},
-};
+use crate::sys::{self, MapPtr, field, maps};
 
 /// Least connections compares this many backends, so that a large pool costs no more than a small one.
 const COMPARED: u32 = 8;
 
 /// How long a backend that refused a SYN is passed over. By then a probe has usually noticed.
-const SHUNNED: Ticks = Ticks::milliseconds(500);
+const REFUSAL_PENALTY: Ticks = Ticks::milliseconds(500);
 
-pub const NO_BACKEND: u32 = u32::MAX;
+/// Stands for `None` in place of a backend's index, since a global function returns only a scalar.
+pub(crate) const NO_BACKEND: u32 = u32::MAX;
 
 /// The index of the backend for a client of `frontend`, if it has any.
 ///
-/// `avoided`, and one that has just refused a SYN, are taken only for want of another.
+/// The backend `avoided`, and a penalized one, are selected only for want of another.
 #[inline(always)]
-pub fn backend(frontend: u32, client: &Tuple, avoided: u32) -> Option<u32> {
-    let chosen = select(frontend, client);
+pub(crate) fn backend(frontend: u32, client: &Tuple, avoided: u32) -> Option<u32> {
+    let chosen = select_by_policy(frontend, client);
     if chosen == NO_BACKEND {
         return None;
     }
-    if chosen != avoided && !is_shunned(chosen, kernel::now()) {
+    if chosen != avoided && !is_penalized(chosen, sys::now()) {
         return Some(chosen);
     }
-    let other = willing(frontend, kernel::random(), avoided);
+    let other = select_first_available(frontend, sys::random(), avoided);
     Some(if other == NO_BACKEND { chosen } else { other })
 }
 
-/// Whether `frontend` has a backend that has not just refused a SYN.
+/// Has SYNs avoid a backend that has just refused one, for [`REFUSAL_PENALTY`].
 #[inline(always)]
-pub fn has_willing(frontend: u32) -> bool {
-    willing(frontend, 0, NO_BACKEND) != NO_BACKEND
+pub(crate) fn penalize(backend: u32) {
+    if let Some(load) = maps::load(backend) {
+        field!(load, Load.refused).set(sys::now());
+    }
 }
 
-/// The first such backend, going round the candidates from `start`.
+/// Whether `frontend` has a backend that is not penalized.
+#[inline(always)]
+pub(crate) fn has_available(frontend: u32) -> bool {
+    select_first_available(frontend, 0, NO_BACKEND) != NO_BACKEND
+}
+
+/// The first backend that is neither penalized nor `avoided`, going round the candidates from `start`.
 #[expect(unsafe_code, reason = "a global function")]
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn willing(frontend: u32, start: u32, avoided: u32) -> u32 {
+extern "C" fn select_first_available(frontend: u32, start: u32, avoided: u32) -> u32 {
     let Some(pool) = maps::pool(frontend) else { return NO_BACKEND };
-    let (count, now) = (u32::from(field!(pool, Pool.candidate_count).get()), kernel::now());
+    let (count, now) = (u32::from(field!(pool, Pool.candidate_count).get()), sys::now());
     for step in 0..=u32::from(u8::MAX) {
         if step >= count {
             break;
         }
         let backend = candidate(pool, (start % count + step) % count).backend.into();
-        if backend != avoided && !is_shunned(backend, now) {
+        if backend != avoided && !is_penalized(backend, now) {
             return backend;
         }
     }
@@ -62,15 +68,16 @@ extern "C" fn willing(frontend: u32, start: u32, avoided: u32) -> u32 {
 }
 
 #[inline(always)]
-fn is_shunned(backend: u32, now: Instant) -> bool {
-    maps::load(backend).is_some_and(|load| field!(load, Load.refused).get().is_within(SHUNNED, now))
+fn is_penalized(backend: u32, now: Instant) -> bool {
+    maps::load(backend)
+        .is_some_and(|load| field!(load, Load.refused).get().is_within(REFUSAL_PENALTY, now))
 }
 
 #[expect(unsafe_code, reason = "a global function")]
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn select(frontend: u32, client: &Tuple) -> u32 {
-    let (Some(pool), Some(client)) = (maps::pool(frontend), kernel::checked(client)) else {
+extern "C" fn select_by_policy(frontend: u32, client: &Tuple) -> u32 {
+    let (Some(pool), Some(client)) = (maps::pool(frontend), sys::checked(client)) else {
         return NO_BACKEND;
     };
     if field!(pool, Pool.candidate_count).get() == 0 {
@@ -85,31 +92,33 @@ extern "C" fn select(frontend: u32, client: &Tuple) -> u32 {
 }
 
 #[inline(always)]
-fn candidate(pool: Shared<Pool>, index: u32) -> Candidate {
+fn candidate(pool: MapPtr<Pool>, index: u32) -> Candidate {
     field!(pool, Pool.candidates).at(index as usize).get()
 }
 
 #[inline(always)]
-fn scheduled(pool: Shared<Pool>, position: u32) -> u32 {
+fn scheduled(pool: MapPtr<Pool>, position: u32) -> u32 {
     let length = u32::from(field!(pool, Pool.schedule_length).get()).max(1);
     field!(pool, Pool.schedule).at((position % length) as usize).get().into()
 }
 
 #[inline(always)]
-fn next_turn(frontend: u32, pool: Shared<Pool>) -> u32 {
-    scheduled(pool, maps::turn(frontend).map_or(0, |turn| turn.add(1)))
+fn next_turn(frontend: u32, pool: MapPtr<Pool>) -> u32 {
+    scheduled(pool, maps::turn(frontend).map_or(0, |turn| turn.fetch_add(1)))
 }
 
 #[inline(always)]
-fn hashed(pool: Shared<Pool>, client: &Tuple, port: Port) -> u32 {
+fn hashed(pool: MapPtr<Pool>, client: &Tuple, port: Port) -> u32 {
     scheduled(pool, (hash::endpoint(&client.source, port) >> 32) as u32)
 }
 
+/// The client's last backend if that is still eligible, or else the one at the hash of its address.
+///
 /// The hash alone would move some clients whenever any backend comes or goes.
 #[inline(always)]
-fn sticky(pool: Shared<Pool>, client: &Tuple) -> u32 {
+fn sticky(pool: MapPtr<Pool>, client: &Tuple) -> u32 {
     let key = ScopedAddress { scope: field!(pool, Pool.service).get(), address: client.source };
-    if let Some(index) = maps::affinity(&key).map(Shared::get)
+    if let Some(index) = maps::affinity(&key).map(MapPtr::get)
         && let Some(backend) = maps::backend(index)
         && field!(backend, Backend.eligible).get() != 0
         && field!(backend, Backend.service).get() & u64::from(u32::MAX) == u64::from(key.scope)
@@ -122,11 +131,13 @@ fn sticky(pool: Shared<Pool>, client: &Tuple) -> u32 {
     index
 }
 
+/// The backend with the fewest connections for its weight, among the candidates from `first` on.
+///
 /// Ties go to `first`, so that connections too short to overlap still follow the weights.
 #[inline(always)]
-fn least_loaded(pool: Shared<Pool>, first: u32) -> u32 {
+fn least_loaded(pool: MapPtr<Pool>, first: u32) -> u32 {
     let count = u32::from(field!(pool, Pool.candidate_count).get());
-    let (mut best, now) = (candidate(pool, first), kernel::now());
+    let (mut best, now) = (candidate(pool, first), sys::now());
     let mut best_load = load(best, now);
     for step in 1..COMPARED {
         if step >= count {
@@ -141,11 +152,11 @@ fn least_loaded(pool: Shared<Pool>, first: u32) -> u32 {
     best.backend.into()
 }
 
-/// Handshakes count, or a burst of SYNs would all see the same least-loaded backend.
+/// A candidate's connections. Handshakes count, or a burst of SYNs would all see the same least-loaded backend.
 #[inline(always)]
 fn load(candidate: Candidate, now: Instant) -> u64 {
     let Some(load) = maps::load(candidate.backend.into()) else { return 0 };
-    if field!(load, Load.refused).get().is_within(SHUNNED, now) {
+    if field!(load, Load.refused).get().is_within(REFUSAL_PENALTY, now) {
         return u32::MAX.into();
     }
     // Two CPUs' steps can be counted out of order, which shows for a moment as -1.

@@ -1,33 +1,33 @@
-//! Makes a new packet in the place of the one that a frame holds.
+//! Replaces the packet in a frame with a new one.
 //!
-//! The old one must have no [IP options](Segment::has_ip_options): the TCP header has to stay where
+//! The old packet must have no [IP options](Segment::has_ip_options): the TCP header has to stay where
 //! it is, since the kernel may have noted the place of its checksum.
 
-use lb_common::{checksum::Sum, counters::DropReason, layout::Handshake, net::Tuple};
+use lb_common::{checksum::Sum, counters::DropReason, layout::SavedSyn, net::Tuple};
 
 use super::{
     Packet, Segment, Window,
     offsets::{ethernet, ipv4, ipv6, tcp},
     rewrite::header,
 };
-use crate::{
-    kernel::{self, narrow},
-    shared::{Shared, field},
-};
+use crate::sys::{self, MapPtr, field, narrow};
 
 /// The TTL of the packets that we make, as in Linux.
-pub(super) const HOP_LIMIT: u8 = 64;
+pub(super) const DEFAULT_TTL: u8 = 64;
 
 /// Replaces the segment with the RST that a closed port would send.
 #[inline(always)]
-pub fn turn_into_reset(packet: &mut impl Packet, segment: &Segment) -> Result<(), DropReason> {
-    let (tuple, reset) = (segment.tuple.reversed(), segment.control.reset());
-    let offset = start_packet(packet, &tuple, tcp::PROTOCOL, tcp::LEN, HOP_LIMIT)?;
+pub(crate) fn replace_with_rst(
+    packet: &mut impl Packet,
+    segment: &Segment,
+) -> Result<(), DropReason> {
+    let (tuple, rst) = (segment.tuple.reversed(), segment.fields.rst_reply());
+    let offset = start_packet(packet, &tuple, tcp::PROTOCOL, tcp::LEN, DEFAULT_TTL)?;
     let words = [
         tuple.ports(),
-        reset.sequence.to_be(),
-        reset.acknowledged.to_be(),
-        u32::from_ne_bytes([0x50, reset.flags.0, 0, 0]),
+        rst.seq.to_be(),
+        rst.ack.to_be(),
+        u32::from_ne_bytes([0x50, rst.flags.bits(), 0, 0]),
         0,
     ];
     let sum = fill(header::<{ tcp::LEN }>(packet, offset)?, words);
@@ -36,47 +36,51 @@ pub fn turn_into_reset(packet: &mut impl Packet, segment: &Segment) -> Result<()
     packet.update_checksum(offset + tcp::CHECKSUM, pseudo_header, sum)
 }
 
-/// Notes what [`turn_into_syn`] needs of a SYN. Its data is left for the client to send again.
+/// Saves what [`replace_with_syn`] needs of a SYN. Its data is left for the client to send again.
 #[inline(always)]
-pub fn keep_syn(packet: &mut impl Packet, segment: &Segment, syn: Shared<Handshake>) -> Option<()> {
+pub(crate) fn save_syn(
+    packet: &mut impl Packet,
+    segment: &Segment,
+    syn: MapPtr<SavedSyn>,
+) -> Option<()> {
     let (offset, header_length) = (segment.tcp as usize, segment.header_length());
-    packet.expose(offset + header_length);
-    let hops_at = if segment.tuple.source.is_ipv4() { ipv4::TTL } else { ipv6::HOP_LIMIT };
-    field!(syn, Handshake.hops)
-        .set(packet.window::<1>(ethernet::LEN + hops_at)?.get::<u8>(0).into());
-    field!(syn, Handshake.retries).set(packet.retries());
-    field!(syn, Handshake.word).set(packet.window::<{ tcp::LEN }>(offset)?.get(tcp::DATA_OFFSET));
+    packet.pull(offset + header_length);
+    let ttl_at = if segment.tuple.source.is_ipv4() { ipv4::TTL } else { ipv6::HOP_LIMIT };
+    field!(syn, SavedSyn.ttl).set(packet.window::<1>(ethernet::LEN + ttl_at)?.get::<u8>(0).into());
+    field!(syn, SavedSyn.retries).set(packet.retries());
+    field!(syn, SavedSyn.offset_flags_window)
+        .set(packet.window::<{ tcp::LEN }>(offset)?.get(tcp::DATA_OFFSET));
     for index in 0..tcp::MAX_OPTION_WORDS {
         let at = tcp::LEN + 4 * index;
         if at >= header_length {
             break;
         }
-        field!(syn, Handshake.options).at(index).set(packet.window::<4>(offset + at)?.get(0));
+        field!(syn, SavedSyn.options).at(index).set(packet.window::<4>(offset + at)?.get(0));
     }
     Some(())
 }
 
-/// Replaces the packet with a client's SYN.
+/// Replaces the packet with the client's saved SYN.
 #[inline(always)]
-pub fn turn_into_syn(
+pub(crate) fn replace_with_syn(
     packet: &mut impl Packet,
-    tuple: Shared<Tuple>,
-    first_byte: u32,
-    syn: Shared<Handshake>,
+    tuple: MapPtr<Tuple>,
+    isn: u32,
+    syn: MapPtr<SavedSyn>,
 ) -> Result<(), DropReason> {
-    let (tuple, word) = (tuple.lend(), field!(syn, Handshake.word).get());
+    let (tuple, word) = (tuple.as_ref(), field!(syn, SavedSyn.offset_flags_window).get());
     let header_length = usize::from(word.to_ne_bytes()[0] >> 4) * 4;
-    let [_, hops] = field!(syn, Handshake.hops).get().to_be_bytes();
-    let offset = start_packet(packet, tuple, tcp::PROTOCOL, header_length, hops)?;
-    let [acknowledged, last] = kernel::zeros();
-    let words = [tuple.ports(), first_byte.wrapping_sub(1).to_be(), acknowledged, word, last];
+    let [_, ttl] = field!(syn, SavedSyn.ttl).get().to_be_bytes();
+    let offset = start_packet(packet, tuple, tcp::PROTOCOL, header_length, ttl)?;
+    let [ack, checksum_and_urgent] = sys::zeros();
+    let words = [tuple.ports(), isn.to_be(), ack, word, checksum_and_urgent];
     let mut sum = fill(header::<{ tcp::LEN }>(packet, offset)?, words);
     for index in 0..tcp::MAX_OPTION_WORDS {
         let at = tcp::LEN + 4 * index;
         if at >= header_length {
             break;
         }
-        let option = field!(syn, Handshake.options).at(index).get();
+        let option = field!(syn, SavedSyn.options).at(index).get();
         header::<4>(packet, offset + at)?.set(0, option);
         sum = sum.word(option);
     }
@@ -91,11 +95,11 @@ fn start_packet(
     tuple: &Tuple,
     protocol: u8,
     payload: usize,
-    hops: u8,
+    ttl: u8,
 ) -> Result<usize, DropReason> {
     let offset = ethernet::LEN + if tuple.source.is_ipv4() { ipv4::LEN } else { ipv6::LEN };
     packet.resize(offset + payload)?;
-    write_ip_header(packet, tuple, protocol, payload, hops).map(|()| offset)
+    write_ip_header(packet, tuple, protocol, payload, ttl).map(|()| offset)
 }
 
 #[inline(always)]
@@ -104,15 +108,15 @@ pub(super) fn write_ip_header(
     tuple: &Tuple,
     protocol: u8,
     payload: usize,
-    hops: u8,
+    ttl: u8,
 ) -> Result<(), DropReason> {
     if tuple.source.is_ipv4() {
         let [_, _, high, low] = narrow(ipv4::LEN + payload).to_be_bytes();
         let fragment = ipv4::DONT_FRAGMENT.to_ne_bytes();
         let words = [
-            u32::from_ne_bytes([0x45, 0, high, low]),
+            u32::from_ne_bytes([ipv4::NO_OPTIONS, 0, high, low]),
             u32::from_ne_bytes([0, 0, fragment[0], fragment[1]]),
-            u32::from_ne_bytes([hops, protocol, 0, 0]),
+            u32::from_ne_bytes([ttl, protocol, 0, 0]),
             tuple.source.0[3],
             tuple.destination.0[3],
         ];
@@ -122,7 +126,7 @@ pub(super) fn write_ip_header(
         let [_, _, high, low] = narrow(payload).to_be_bytes();
         let ip = header::<{ ipv6::LEN }>(packet, ethernet::LEN)?;
         ip.set(ipv6::VERSION, u32::from_ne_bytes([0x60, 0, 0, 0]));
-        ip.set(ipv6::PAYLOAD_LENGTH, u32::from_ne_bytes([high, low, protocol, hops]));
+        ip.set(ipv6::PAYLOAD_LENGTH, u32::from_ne_bytes([high, low, protocol, ttl]));
         ip.set_ipv6(ipv6::SOURCE, &tuple.source);
         ip.set_ipv6(ipv6::DESTINATION, &tuple.destination);
     }

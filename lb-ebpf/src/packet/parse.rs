@@ -1,11 +1,11 @@
-//! Reads a frame. A defect is only noted here, since it matters only if the frame turns out to be ours.
+//! Parses a frame for the slow path. A defect is only noted here, since it matters only if the frame turns out to be ours.
 
 use lb_common::{
     checksum::Sum,
     counters::DropReason,
-    layout::Interface,
+    layout::InterfaceInfo,
     net::{Address, Hop, Port, Tuple},
-    tcp::{Control, Flags},
+    tcp::{TcpFields, TcpFlags},
 };
 
 use super::{
@@ -13,48 +13,64 @@ use super::{
     offsets::{ethernet, ipv4, ipv6, ipv6::extension, tcp},
     window::MAX_OFFSET,
 };
-use crate::{
-    kernel::{self, narrow},
-    maps,
-    shared::field,
-};
+use crate::sys::{self, field, maps, narrow};
 
 /// RFC 8200 expects at most five before TCP.
 const MAX_EXTENSION_HEADERS: usize = 5;
 
 /// A TCP segment in a frame.
-pub struct Segment {
-    /// Its addresses and ports. The ports are [`Port::ANY`] if we cannot reach the TCP header.
-    pub tuple: Tuple,
-    /// Empty if it has a defect.
-    pub control: Control,
+pub(crate) struct Segment {
+    pub(super) tuple: Tuple,
+    pub(super) fields: TcpFields,
     /// Where the TCP header starts.
     pub(super) tcp: u32,
     /// Where the IP packet ends, by its header.
     pub(super) end: u32,
-    /// Why we must not forward it, if it is ours.
-    pub defect: Option<DropReason>,
+    defect: Option<DropReason>,
 }
 
 impl Segment {
-    /// Something to [`read`](Self::read) into.
+    /// An empty segment to [`parse`](Self::parse) into.
     #[inline(always)]
-    pub fn blank() -> Self {
-        let [sequence, acknowledged, payload, tcp, end] = kernel::zeros();
-        let control = Control { sequence, acknowledged, payload, flags: Flags(0) };
-        Self { tuple: bytemuck::cast(kernel::zeros::<9>()), control, tcp, end, defect: None }
+    pub(crate) fn blank() -> Self {
+        let [seq, ack, payload_len, tcp, end] = sys::zeros();
+        let fields = TcpFields { seq, ack, payload_len, flags: TcpFlags::empty() };
+        Self { tuple: bytemuck::cast(sys::zeros::<9>()), fields, tcp, end, defect: None }
     }
 
-    /// `None` for a frame that holds no start of a TCP segment.
+    /// The segment's tuple. The ports are [`Port::ANY`] if the TCP header is out of reach.
     #[inline(always)]
-    pub(super) fn read(&mut self, packet: &mut impl Packet) -> Option<()> {
-        packet.expose(ethernet::LEN + ipv6::LEN);
+    pub(crate) fn tuple(&self) -> &Tuple {
+        &self.tuple
+    }
+
+    /// The segment's TCP fields, or zeros if it has a [`defect`](Self::defect).
+    #[inline(always)]
+    pub(crate) fn fields(&self) -> &TcpFields {
+        &self.fields
+    }
+
+    #[inline(always)]
+    pub(crate) fn flags(&self) -> TcpFlags {
+        self.fields.flags
+    }
+
+    /// Why the segment must be dropped, if it is ours.
+    #[inline(always)]
+    pub(crate) fn defect(&self) -> Option<DropReason> {
+        self.defect
+    }
+
+    /// Parses the frame's headers. `None` for a frame that has no start of a TCP segment.
+    #[inline(always)]
+    pub(crate) fn parse(&mut self, packet: &mut impl Packet) -> Option<()> {
+        packet.pull(ethernet::LEN + ipv6::LEN);
         match packet.window::<{ ethernet::LEN }>(0)?.get(ethernet::TYPE) {
-            ethernet::IPV4 => self.read_ipv4(packet)?,
-            ethernet::IPV6 => self.read_ipv6(packet)?,
+            ethernet::IPV4 => self.parse_ipv4(packet)?,
+            ethernet::IPV6 => self.parse_ipv6(packet)?,
             _ => return None,
         }
-        packet.expose(self.tcp as usize + tcp::LEN);
+        packet.pull(self.tcp as usize + tcp::LEN);
         if let Some(ports) = packet.window::<{ tcp::SEQUENCE }>(self.tcp as usize) {
             self.tuple.source_port = ports.get(tcp::SOURCE);
             self.tuple.destination_port = ports.get(tcp::DESTINATION);
@@ -63,13 +79,13 @@ impl Segment {
             }
         }
         if self.defect.is_none() {
-            self.defect = self.read_tcp(packet).err();
+            self.defect = self.parse_tcp(packet).err();
         }
         Some(())
     }
 
     #[inline(always)]
-    fn read_ipv4(&mut self, packet: &impl Packet) -> Option<()> {
+    fn parse_ipv4(&mut self, packet: &impl Packet) -> Option<()> {
         let ip = packet.window::<{ ipv4::LEN }>(ethernet::LEN)?;
         let (first, fragment): (u8, u16) =
             (ip.get(ipv4::VERSION_AND_LENGTH), ip.get(ipv4::FRAGMENT));
@@ -92,7 +108,7 @@ impl Segment {
     }
 
     #[inline(always)]
-    fn read_ipv6(&mut self, packet: &mut impl Packet) -> Option<()> {
+    fn parse_ipv6(&mut self, packet: &mut impl Packet) -> Option<()> {
         let ip = packet.window::<{ ipv6::LEN }>(ethernet::LEN)?;
         self.tuple.source = ip.ipv6(ipv6::SOURCE);
         self.tuple.destination = ip.ipv6(ipv6::DESTINATION);
@@ -113,7 +129,7 @@ impl Segment {
                 ipv6::HOP_BY_HOP | ipv6::OPTIONS | ipv6::ROUTING | ipv6::FRAGMENT => {}
                 _ => return None,
             }
-            packet.expose(self.tcp as usize + extension::MIN_LEN);
+            packet.pull(self.tcp as usize + extension::MIN_LEN);
             let Some(header) = packet.window::<{ extension::MIN_LEN }>(self.tcp as usize) else {
                 break;
             };
@@ -147,16 +163,16 @@ impl Segment {
         };
     }
 
-    /// Checksums are not verified. Translation keeps a wrong one wrong, for the receiver to reject.
+    /// Parses the TCP header. Checksums are not verified: NAT keeps a wrong one wrong, for the receiver to reject.
     #[inline(always)]
-    fn read_tcp(&mut self, packet: &impl Packet) -> Result<(), DropReason> {
+    fn parse_tcp(&mut self, packet: &impl Packet) -> Result<(), DropReason> {
         let header =
             packet.window::<{ tcp::LEN }>(self.tcp as usize).ok_or(DropReason::Truncated)?;
         if !packet.is_at_least(self.end as usize) {
             return Err(DropReason::Truncated);
         }
         let header_length = u32::from(header.get::<u8>(tcp::DATA_OFFSET) >> 4) * 4;
-        let flags = Flags(header.get(tcp::FLAGS));
+        let flags = TcpFlags::from_bits_retain(header.get(tcp::FLAGS));
         if header_length < narrow(tcp::LEN)
             || self.tcp + header_length > self.end
             || !flags.is_valid()
@@ -164,10 +180,10 @@ impl Segment {
         {
             return Err(DropReason::Malformed);
         }
-        self.control = Control {
-            sequence: u32::from_be(header.get(tcp::SEQUENCE)),
-            acknowledged: u32::from_be(header.get(tcp::ACKNOWLEDGED)),
-            payload: self.end - self.tcp - header_length,
+        self.fields = TcpFields {
+            seq: u32::from_be(header.get(tcp::SEQUENCE)),
+            ack: u32::from_be(header.get(tcp::ACK_NUMBER)),
+            payload_len: self.end - self.tcp - header_length,
             flags,
         };
         Ok(())
@@ -176,21 +192,21 @@ impl Segment {
     /// The length of the TCP header with its options.
     #[inline(always)]
     pub(super) fn header_length(&self) -> usize {
-        (self.end - self.tcp - self.control.payload) as usize
+        (self.end - self.tcp - self.fields.payload_len) as usize
     }
 
     /// Whether IPv4 options or IPv6 extension headers come before the TCP header.
     #[inline(always)]
-    pub fn has_ip_options(&self) -> bool {
+    pub(crate) fn has_ip_options(&self) -> bool {
         self.tcp as usize
             != ethernet::LEN + if self.tuple.source.is_ipv4() { ipv4::LEN } else { ipv6::LEN }
     }
 
-    /// Whether the sender left the checksum to an offload that never ran, as on a veth.
+    /// Whether the sender left the checksum to an offload that never ran, as on a veth (`CHECKSUM_PARTIAL`).
     ///
     /// The field then holds the pseudo-header's sum. So does one finished checksum in 65,536.
     #[inline(always)]
-    pub fn checksum_is_unfinished(&self, packet: &impl Packet) -> bool {
+    pub(crate) fn has_partial_checksum(&self, packet: &impl Packet) -> bool {
         let pseudo_header = Sum::pseudo_header(&self.tuple, self.end - self.tcp).fold();
         let header = packet.window::<{ tcp::LEN }>(self.tcp as usize);
         header.is_some_and(|header| header.get::<u16>(tcp::CHECKSUM) == pseudo_header)
@@ -203,13 +219,13 @@ pub(super) fn has_our_mac(packet: &impl Packet) -> bool {
     let Some(interface) = maps::interface(packet.interface()) else { return false };
     let frame = packet.window::<{ ethernet::LEN }>(0);
     frame.is_some_and(|frame| {
-        frame.mac(ethernet::DESTINATION) == field!(interface, Interface.mac).get()
+        frame.mac(ethernet::DESTINATION) == field!(interface, InterfaceInfo.mac).get()
     })
 }
 
-/// The way back to whoever passed us this frame.
+/// The hop back to the neighbour that the frame came from.
 #[inline(always)]
-pub fn arrival(packet: &impl Packet) -> Result<Hop, DropReason> {
+pub(crate) fn return_hop(packet: &impl Packet) -> Result<Hop, DropReason> {
     let frame = packet.window::<{ ethernet::LEN }>(0).ok_or(DropReason::Internal)?;
     Ok(Hop {
         interface: packet.interface(),

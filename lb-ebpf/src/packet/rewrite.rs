@@ -10,8 +10,9 @@ use super::{
     Packet, Segment, Window,
     offsets::{ethernet, ipv4, ipv6, tcp},
 };
-use crate::kernel::{low_half, narrow};
+use crate::sys::{low_half, narrow};
 
+/// A window on a header that the parser has found to exist.
 #[inline(always)]
 pub(super) fn header<const N: usize>(
     packet: &impl Packet,
@@ -20,9 +21,9 @@ pub(super) fn header<const N: usize>(
     packet.window(offset).ok_or(DropReason::Internal)
 }
 
-/// Gives the segment the addresses and ports of `to`.
+/// Applies SNAT and DNAT: gives the segment the addresses and ports of `to`.
 #[inline(always)]
-pub fn translate(
+pub(crate) fn apply_nat(
     packet: &mut impl Packet,
     segment: &Segment,
     to: &Tuple,
@@ -81,10 +82,10 @@ pub(super) fn set_addresses(
 
 /// Lowers a SYN's maximum segment size to what fits `mtu`. Every common stack puts that option first.
 #[inline(always)]
-pub fn clamp_mss(packet: &mut impl Packet, segment: &Segment, mtu: u32) -> Option<()> {
+pub(crate) fn clamp_mss(packet: &mut impl Packet, segment: &Segment, mtu: u32) -> Option<()> {
     let (offset, ip) =
         (segment.tcp as usize, if segment.tuple.source.is_ipv4() { ipv4::LEN } else { ipv6::LEN });
-    packet.expose(offset + tcp::LEN + 4);
+    packet.pull(offset + tcp::LEN + 4);
     let option = packet.window::<4>(offset + tcp::LEN)?;
     let (kind, size): (u16, u16) = (option.get(0), option.get(2));
     let limit = mtu.checked_sub(narrow(ip + tcp::LEN))?;
@@ -100,9 +101,9 @@ pub fn clamp_mss(packet: &mut impl Packet, segment: &Segment, mtu: u32) -> Optio
     Some(())
 }
 
-/// Lowers the TTL, as a router does, so that balancers which point at each other form no endless loop.
+/// Decrements the TTL, as a router does, so that balancers which point at each other form no endless loop.
 #[inline(always)]
-pub fn spend_hop(packet: &mut impl Packet, is_ipv4: bool) -> Result<(), DropReason> {
+pub(crate) fn decrement_ttl(packet: &mut impl Packet, is_ipv4: bool) -> Result<(), DropReason> {
     if is_ipv4 {
         let ip = header::<{ ipv4::LEN }>(packet, ethernet::LEN)?;
         let change = decrement(ip, ipv4::TTL)?;
@@ -116,17 +117,17 @@ pub fn spend_hop(packet: &mut impl Packet, is_ipv4: bool) -> Result<(), DropReas
 
 #[inline(always)]
 fn decrement<const N: usize>(ip: Window<'_, N>, at: usize) -> Result<Sum, DropReason> {
-    let hops: u8 = ip.get(at);
-    if hops <= 1 {
+    let ttl: u8 = ip.get(at);
+    if ttl <= 1 {
         return Err(DropReason::HopLimit);
     }
     let word = at & !1;
     let before: u16 = ip.get(word);
-    ip.set(at, hops - 1);
+    ip.set(at, ttl - 1);
     Ok(Sum::ZERO.replace(before, ip.get::<u16>(word)))
 }
 
-/// Addresses the frame to `hop`.
+/// Writes `hop`'s MAC addresses to the frame.
 #[inline(always)]
 pub(super) fn address_frame(packet: &impl Packet, hop: &Hop) -> Result<(), DropReason> {
     let frame = header::<{ ethernet::LEN }>(packet, 0)?;

@@ -17,61 +17,62 @@ use lb_common::{
     checksum::Sum,
     counters::{DropReason, Path},
     net::{Hop, Mac, Tuple},
-    tcp::State,
 };
 
 use super::{
-    Packet, Receiver, Segment, Window, offsets::ethernet, parse::has_our_mac,
-    rewrite::address_frame, sockets, steps, window::context,
+    Packet, Segment, Window, offsets::ethernet, parse::has_our_mac, rewrite::address_frame,
 };
-use crate::{
-    icmp,
-    kernel::{self, narrow},
-    maps::setting,
-    report::{Attempt, Outcome},
-    table::Found,
+use crate::sys::{
+    self, context, narrow, setting,
+    sockets::{self, Socket},
 };
 
-/// `skb->pkt_type` of a frame that is addressed to this host.
+/// `skb->pkt_type` of a frame that is addressed to this host. aya's bindings lack it.
 const PACKET_HOST: usize = 0;
 /// The part of a VLAN tag that names the VLAN.
 const VLAN_ID: usize = 0x0fff;
 
-/// Our mark is in `skb->tc_index`, which outlasts a redirect and steers nothing. Added to it is
-/// this, for a frame that we send, or else the count of retries, for one that comes in again.
+/// What is added to the datapath's mark on a frame that it sends. A recirculated frame has its count
+/// of retries added instead. The mark is in `skb->tc_index`, which outlasts a redirect and steers nothing.
 const SENT: usize = 15;
-/// Deeper than any cgroup tree.
+/// Upper bound on the depth of the cgroup tree.
 const CGROUP_LEVELS: i32 = 32;
 
 /// The frame of a running tc program.
-pub struct Tc {
-    pub(super) context: *mut __sk_buff,
+pub(crate) struct Tc {
+    context: *mut __sk_buff,
     action: i32,
     traced: bool,
 }
 
 impl Tc {
     #[inline(always)]
-    pub fn new(context: &TcContext) -> Self {
+    pub(crate) fn new(context: &TcContext) -> Self {
         // Unlike `TC_ACT_OK`, this action lets the programs after ours run.
         Self { context: context.skb.skb, action: TC_ACT_UNSPEC, traced: false }
     }
 
+    /// The program's context, for a call of a global function.
+    #[inline(always)]
+    pub(crate) fn context(&self) -> *mut __sk_buff {
+        self.context
+    }
+
     /// Whether one of the host's own sockets sent the frame, rather than a redirect or a router.
     #[inline(always)]
-    pub fn is_from_host(&self) -> bool {
+    pub(crate) fn is_from_host(&self) -> bool {
         context!(self.context, __sk_buff.ingress_ifindex) == 0
     }
 
-    /// Whether its socket is in the cgroup with this id, or below. Every socket is in 0.
+    /// Whether the frame's socket is in the cgroup with this id, or below. Every socket is in 0.
     #[inline(always)]
-    pub fn is_from_cgroup(&self, id: u64) -> bool {
+    pub(crate) fn is_from_cgroup(&self, id: u64) -> bool {
         // SAFETY: the context is the running program's.
         let is_at = |level| unsafe { bpf_skb_ancestor_cgroup_id(self.context, level) } == id;
         id == 0 || (0..CGROUP_LEVELS).any(is_at)
     }
 
-    /// What was added to our mark, or more than [`SENT`] if the frame does not have it.
+    /// What was added to the datapath's mark, or more than [`SENT`] if the frame does not have it.
     #[inline(always)]
     fn mark(&self) -> usize {
         match context!(self.context, __sk_buff.tc_index) {
@@ -85,9 +86,9 @@ impl Tc {
         context!(self.context, __sk_buff.tc_index = setting!(mark) as usize + added);
     }
 
-    /// Whether it is we who send the frame. It leaves without the mark.
+    /// Whether this datapath sent the frame. If so, clears the mark.
     #[inline(always)]
-    pub fn take_sent_mark(&mut self) -> bool {
+    pub(crate) fn take_sent_mark(&mut self) -> bool {
         let is_ours = self.mark() == SENT;
         if is_ours {
             context!(self.context, __sk_buff.tc_index = 0);
@@ -95,21 +96,9 @@ impl Tc {
         is_ours
     }
 
-    /// Runs [`icmp::find`].
+    /// Makes room for `bytes` bytes between the Ethernet header and the IP header.
     #[inline(always)]
-    pub fn find_quoted(&mut self, refusal: bool) -> Found {
-        Found(steps::tc_find_quoted(self.context, refusal))
-    }
-
-    /// Runs [`icmp::translate`], and says whether it succeeded.
-    #[inline(always)]
-    pub fn translate_quote(&mut self, slot: u32, for_client: bool, onward: bool) -> bool {
-        steps::tc_translate_quote(self.context, slot, for_client, onward)
-    }
-
-    /// Makes room for so many bytes between the Ethernet header and the IP header.
-    #[inline(always)]
-    pub fn insert_before_ip(&mut self, bytes: usize) -> Result<(), DropReason> {
+    pub(super) fn insert_before_ip(&mut self, bytes: usize) -> Result<(), DropReason> {
         // SAFETY: the context is the running program's, and `&mut self` ends every window.
         let status = unsafe {
             bpf_skb_adjust_room(self.context, narrow(bytes).cast_signed(), BPF_ADJ_ROOM_MAC, 0)
@@ -117,9 +106,9 @@ impl Tc {
         if status == 0 { Ok(()) } else { Err(DropReason::Internal) }
     }
 
-    /// Has the frame come in from `hop`, as a SYN that was turned away so many times.
+    /// Redirects the frame to ingress on `hop`'s interface, noting how often its SYN was rejected.
     #[inline(always)]
-    pub fn receive_again(&mut self, hop: &Hop, retries: u16) -> Result<(), DropReason> {
+    pub(crate) fn recirculate(&mut self, hop: &Hop, retries: u16) -> Result<(), DropReason> {
         address_frame(self, hop)?;
         self.set_mark(retries.into());
         // SAFETY: the helper takes only numbers. With this flag it cannot fail.
@@ -140,11 +129,12 @@ impl Packet for Tc {
         context!(self.context, __sk_buff.len)
     }
 
-    /// The stack may have merged segments, or left one for the NIC to split.
+    /// GRO may have merged segments, or GSO may be about to split one.
     #[inline(always)]
-    fn longest(&self, segment: &Segment) -> u32 {
+    fn wire_length(&self, segment: &Segment) -> u32 {
         let piece = narrow(context!(self.context, __sk_buff.gso_size));
-        let split_off = if piece == 0 { 0 } else { segment.control.payload.saturating_sub(piece) };
+        let split_off =
+            if piece == 0 { 0 } else { segment.fields.payload_len.saturating_sub(piece) };
         segment.end - narrow(ethernet::LEN) - split_off
     }
 
@@ -157,10 +147,10 @@ impl Packet for Tc {
     }
 
     #[inline(always)]
-    fn expose(&mut self, end: usize) {
-        let exposed =
+    fn pull(&mut self, end: usize) {
+        let linear =
             context!(self.context, __sk_buff.data_end) - context!(self.context, __sk_buff.data);
-        if exposed < end {
+        if linear < end {
             // SAFETY: the context is the running program's, and `&mut self` ends every window.
             unsafe { bpf_skb_pull_data(self.context, narrow(end.min(self.len()))) };
         }
@@ -177,12 +167,12 @@ impl Packet for Tc {
     }
 
     #[inline(always)]
-    fn came_again(&self) -> bool {
+    fn is_recirculated(&self) -> bool {
         self.mark() < SENT
     }
 
     #[inline(always)]
-    fn is_tagged(&self) -> bool {
+    fn has_vlan_tag(&self) -> bool {
         context!(self.context, __sk_buff.vlan_present) != 0
             && context!(self.context, __sk_buff.vlan_tci) & VLAN_ID != 0
     }
@@ -190,19 +180,19 @@ impl Packet for Tc {
     /// On a bridge's port, the kernel has not yet seen that a frame is for the bridge.
     #[inline(always)]
     fn is_for_host(&self) -> bool {
-        !self.is_tagged()
+        !self.has_vlan_tag()
             && (context!(self.context, __sk_buff.pkt_type) == PACKET_HOST || has_our_mac(self))
     }
 
     #[inline(always)]
-    fn reaches(&self, _: &Hop) -> bool {
+    fn can_send_to(&self, _: &Hop) -> bool {
         true
     }
 
     #[inline(always)]
-    fn receiver(&self, tuple: &Tuple) -> Receiver {
+    fn find_socket(&self, tuple: &Tuple) -> Socket {
         // SAFETY: the context is the running program's.
-        unsafe { sockets::receiver(self.context.cast(), tuple) }
+        unsafe { sockets::find(self.context.cast(), tuple) }
     }
 
     /// Only the kernel knows whether the field is a finished checksum, or the pseudo-header's sum
@@ -237,35 +227,7 @@ impl Packet for Tc {
     #[inline(always)]
     fn retries(&self) -> u16 {
         let count = self.mark();
-        if count < SENT { kernel::low_half(narrow(count)) } else { 0 }
-    }
-
-    #[inline(always)]
-    fn retry(&mut self, slot: u32, state: State, refused: bool) -> Attempt {
-        let rebuilt = steps::tc_retry(self.context, slot, state.0, refused);
-        if rebuilt == Attempt::Sent {
-            self.action = TC_ACT_REDIRECT;
-        }
-        rebuilt
-    }
-
-    #[inline(always)]
-    fn relay_icmp(&mut self) -> Result<Outcome, DropReason> {
-        icmp::relay(self)
-    }
-
-    #[inline(always)]
-    fn turn_into_too_big(&mut self, segment: &Segment, mtu: u32) -> bool {
-        steps::tc_too_big(self.context, segment, mtu)
-    }
-
-    #[inline(always)]
-    fn shortcut(&mut self, is_ipv4: bool) -> Attempt {
-        let attempt = steps::tc_shortcut(self.context, is_ipv4);
-        if attempt == Attempt::Sent {
-            self.action = TC_ACT_REDIRECT;
-        }
-        attempt
+        if count < SENT { sys::low_half(narrow(count)) } else { 0 }
     }
 
     #[inline(always)]
@@ -282,7 +244,7 @@ impl Packet for Tc {
             resize(new_length + 1);
         }
         let status = resize(new_length);
-        self.expose(new_length);
+        self.pull(new_length);
         if status == 0 { Ok(()) } else { Err(DropReason::Internal) }
     }
 
@@ -300,6 +262,11 @@ impl Packet for Tc {
         }
         self.action = TC_ACT_REDIRECT;
         Ok(())
+    }
+
+    #[inline(always)]
+    fn set_sent(&mut self) {
+        self.action = TC_ACT_REDIRECT;
     }
 
     #[inline(always)]

@@ -14,19 +14,14 @@ use aya_ebpf::{
 use lb_common::{
     checksum::Sum,
     counters::{DropReason, Path},
-    layout::Interface,
+    layout::InterfaceInfo,
     net::{Hop, Mac, Tuple},
 };
 
-use super::{
-    Packet, Receiver, Window, offsets::ethernet, parse::has_our_mac, rewrite::address_frame,
-    sockets, steps, window::context,
-};
-use crate::{
-    kernel::narrow,
-    maps,
-    report::Attempt,
-    shared::{Shared, field},
+use super::{Packet, Window, offsets::ethernet, parse::has_our_mac, rewrite::address_frame};
+use crate::sys::{
+    MapPtr, context, field, maps, narrow,
+    sockets::{self, Socket},
 };
 
 /// 1 where a frame can span several buffers. With 0, the verifier skips the helper that is missing there.
@@ -34,18 +29,25 @@ use crate::{
 static MULTI_BUFFER: Global<u8> = Global::new(0);
 
 /// The frame of a running XDP program.
-pub struct Xdp {
-    pub(super) context: *mut xdp_md,
+pub(crate) struct Xdp {
+    context: *mut xdp_md,
     action: u32,
     traced: bool,
 }
 
 impl Xdp {
     #[inline(always)]
-    pub fn new(context: &XdpContext) -> Self {
+    pub(crate) fn new(context: &XdpContext) -> Self {
         Self { context: context.ctx, action: XDP_PASS, traced: false }
     }
 
+    /// The program's context, for a call of a global function.
+    #[inline(always)]
+    pub(crate) fn context(&self) -> *mut xdp_md {
+        self.context
+    }
+
+    /// The length of the frame's first buffer.
     #[inline(always)]
     fn first_buffer(&self) -> usize {
         context!(self.context, xdp_md.data_end) - context!(self.context, xdp_md.data)
@@ -92,14 +94,14 @@ impl Packet for Xdp {
     }
 
     #[inline(always)]
-    fn reaches(&self, hop: &Hop) -> bool {
+    fn can_send_to(&self, hop: &Hop) -> bool {
         // A driver sends redirected frames only while it runs XDP itself, and perhaps only those
         // in one buffer. It loses the others silently.
-        let takes = |other: Shared<Interface>| {
+        let takes = |other: MapPtr<InterfaceInfo>| {
             let length = self.len();
-            field!(other, Interface.xdp).get() != 0
+            field!(other, InterfaceInfo.xdp).get() != 0
                 && length == self.first_buffer()
-                && length <= ethernet::LEN + field!(other, Interface.mtu).get() as usize
+                && length <= ethernet::LEN + field!(other, InterfaceInfo.mtu).get() as usize
         };
         hop.neighbour != Mac::UNKNOWN
             && (hop.interface == self.interface()
@@ -107,9 +109,9 @@ impl Packet for Xdp {
     }
 
     #[inline(always)]
-    fn receiver(&self, tuple: &Tuple) -> Receiver {
+    fn find_socket(&self, tuple: &Tuple) -> Socket {
         // SAFETY: the context is the running program's.
-        unsafe { sockets::receiver(self.context.cast(), tuple) }
+        unsafe { sockets::find(self.context.cast(), tuple) }
     }
 
     #[inline(always)]
@@ -122,15 +124,6 @@ impl Packet for Xdp {
         let field = self.window::<2>(offset).ok_or(DropReason::Internal)?;
         field.set(0, pseudo_header.plus(header).update(field.get(0)));
         Ok(())
-    }
-
-    #[inline(always)]
-    fn shortcut(&mut self, is_ipv4: bool) -> Attempt {
-        let attempt = steps::xdp_shortcut(self.context, is_ipv4);
-        if attempt == Attempt::Sent {
-            self.action = XDP_TX;
-        }
-        attempt
     }
 
     #[inline(always)]
@@ -157,6 +150,11 @@ impl Packet for Xdp {
             XDP_REDIRECT
         };
         Ok(())
+    }
+
+    #[inline(always)]
+    fn set_sent(&mut self) {
+        self.action = XDP_TX;
     }
 
     #[inline(always)]

@@ -1,4 +1,6 @@
-//! The maps, and typed access to them. The agent sizes those marked `SIZED_AT_LOAD`.
+//! The maps, and typed access to them. The agent sizes those that have `SIZED_AT_LOAD`.
+//!
+//! Most maps are pinned under the name of their `static`, so those names are a stored format.
 
 #![expect(unsafe_code, reason = "map look-ups return raw pointers")]
 
@@ -17,23 +19,26 @@ use aya_ebpf::{
 use lb_common::{
     counters,
     layout::{
-        self, Backend, Connection, Handshake, Interface, Load, Pool, PortFilter, Roles,
-        ScopedAddress, Settings, Totals,
+        self, Backend, ConntrackEntry, GlobalSettings, IndexValue, InterfaceInfo, Load, Pool,
+        PortFilter, RoleFlags, SavedSyn, ScopedAddress, Totals,
     },
     net::{Address, Endpoint, Port, Tuple},
     time::Instant,
 };
 
-use crate::{hints::Bucket, shared::Shared};
+use super::MapPtr;
 
 const SIZED_AT_LOAD: usize = 1;
+
+/// A bucket of the flow cache.
+pub(crate) type FlowBucket = [u32; 4];
 
 /// The definition of an array with one [`Pool`] per frontend number, of any length.
 ///
 /// It gives sizes, not types. The agent's arrays have no BTF, and Linux 6.1 refuses to put one
 /// where the definition has.
 #[repr(C)]
-struct Generation {
+struct PoolArray {
     r#type: *const [i32; BPF_MAP_TYPE_ARRAY as usize],
     key_size: *const [i32; size_of::<u32>()],
     value_size: *const [i32; size_of::<Pool>()],
@@ -43,62 +48,64 @@ struct Generation {
 
 // Written by the agent.
 #[btf_map]
-static SETTINGS: Array<Settings, 1> = Array::new();
+static SETTINGS: Array<GlobalSettings, 1> = Array::new();
 #[btf_map]
-static INTERFACES: HashMap<u32, Interface, { layout::MAX_INTERFACES as usize }> = HashMap::new();
+static INTERFACES: HashMap<u32, InterfaceInfo, { layout::MAX_INTERFACES as usize }> =
+    HashMap::new();
 /// Each frontend's number. Each frontend address also has a key with `Port::ANY`.
 #[btf_map]
 static FRONTENDS: HashMap<Endpoint, u32, { 2 * layout::MAX_FRONTENDS as usize }> = HashMap::new();
 #[btf_map]
-static POOLS: ArrayOfMaps<Generation, 1> = ArrayOfMaps::new();
-/// Twice the limit, since a new list goes in before the old one goes out.
+static POOLS: ArrayOfMaps<PoolArray, 1> = ArrayOfMaps::new();
+/// The frontends' `allow` lists. It has room for twice the limit, since a new list goes in before the old one goes out.
 #[btf_map]
 static ALLOWED: LpmTrie<ScopedAddress, u8, { 2 * layout::MAX_ALLOWED as usize }> = LpmTrie::new();
 #[btf_map]
 static BACKENDS: Array<Backend, { layout::MAX_BACKENDS as usize }> = Array::new();
-/// For each backend, frontend, peer and NAT address, and for their addresses alone.
+/// The roles of each backend, frontend, peer and SNAT address, and of their addresses alone.
 #[btf_map]
 static ROLES: HashMap<
     Endpoint,
-    Roles,
+    RoleFlags,
     { 4 * layout::MAX_BACKENDS as usize },
     { BPF_F_NO_PREALLOC as usize },
 > = HashMap::new();
 #[btf_map]
 static PORT_FILTER: Array<PortFilter, 1> = Array::new();
-/// First the places for IPv6, then those for IPv4.
+/// The SNAT addresses of `nat-addresses`: the first half for IPv6, the second for IPv4.
 #[btf_map]
 static NAT_ADDRESSES: Array<Address, { 2 * layout::MAX_NAT_ADDRESSES }> = Array::new();
 
 /// Where `Verb::CopyPool` leaves a pool for the agent. Not pinned.
 #[btf_map]
-pub static POOL_COPY: Array<Pool, 1> = Array::new();
+pub(crate) static POOL_COPY: Array<Pool, 1> = Array::new();
 
 // For `apilb trace`.
-/// When it last asked for frames, or 0.
+/// When `apilb trace` last asked for frames, or 0.
 #[btf_map]
 static TRACING: Array<Instant, 1> = Array::new();
 #[btf_map]
-pub static CAPTURES: PerfEventArray = PerfEventArray::new();
+pub(crate) static CAPTURES: PerfEventArray = PerfEventArray::new();
 
 // Written by the programs.
 /// A copy of each reported connection, from when it was established and from when it ceased to be.
 #[btf_map]
-pub static EVENTS: RingBuf<Connection, { layout::EVENT_BYTES }> = RingBuf::new();
-/// The agent maps it to scan it. That flag also aligns the slots with cache lines.
+pub(crate) static EVENTS: RingBuf<ConntrackEntry, { layout::EVENT_BYTES }> = RingBuf::new();
+/// The conntrack table. The agent scans it through `mmap`, whose flag also aligns the slots with cache lines.
 #[btf_map]
-static CONNECTIONS: Array<Connection, SIZED_AT_LOAD, { BPF_F_MMAPABLE as usize }> = Array::new();
-/// From either tuple of a connection to twice its slot, plus its `Side`.
+static CONNECTIONS: Array<ConntrackEntry, SIZED_AT_LOAD, { BPF_F_MMAPABLE as usize }> =
+    Array::new();
+/// The conntrack index, which has both tuples of each entry.
 #[btf_map]
-pub static INDEX: HashMap<Tuple, u32, SIZED_AT_LOAD> = HashMap::new();
-/// Not pinned, since it fills by itself.
+pub(crate) static INDEX: HashMap<Tuple, IndexValue, SIZED_AT_LOAD> = HashMap::new();
+/// The flow cache. It is not pinned, since the slow path fills it again.
 #[btf_map]
-static FLOW_CACHE: Array<Bucket, SIZED_AT_LOAD> = Array::new();
+static FLOW_CACHE: Array<FlowBucket, SIZED_AT_LOAD> = Array::new();
 /// Slots that are free or whose connection is over, oldest first.
 #[btf_map]
-pub static REUSABLE: Queue<u32, SIZED_AT_LOAD> = Queue::new();
+pub(crate) static REUSABLE: Queue<u32, SIZED_AT_LOAD> = Queue::new();
 #[btf_map]
-static HANDSHAKES: Array<Handshake, { layout::MAX_HANDSHAKES as usize }> = Array::new();
+static HANDSHAKES: Array<SavedSyn, { layout::MAX_HANDSHAKES as usize }> = Array::new();
 #[btf_map]
 static TOTALS: Array<Totals, 1> = Array::new();
 #[btf_map]
@@ -117,16 +124,16 @@ static COUNTERS: PerCpuArray<u64, { counters::SLOTS }> = PerCpuArray::new();
 macro_rules! lookups {
     ($($name:ident($($key:ident: $key_type:ty)?) -> $value:ty = $lookup:expr;)*) => {$(
         #[inline(always)]
-        pub fn $name($($key: $key_type)?) -> Option<Shared<$value>> {
+        pub(crate) fn $name($($key: $key_type)?) -> Option<MapPtr<$value>> {
             // SAFETY: the pointer comes straight from a map of that value type.
-            unsafe { Shared::from_lookup($lookup) }
+            unsafe { MapPtr::from_lookup($lookup) }
         }
     )*};
 }
 
 lookups! {
-    settings() -> Settings = SETTINGS.get_ptr_mut(0);
-    interface(index: u32) -> Interface = INTERFACES.get_ptr_mut(index);
+    settings() -> GlobalSettings = SETTINGS.get_ptr_mut(0);
+    interface(index: u32) -> InterfaceInfo = INTERFACES.get_ptr_mut(index);
     frontend(endpoint: &Endpoint) -> u32 = FRONTENDS.get_ptr_mut(endpoint);
     pool(frontend: u32) -> Pool = POOLS.get(0).map(|pools| {
         bpf_map_lookup_elem(core::ptr::from_ref(pools).cast_mut().cast(), (&raw const frontend).cast()).cast()
@@ -135,10 +142,10 @@ lookups! {
     nat_address(index: u32) -> Address = NAT_ADDRESSES.get_ptr_mut(index);
     tracing() -> Instant = TRACING.get_ptr_mut(0);
     backend(index: u32) -> Backend = BACKENDS.get_ptr_mut(index);
-    connection(slot: u32) -> Connection = CONNECTIONS.get_ptr_mut(slot);
-    index(tuple: &Tuple) -> u32 = INDEX.get_ptr_mut(tuple);
-    hints(place: u32) -> Bucket = FLOW_CACHE.get_ptr_mut(place);
-    handshake(position: u32) -> Handshake = HANDSHAKES.get_ptr_mut(position);
+    conntrack_entry(slot: u32) -> ConntrackEntry = CONNECTIONS.get_ptr_mut(slot);
+    index(tuple: &Tuple) -> IndexValue = INDEX.get_ptr_mut(tuple);
+    flow_bucket(position: u32) -> FlowBucket = FLOW_CACHE.get_ptr_mut(position);
+    saved_syn(position: u32) -> SavedSyn = HANDSHAKES.get_ptr_mut(position);
     totals() -> Totals = TOTALS.get_ptr_mut(0);
     load(backend: u32) -> Load = LOADS.get_ptr_mut(backend);
     port_cursor(index: u32) -> u32 = PORT_CURSORS.get_ptr_mut(index);
@@ -147,34 +154,36 @@ lookups! {
     counter(index: u32) -> u64 = COUNTERS.get_ptr_mut(index);
 }
 
-/// Reads one of the settings.
+/// Reads one field of the [`GlobalSettings`].
 macro_rules! setting {
     ($name:ident) => {{
-        use lb_common::layout::Settings;
-        let read = |settings: $crate::shared::Shared<Settings>| {
-            $crate::shared::field!(settings, Settings.$name).get()
+        use lb_common::layout::GlobalSettings;
+        let read = |settings: $crate::sys::MapPtr<GlobalSettings>| {
+            $crate::sys::field!(settings, GlobalSettings.$name).get()
         };
-        $crate::maps::settings().map_or(bytemuck::Zeroable::zeroed(), read)
+        $crate::sys::maps::settings().map_or(bytemuck::Zeroable::zeroed(), read)
     }};
 }
 pub(crate) use setting;
 
+/// The roles of an endpoint, or with [`Port::ANY`], of an address.
+///
 /// Not inlined, so that the key is on the stack only for as long as it is needed.
 #[inline(never)]
-pub fn roles(address: &Address, port: Port) -> Roles {
+pub(crate) fn roles(address: &Address, port: Port) -> RoleFlags {
     // SAFETY: the pointer comes straight from a map of that value type.
-    let found = unsafe { Shared::from_lookup(ROLES.get_ptr_mut(Endpoint::new(*address, port))) };
-    found.map_or(Roles(0), Shared::get)
+    let found = unsafe { MapPtr::from_lookup(ROLES.get_ptr_mut(Endpoint::new(*address, port))) };
+    found.map_or(RoleFlags::empty(), MapPtr::get)
 }
 
 /// Whether the client is in a frontend's `allow` list.
 #[inline(always)]
-pub fn is_allowed(client: ScopedAddress) -> bool {
+pub(crate) fn is_allowed(client: ScopedAddress) -> bool {
     ALLOWED.get(&Key::new(ScopedAddress::BITS, client)).is_some()
 }
 
 /// Remembers a sticky client's backend. On failure the hash of its address decides again.
 #[inline(always)]
-pub fn set_affinity(client: &ScopedAddress, backend: u32) {
+pub(crate) fn set_affinity(client: &ScopedAddress, backend: u32) {
     let _ = AFFINITIES.insert(client, backend, BPF_ANY.into());
 }

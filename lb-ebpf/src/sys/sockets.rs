@@ -9,14 +9,14 @@ use aya_ebpf::{
 };
 use lb_common::net::Tuple;
 
-use crate::kernel::narrow;
+use super::narrow;
 
-/// What would receive a segment.
+/// The kind of socket that would receive a segment.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Receiver {
-    Nobody,
+pub(crate) enum Socket {
+    None,
     Listener,
-    Connection,
+    Connected,
 }
 
 /// Looks for the socket that would receive `tuple`.
@@ -25,13 +25,13 @@ pub enum Receiver {
 ///
 /// `context` must be the running program's.
 #[inline(always)]
-pub unsafe fn receiver(context: *mut c_void, tuple: &Tuple) -> Receiver {
+pub(crate) unsafe fn find(context: *mut c_void, tuple: &Tuple) -> Socket {
     let short = [tuple.source.0[3], tuple.destination.0[3], tuple.ports()];
     let namespace = i64::from(BPF_F_CURRENT_NETNS).cast_unsigned();
     // SAFETY: each key has the layout and size of one arm of `bpf_sock_tuple`, which the helper
     // only reads. The socket is read only if there is one, and released exactly once.
     unsafe {
-        let find = |key: *const c_void, size| {
+        let look_up = |key: *const c_void, size| {
             bpf_skc_lookup_tcp(
                 context,
                 key.cast::<bpf_sock_tuple>().cast_mut(),
@@ -41,15 +41,15 @@ pub unsafe fn receiver(context: *mut c_void, tuple: &Tuple) -> Receiver {
             )
         };
         let socket = if tuple.source.is_ipv4() {
-            find((&raw const short).cast(), size_of_val(&short))
+            look_up((&raw const short).cast(), size_of_val(&short))
         } else {
-            find(core::ptr::from_ref(tuple).cast(), size_of::<Tuple>())
+            look_up(core::ptr::from_ref(tuple).cast(), size_of::<Tuple>())
         };
         if socket.is_null() {
-            return Receiver::Nobody;
+            return Socket::None;
         }
         let connected = (*socket).state != BPF_TCP_LISTEN;
         bpf_sk_release(socket.cast());
-        if connected { Receiver::Connection } else { Receiver::Listener }
+        if connected { Socket::Connected } else { Socket::Listener }
     }
 }

@@ -1,0 +1,260 @@
+//! One slot of the conntrack table: its fields, and the changes of its state word.
+
+use aya_ebpf::bindings::BPF_NOEXIST;
+use lb_common::{
+    layout::{ConntrackEntry, IndexValue, Load, RoleFlags, Totals},
+    net::{Hop, Tuple},
+    tcp::{Phase, SeqState, Side, State, StateFlags},
+    time::{Instant, Ticks},
+};
+
+use crate::sys::{self, MapPtr, field, maps, setting};
+
+/// A slot of the conntrack table, and its state when this CPU read it.
+#[derive(Clone, Copy)]
+pub(crate) struct Entry {
+    value: MapPtr<ConntrackEntry>,
+    slot: u32,
+    state: State,
+}
+
+impl Entry {
+    /// The entry in `slot`, with its present state.
+    #[inline(always)]
+    pub(crate) fn at(slot: u32) -> Option<Self> {
+        let value = maps::conntrack_entry(slot)?;
+        Some(Self { value, slot, state: field!(value, ConntrackEntry.state).get() })
+    }
+
+    /// The entry in `slot`, with the state that a caller read earlier.
+    #[inline(always)]
+    pub(crate) fn as_seen(slot: u32, state: State) -> Option<Self> {
+        Some(Self { value: maps::conntrack_entry(slot)?, slot, state })
+    }
+
+    /// The entry and the side that a value of the index or the flow cache names.
+    #[inline(always)]
+    pub(super) fn indexed(value: IndexValue) -> Option<(Self, Side)> {
+        Some((Self::at(value.slot())?, value.side()))
+    }
+
+    #[inline(always)]
+    pub(crate) fn slot(&self) -> u32 {
+        self.slot
+    }
+
+    /// The state when the entry was read. Another CPU may have changed it since.
+    #[inline(always)]
+    pub(crate) fn state(&self) -> State {
+        self.state
+    }
+
+    /// The state word in the map.
+    #[inline(always)]
+    pub(super) fn state_word(&self) -> MapPtr<State> {
+        field!(self.value, ConntrackEntry.state)
+    }
+
+    /// Reads the state word again.
+    #[inline(always)]
+    pub(super) fn reload(&mut self) {
+        self.state = self.state_word().get();
+    }
+
+    /// Whether the slot still has the same connection, so that all that was read from it is valid.
+    #[inline(always)]
+    pub(crate) fn is_current(&self) -> bool {
+        self.state_word().get().same_connection(self.state)
+    }
+
+    /// The tuple that `side`'s segments carry before NAT.
+    #[inline(always)]
+    pub(crate) fn tuple(&self, side: Side) -> MapPtr<Tuple> {
+        field!(self.value, ConntrackEntry.tuples).at(side as usize)
+    }
+
+    /// The sequence numbers that `side` sent last.
+    #[inline(always)]
+    pub(crate) fn seq(&self, side: Side) -> MapPtr<SeqState> {
+        field!(self.value, ConntrackEntry.seq).at(side as usize)
+    }
+
+    /// The client's ISN + 1. Valid only during the handshake.
+    #[inline(always)]
+    pub(crate) fn client_isn_plus_one(&self) -> u32 {
+        field!(self.seq(Side::Client), SeqState.next_seq).get()
+    }
+
+    /// The index of the connection's backend.
+    #[inline(always)]
+    pub(crate) fn backend(&self) -> u32 {
+        field!(self.value, ConntrackEntry.backend).get().into()
+    }
+
+    /// The hop that the client's last segment came from.
+    #[inline(always)]
+    pub(crate) fn client_hop(&self) -> MapPtr<Hop> {
+        field!(self.value, ConntrackEntry.client_hop)
+    }
+
+    /// The settings' `hop_epoch` when [`client_hop`](Self::client_hop) was learnt.
+    #[inline(always)]
+    pub(crate) fn hop_epoch(&self) -> MapPtr<u32> {
+        field!(self.value, ConntrackEntry.hop_epoch)
+    }
+
+    /// The connection's position in the ring of handshakes.
+    #[inline(always)]
+    pub(super) fn handshake(&self) -> MapPtr<u16> {
+        field!(self.value, ConntrackEntry.handshake)
+    }
+
+    /// Whether one end's segments go to this host's own stack, and are not forwarded.
+    #[inline(always)]
+    pub(crate) fn ends_on_host(&self) -> bool {
+        self.state.intersects(StateFlags::LOCAL_BACKEND | StateFlags::PORT_RESERVATION)
+    }
+
+    /// Whether the connection has SNAT to a VIP that this host lacks now, and must not send from.
+    #[inline(always)]
+    pub(crate) fn is_standby(&self) -> bool {
+        self.state.contains(StateFlags::SNAT_TO_VIP) && {
+            let original = self.tuple(Side::Client);
+            let original = original.as_ref();
+            setting!(has_standby) != 0
+                && maps::roles(&original.destination, original.destination_port)
+                    .contains(RoleFlags::STANDBY)
+        }
+    }
+
+    /// The time since the last segment from either side.
+    #[inline(always)]
+    pub(crate) fn idle(&self, now: Instant) -> Ticks {
+        let since = |side| now.since(field!(self.seq(side), SeqState.last_seen).get());
+        since(Side::Client).min(since(Side::Backend))
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_timed_out(&self, now: Instant) -> bool {
+        self.idle(now) > self.state.timeout()
+    }
+
+    /// Stores `tuple` for one side of a busy slot, and indexes it. Fails if any entry has that tuple.
+    #[inline(always)]
+    pub(crate) fn insert_tuple(&self, side: Side, tuple: &Tuple) -> bool {
+        self.tuple(side).set(*tuple);
+        self.index_tuple(side)
+    }
+
+    /// Indexes the tuple that one side of a busy slot has. Fails if any entry has that tuple.
+    #[inline(always)]
+    pub(super) fn index_tuple(&self, side: Side) -> bool {
+        let value = IndexValue::new(self.slot, side);
+        maps::INDEX.insert(self.tuple(side).as_ref(), value, BPF_NOEXIST.into()).is_ok()
+    }
+
+    /// Removes the tuple of one side of a busy slot from the index.
+    #[inline(always)]
+    pub(crate) fn remove_tuple(&self, side: Side) {
+        let _ = maps::INDEX.remove(self.tuple(side).as_ref());
+    }
+
+    /// Stores the backend's index and the time of the first SYN in a busy slot.
+    #[inline(always)]
+    pub(crate) fn init(&self, backend: u32, opened: Instant) {
+        field!(self.value, ConntrackEntry.backend).set(sys::low_half(backend));
+        field!(self.value, ConntrackEntry.opened).set(opened);
+    }
+
+    /// Gives a busy slot its first state, from which on other CPUs use the entry.
+    #[inline(always)]
+    pub(crate) fn publish(&mut self, phase: Phase, flags: StateFlags) -> bool {
+        let first = self.state.with_phase(phase) | flags;
+        let is_published = self.transition(first);
+        self.state = first;
+        is_published
+    }
+
+    /// Frees a busy slot that has no tuple in the index.
+    #[inline(always)]
+    pub(crate) fn free(&self) {
+        self.state_word().set(self.state.freed() | StateFlags::QUEUED);
+        if !self.state.contains(StateFlags::QUEUED) {
+            self.enqueue();
+        }
+    }
+
+    /// Changes the state and adjusts the counts. Fails if another CPU changed the state first.
+    #[inline(always)]
+    pub(crate) fn transition(&self, next: State) -> bool {
+        conntrack_transition(self.slot, self.state.0, next.0)
+    }
+
+    /// Deletes the entry and frees its slot. Fails if another CPU changed the state first.
+    #[inline(always)]
+    pub(crate) fn release(&self) -> bool {
+        conntrack_release(self.slot, self.state.0)
+    }
+
+    /// Appends the slot to the queue of reusable slots.
+    #[inline(always)]
+    pub(super) fn enqueue(&self) {
+        // The queue has room for every slot, and `QUEUED` keeps each from entering twice.
+        let _ = maps::REUSABLE.push(self.slot, 0);
+    }
+}
+
+#[expect(unsafe_code, reason = "a global function")]
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn conntrack_transition(slot: u32, state: u32, next: u32) -> bool {
+    let (state, next) = (State(state), State(next));
+    let Some(entry) = Entry::at(slot) else { return false };
+    // The backend is read before the swap. After it, another CPU may reuse the slot for another
+    // backend, whose load would then be off by one for good.
+    let (load, Some(totals)) = (maps::load(entry.backend()), maps::totals()) else { return false };
+    let next = if next.is_over() { next | StateFlags::QUEUED } else { next };
+    if !entry.state_word().compare_and_swap(state, next) {
+        return false;
+    }
+    let established = i32::from(next.is_established()) - i32::from(state.is_established());
+    if established != 0 {
+        field!(totals, Totals.established).fetch_add(established);
+        let is_new_replica = established > 0 && next.contains(StateFlags::REPLICA);
+        if setting!(reported).matches(next)
+            && !(is_new_replica || next.contains(StateFlags::PORT_RESERVATION))
+            && maps::EVENTS.output(entry.value.as_ref(), 0).is_err()
+        {
+            field!(totals, Totals.lost_events).fetch_add(1);
+        }
+    }
+    if next.contains(StateFlags::QUEUED) && !state.contains(StateFlags::QUEUED) {
+        entry.enqueue();
+    }
+    let Some(load) = load else { return true };
+    if established != 0 {
+        field!(load, Load.established).fetch_add(established);
+    }
+    let opening = i32::from(next.is_opening()) - i32::from(state.is_opening());
+    if opening != 0 {
+        field!(load, Load.opening).fetch_add(opening);
+        if next.is_established() {
+            field!(load, Load.total).increment();
+        }
+    }
+    true
+}
+
+#[expect(unsafe_code, reason = "a global function")]
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn conntrack_release(slot: u32, state: u32) -> bool {
+    let Some(entry) = Entry::as_seen(slot, State(state)) else { return false };
+    if !entry.transition(entry.state.with_phase(Phase::Busy)) {
+        return false;
+    }
+    entry.remove_tuple(Side::Client);
+    entry.remove_tuple(Side::Backend);
+    entry.free();
+    true
+}

@@ -1,0 +1,175 @@
+//! The conntrack table as a whole: look-up, allocation of slots, and the sweep for timeouts.
+
+use lb_common::{
+    layout::{GlobalSettings, IndexValue, Totals},
+    net::Tuple,
+    tcp::{Phase, Side, State, StateFlags},
+    time::Instant,
+};
+
+use super::Entry;
+use crate::sys::{self, field, maps, setting};
+
+/// Upper bound on the queued slots that one allocation tries. Only a revived or busy one is unusable.
+const SLOT_ATTEMPTS: u32 = 4;
+/// Stands for `None` where a global function returns a slot.
+const NO_SLOT: u32 = u32::MAX;
+
+/// The result of a look-up, packed into one register: the [`IndexValue`] and the [`State`], or 0.
+///
+/// Code that goes on with or without an entry should keep this, and not an `Option` of an [`Entry`].
+/// The compiler spills the unset fields of a `None`, which the verifier refuses.
+#[derive(Clone, Copy)]
+pub(crate) struct Lookup(pub(crate) u64);
+
+impl Lookup {
+    /// The result when no entry has the tuple.
+    pub(crate) const NONE: Self = Self(0);
+
+    #[inline(always)]
+    fn unpack(self) -> (IndexValue, State) {
+        let [value, state] = bytemuck::cast::<u64, [u32; 2]>(self.0);
+        (IndexValue(value), State(state))
+    }
+
+    /// Whether an entry has the tuple.
+    #[inline(always)]
+    pub(crate) fn is_found(self) -> bool {
+        self.unpack().1.is_occupied()
+    }
+
+    /// Whether the tuple's segments come from this host's own stack, and get NAT at egress.
+    #[inline(always)]
+    pub(crate) fn is_sent_by_host(self) -> bool {
+        let (value, state) = self.unpack();
+        state.contains(match value.side() {
+            Side::Backend => StateFlags::LOCAL_BACKEND,
+            Side::Client => StateFlags::PORT_RESERVATION,
+        })
+    }
+
+    /// The entry that was found, and the side that sends the tuple.
+    #[inline(always)]
+    pub(crate) fn entry(self) -> Option<(Entry, Side)> {
+        if !self.is_found() {
+            return None;
+        }
+        let (value, state) = self.unpack();
+        Some((Entry::as_seen(value.slot(), state)?, value.side()))
+    }
+}
+
+/// Finds the entry that has `tuple`, and the side that sends it.
+#[inline(always)]
+pub(crate) fn find(tuple: &Tuple) -> Option<(Entry, Side)> {
+    look_up(tuple).entry()
+}
+
+/// [`find`], with a result that a function can return.
+///
+/// Not global: Linux 6.1 takes no argument of a global function as a map key.
+#[inline(never)]
+pub(crate) fn look_up(tuple: &Tuple) -> Lookup {
+    // Between the look-up and the read of its value, another CPU may delete the hash element and
+    // reuse it for another tuple. The segment would then get another connection's NAT, so the
+    // entry's own tuple is compared too.
+    let found = maps::index(tuple).and_then(|value| Entry::indexed(value.get()));
+    let found = found.filter(|(entry, side)| entry.tuple(*side).equals(tuple));
+    Lookup(found.map_or(0, |(entry, side)| {
+        bytemuck::cast([IndexValue::new(entry.slot(), side).0, entry.state().0])
+    }))
+}
+
+/// Whether `max-connections` connections are established.
+#[inline(always)]
+pub(crate) fn is_full() -> bool {
+    let (Some(totals), Some(settings)) = (maps::totals(), maps::settings()) else { return true };
+    field!(totals, Totals.established).get()
+        >= field!(settings, GlobalSettings.max_connections).get()
+}
+
+/// Whether the agent is copying the table, so that nothing may change it.
+#[inline(always)]
+pub(crate) fn is_frozen() -> bool {
+    setting!(frozen_at).0 != 0 && is_frozen_at(sys::now())
+}
+
+/// [`is_frozen`], for a caller that has read the clock already.
+#[inline(always)]
+pub(crate) fn is_frozen_at(now: Instant) -> bool {
+    setting!(frozen_at).is_within(GlobalSettings::FREEZE_TIMEOUT, now)
+}
+
+/// Takes the slot that has been reusable for longest, and makes it busy.
+#[inline(always)]
+pub(crate) fn allocate() -> Option<Entry> {
+    let mut slot = NO_SLOT;
+    for _ in 0..SLOT_ATTEMPTS {
+        slot = conntrack_dequeue();
+        if slot != NO_SLOT {
+            break;
+        }
+    }
+    Entry::at(slot)
+}
+
+/// Makes the first slot of the queue busy and returns it, or returns [`NO_SLOT`].
+#[expect(unsafe_code, reason = "a global function")]
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn conntrack_dequeue() -> u32 {
+    let Some(mut entry) = maps::REUSABLE.pop().ok().flatten().and_then(Entry::at) else {
+        return NO_SLOT;
+    };
+    if entry.state().is_over() {
+        entry.release();
+        entry.reload();
+    }
+    let (state, word) = (entry.state(), entry.state_word());
+    let dequeued = state - StateFlags::QUEUED;
+    if state.phase() == Phase::Free {
+        if word.compare_and_swap(state, dequeued.with_phase(Phase::Busy)) {
+            return entry.slot();
+        }
+    } else if state.is_established() && word.compare_and_swap(state, dequeued) {
+        // Traffic revived the connection after a RST. Its slot is queued again when it ends.
+        return NO_SLOT;
+    }
+    entry.enqueue();
+    NO_SLOT
+}
+
+/// Moves the sweep's cursor over the next `count` slots, and deletes the entries that have timed out.
+#[inline(always)]
+pub(crate) fn sweep(count: u32) {
+    let (Some(totals), Some(settings)) = (maps::totals(), maps::settings()) else { return };
+    let cursor = field!(totals, Totals.next_sweep);
+    let slots = field!(settings, GlobalSettings.slots).get().max(1);
+    // Two CPUs may read the cursor before either writes it. At worst they sweep the same slots.
+    let first = cursor.get();
+    cursor.set((first + count) % slots);
+    let now = sys::now();
+    for step in 0..count {
+        conntrack_sweep_slot((first + step) % slots, now.0);
+    }
+}
+
+/// Sweeps one slot, and returns whether that made it reusable.
+#[expect(unsafe_code, reason = "a global function")]
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn conntrack_sweep_slot(slot: u32, now: u32) -> bool {
+    let Some(entry) = Entry::at(slot) else { return false };
+    let state = entry.state();
+    if state.is_occupied() && entry.has_timed_out(Instant(now)) {
+        return entry.release();
+    }
+    // This is how the slots of a new table enter the queue.
+    let is_unused = (state.phase() == Phase::Free || state.is_over())
+        && !state.contains(StateFlags::QUEUED)
+        && entry.state_word().compare_and_swap(state, state | StateFlags::QUEUED);
+    if is_unused {
+        entry.enqueue();
+    }
+    is_unused
+}

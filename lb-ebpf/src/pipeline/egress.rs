@@ -1,0 +1,112 @@
+//! The path of a frame that leaves, at tc egress.
+//!
+//! A frame that must go elsewhere than the host's routes say is redirected to ingress on the loopback
+//! interface. So one program does all the balancing, and netfilter's conntrack sees each leg by itself.
+
+use lb_common::{
+    counters::{DropReason, Hook},
+    layout::RoleFlags,
+    net::{Hop, Port, Tuple},
+    tcp::{Mode, Side, StateFlags},
+};
+
+use super::{Steps as _, admit, forward, local, retry};
+use crate::{
+    conntrack::{Entry, table},
+    observe::trace,
+    packet::{self, FrameClass, Packet as _, Segment, Tc},
+    select::NO_BACKEND,
+    sys::{Outcome, Verdict, field, maps, setting},
+};
+
+/// Handles a frame that leaves.
+#[inline(always)]
+pub(crate) fn run(packet: &mut Tc) -> Verdict {
+    if packet.take_sent_mark()
+        || matches!(packet::prefilter(packet), FrameClass::Foreign | FrameClass::Icmp)
+        || packet.has_vlan_tag()
+    {
+        return Ok(Outcome::Foreign);
+    }
+    let mut segment = Segment::blank();
+    if !packet.parse(&mut segment) {
+        return Ok(Outcome::Foreign);
+    }
+    let (tuple, is_syn) = (segment.tuple(), segment.flags().is_initial_syn());
+    let found = table::look_up(tuple);
+    if let Some((entry, side)) = found.entry()
+        && !(is_syn && entry.state().is_over() && !table::is_frozen() && entry.release())
+    {
+        if found.is_sent_by_host() && !packet.is_on_loopback() {
+            trace_and_check(packet, &segment)?;
+            return nat_in_place(packet, &segment, entry, side);
+        }
+        if packet.is_on_loopback() || is_from_host_client(&entry, side) {
+            return redirect_to_ingress(packet);
+        }
+    } else if is_syn {
+        if packet.is_from_host() && local::needs_entry(packet, &segment) {
+            return redirect_to_ingress(packet);
+        }
+        if !packet.is_on_loopback() && needs_port_reservation(tuple) {
+            return reserve_port(packet, &segment);
+        }
+    }
+    Ok(Outcome::Foreign)
+}
+
+/// Creates a [`Mode::PortReservation`] for a SYN, which gets another port if its own is taken.
+#[inline(always)]
+fn reserve_port(packet: &mut Tc, segment: &Segment) -> Verdict {
+    trace_and_check(packet, segment)?;
+    match admit::create_entry(packet, segment, NO_BACKEND, Mode::PortReservation) {
+        Ok(entry) => nat_in_place(packet, segment, entry, Side::Client),
+        // The connection can do without an entry, unless its replies would match another's.
+        Err(_) if !table::look_up(&segment.tuple().reversed()).is_found() => Ok(Outcome::Foreign),
+        Err(_) => Err(DropReason::Contended),
+    }
+}
+
+/// Traces a segment that egress is about to change, and checks that it may.
+#[inline(always)]
+fn trace_and_check(packet: &mut Tc, segment: &Segment) -> Result<(), DropReason> {
+    trace::begin(packet, Hook::Egress);
+    if table::is_frozen() {
+        return Err(DropReason::Resizing);
+    }
+    segment.defect().map_or(Ok(()), Err)
+}
+
+/// Applies NAT to a segment that goes on by the host's route.
+#[inline(always)]
+fn nat_in_place(packet: &mut Tc, segment: &Segment, entry: Entry, side: Side) -> Verdict {
+    if side == Side::Backend
+        && let Some(verdict) = retry::if_rejected(packet, segment, &entry)
+    {
+        return verdict;
+    }
+    forward::track_and_nat(packet, segment, entry, side).map(|()| Outcome::Local)
+}
+
+#[inline(always)]
+fn redirect_to_ingress(packet: &mut Tc) -> Verdict {
+    packet.recirculate(&Hop::LOOPBACK, 0).map(|()| Outcome::Looped)
+}
+
+/// Whether `side` is the client, and is one of the host's own sockets.
+#[inline(always)]
+fn is_from_host_client(entry: &Entry, side: Side) -> bool {
+    side == Side::Client
+        && entry.state().contains(StateFlags::LOCAL_CLIENT)
+        && field!(entry.client_hop(), Hop.interface).get() == Hop::LOOPBACK.interface
+}
+
+/// Whether a SYN goes straight to a backend, from an address and port that SNAT uses too.
+///
+/// kube-proxy masquerades pods to any port from 1024 up, so no range is safe from that.
+#[inline(always)]
+fn needs_port_reservation(tuple: &Tuple) -> bool {
+    setting!(node_ports).contains(tuple.source_port)
+        && maps::roles(&tuple.destination, tuple.destination_port).contains(RoleFlags::BACKEND)
+        && maps::roles(&tuple.source, Port::ANY).contains(RoleFlags::SNAT_SOURCE)
+}

@@ -1,0 +1,18 @@
+//! What happens to a frame, written once for both hooks and both address families.
+//!
+//! [`ingress`] runs the prefilter, then tries the [`fast_path`]. On the slow path, it looks the tuple
+//! up in conntrack, has [`admit`] create an entry for a SYN, and has [`forward`] apply NAT and send.
+
+mod admit;
+pub(crate) mod egress;
+pub(crate) mod fast_path;
+mod forward;
+pub(crate) mod icmp;
+pub(crate) mod ingress;
+pub(crate) mod local;
+mod mtu;
+mod next_hop;
+pub(crate) mod retry;
+mod steps;
+
+pub(crate) use steps::{HookSteps, Steps, TcSteps};

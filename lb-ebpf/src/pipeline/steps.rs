@@ -1,0 +1,74 @@
+//! The steps that the pipeline calls as global functions with a hook's context.
+//!
+//! The verifier walks such a function only once, and its stack is free again afterwards. It cannot be
+//! generic, so the `programs` layer implements these traits for each hook. A step that returns
+//! `bool` returns whether the function that it runs succeeded.
+
+use lb_common::{
+    net::Tuple,
+    tcp::{Mode, State},
+};
+
+use crate::{
+    conntrack::{nat_ports::SocketClash, table::Lookup},
+    observe::trace::Traceable,
+    packet::Segment,
+    sys::{Attempt, Outcome, Verdict},
+};
+
+/// The steps that are the same at every hook.
+pub(crate) trait Steps: HookSteps + Traceable {
+    /// Runs [`Segment::parse`].
+    fn parse(&mut self, segment: &mut Segment) -> bool;
+
+    /// Runs [`nat_ports::allocate`](crate::conntrack::nat_ports::allocate).
+    fn allocate_snat(&mut self, slot: u32, backend: u32, mode: Mode) -> bool;
+
+    /// Runs [`nat_ports::claim`](crate::conntrack::nat_ports::claim).
+    fn claim_snat(&mut self, slot: u32, clash: SocketClash) -> bool;
+
+    /// Runs [`local::targets_backend`](super::local::targets_backend), and returns its result.
+    fn targets_backend(&mut self, frontend: u32, tuple: &Tuple, local_client: bool) -> bool;
+
+    /// Runs [`packet::clamp_mss`](crate::packet::clamp_mss).
+    fn clamp_mss(&mut self, segment: &Segment, mtu: u32) -> bool;
+
+    /// Adds a busy slot to the ring of handshakes, and runs [`packet::save_syn`](crate::packet::save_syn).
+    fn save_syn(&mut self, slot: u32, segment: &Segment) -> bool;
+
+    /// Runs [`packet::apply_nat`](crate::packet::apply_nat).
+    fn apply_nat(&mut self, segment: &Segment, translated: &Tuple) -> bool;
+
+    /// Runs [`packet::replace_with_rst`](crate::packet::replace_with_rst).
+    fn replace_with_rst(&mut self, segment: &Segment) -> bool;
+}
+
+/// The steps in which the hooks differ. The defaults are for XDP, which leaves such frames to tc.
+pub(crate) trait HookSteps {
+    /// Runs [`fast_path::run`](super::fast_path::run).
+    fn fast_path(&mut self, is_ipv4: bool) -> Attempt;
+
+    /// Runs [`retry::resend_syn`](super::retry::resend_syn).
+    fn resend_syn(&mut self, _slot: u32, _state: State, _refused: bool) -> Attempt {
+        Attempt::Declined
+    }
+
+    /// Runs [`icmp::relay`](super::icmp::relay).
+    fn relay_icmp(&mut self) -> Verdict {
+        Ok(Outcome::Foreign)
+    }
+
+    /// Runs [`packet::replace_with_too_big`](crate::packet::replace_with_too_big).
+    fn replace_with_too_big(&mut self, _segment: &Segment, _mtu: u32) -> bool {
+        false
+    }
+}
+
+/// The steps of [`icmp::relay`](super::icmp::relay), which only tc runs.
+pub(crate) trait TcSteps {
+    /// Runs [`icmp::find_quoted`](super::icmp::find_quoted).
+    fn find_quoted(&mut self, only_refusal: bool) -> Lookup;
+
+    /// Runs [`icmp::apply_nat`](super::icmp::apply_nat).
+    fn apply_icmp_nat(&mut self, slot: u32, for_client: bool, is_forwarded: bool) -> bool;
+}

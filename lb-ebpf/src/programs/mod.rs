@@ -1,0 +1,80 @@
+//! The programs' entry points.
+
+#![expect(clippy::needless_pass_by_value, reason = "aya fixes the signature of an entry point")]
+
+mod command;
+mod steps;
+
+use aya_ebpf::{
+    macros::{classifier, xdp},
+    programs::{TcContext, XdpContext},
+};
+use lb_common::{counters::Hook, layout::SWEEP_BATCH};
+
+use crate::{
+    conntrack::table,
+    observe::{
+        counters,
+        trace::{self, Traceable},
+    },
+    packet::{Tc, Xdp},
+    pipeline::{egress, ingress},
+    sys::Verdict,
+};
+
+/// Balances in the NIC's driver.
+#[xdp(frags)]
+fn apilb_xdp(context: XdpContext) -> u32 {
+    at_xdp(&context)
+}
+
+/// Takes the place of `apilb_xdp` before Linux 5.18, where a frame cannot span several buffers.
+#[xdp]
+fn apilb_xdp_flat(context: XdpContext) -> u32 {
+    at_xdp(&context)
+}
+
+#[inline(always)]
+fn at_xdp(context: &XdpContext) -> u32 {
+    let mut packet = Xdp::new(context);
+    let verdict = ingress::run(&mut packet, Hook::Xdp);
+    finish(&mut packet, Hook::Xdp, verdict)
+}
+
+/// Balances where there is no XDP, and finishes the frames that XDP and egress leave to it.
+#[classifier]
+fn apilb_ingress(context: TcContext) -> i32 {
+    let mut packet = Tc::new(&context);
+    let verdict = ingress::run(&mut packet, Hook::Ingress);
+    finish(&mut packet, Hook::Ingress, verdict)
+}
+
+/// Handles the frames of local clients and local backends.
+#[classifier]
+fn apilb_egress(context: TcContext) -> i32 {
+    let mut packet = Tc::new(&context);
+    let verdict = egress::run(&mut packet);
+    finish(&mut packet, Hook::Egress, verdict)
+}
+
+/// Sweeps for timeouts while no SYN comes. It is attached to nothing: the agent runs it.
+#[classifier]
+fn apilb_sweep(_: TcContext) -> i32 {
+    table::sweep(SWEEP_BATCH);
+    0
+}
+
+/// Executes a command, and returns 1 if it did. It is attached to nothing: the agent runs it.
+#[classifier]
+fn apilb_command(context: TcContext) -> i32 {
+    (command::execute(&context) == Some(true)).into()
+}
+
+/// Counts and traces the verdict, and returns the action for the kernel.
+#[inline(always)]
+fn finish<P: Traceable>(packet: &mut P, hook: Hook, verdict: Verdict) -> P::Action {
+    let counter = counters::count_verdict(verdict, P::PATH);
+    trace::end(packet, hook, counter);
+    // A frame that was refused has become the answer to its sender.
+    if verdict.is_err() && !packet.is_sent() { P::DROP } else { packet.action() }
+}

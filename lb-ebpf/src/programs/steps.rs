@@ -1,0 +1,190 @@
+//! The global functions behind the pipeline's steps. Each takes a hook's context, and so exists once
+//! for each hook.
+
+#![expect(unsafe_code, reason = "global functions")]
+
+use aya_ebpf::{
+    bindings::{__sk_buff, xdp_md},
+    programs::{TcContext, XdpContext},
+};
+use lb_common::{
+    net::Tuple,
+    tcp::{Mode, State},
+};
+
+use crate::{
+    conntrack::{
+        Entry, handshakes,
+        nat_ports::{self, SocketClash},
+        table::Lookup,
+    },
+    observe::trace::{self, Traceable},
+    packet::{self, Packet, Segment, Tc, Xdp},
+    pipeline::{HookSteps, Steps, TcSteps, fast_path, icmp, local, retry},
+    sys::{Attempt, Verdict, checked, checked_mut},
+};
+
+/// Implements [`Steps`] and [`Traceable`] for one hook. Each `@step` becomes a method that calls a
+/// global function named `HOOK_STEP`, which returns whether the body gave `Some`.
+macro_rules! steps {
+    ($hook:literal, $packet:ident, $context:ident, $raw:ty) => {
+        impl Steps for $packet {
+            steps!(@step $hook, $context, $raw, $packet, parse(packet, segment: &mut Segment) {
+                checked_mut(segment)?.parse(packet)
+            });
+            steps!(@step $hook, $context, $raw, $packet, allocate_snat(packet, slot: u32, backend: u32, mode: Mode) {
+                nat_ports::allocate(slot, backend, mode, |clash| packet.claim_snat(slot, clash))
+            });
+            steps!(@step $hook, $context, $raw, $packet, claim_snat(packet, slot: u32, clash: SocketClash) {
+                nat_ports::claim(packet, slot, clash)
+            });
+            steps!(@step $hook, $context, $raw, $packet, targets_backend(packet, frontend: u32, tuple: &Tuple, local_client: bool) {
+                local::targets_backend(packet, frontend, checked(tuple)?, local_client).then_some(())
+            });
+            steps!(@step $hook, $context, $raw, $packet, clamp_mss(packet, segment: &Segment, mtu: u32) {
+                packet::clamp_mss(packet, checked(segment)?, mtu)
+            });
+            steps!(@step $hook, $context, $raw, $packet, save_syn(packet, slot: u32, segment: &Segment) {
+                packet::save_syn(packet, checked(segment)?, handshakes::push(&Entry::at(slot)?)?)
+            });
+            steps!(@step $hook, $context, $raw, $packet, apply_nat(packet, segment: &Segment, translated: &Tuple) {
+                packet::apply_nat(packet, checked(segment)?, checked(translated)?).ok()
+            });
+            steps!(@step $hook, $context, $raw, $packet, replace_with_rst(packet, segment: &Segment) {
+                packet::replace_with_rst(packet, checked(segment)?).ok()
+            });
+        }
+
+        impl Traceable for $packet {
+            steps!(@step $hook, $context, $raw, $packet, capture(packet, hook: u32, verdict: u32) {
+                trace::capture(packet, &$context::new(packet.context()), hook, verdict);
+                Some(())
+            });
+        }
+    };
+    (@step $hook:literal, $context:ident, $raw:ty, $packet:ident,
+     $name:ident($this:ident $(, $argument:ident: $type:ty)*) $body:block) => {
+        #[inline(always)]
+        fn $name(&mut self $(, $argument: $type)*) -> bool {
+            #[inline(always)]
+            fn body($this: &mut $packet $(, $argument: $type)*) -> Option<()> $body
+
+            #[unsafe(export_name = concat!($hook, "_", stringify!($name)))]
+            #[inline(never)]
+            extern "C" fn $name(context: *mut $raw $(, $argument: $type)*) -> bool {
+                body(&mut $packet::new(&$context::new(context)) $(, $argument)*).is_some()
+            }
+            $name(self.context() $(, $argument)*)
+        }
+    };
+}
+
+steps!("xdp", Xdp, XdpContext, xdp_md);
+steps!("tc", Tc, TcContext, __sk_buff);
+
+impl HookSteps for Xdp {
+    #[inline(always)]
+    fn fast_path(&mut self, is_ipv4: bool) -> Attempt {
+        let attempt = xdp_fast_path(self.context(), is_ipv4);
+        adopt(self, attempt)
+    }
+}
+
+impl HookSteps for Tc {
+    #[inline(always)]
+    fn fast_path(&mut self, is_ipv4: bool) -> Attempt {
+        let attempt = tc_fast_path(self.context(), is_ipv4);
+        adopt(self, attempt)
+    }
+
+    #[inline(always)]
+    fn resend_syn(&mut self, slot: u32, state: State, refused: bool) -> Attempt {
+        let attempt = tc_resend_syn(self.context(), slot, state.0, refused);
+        adopt(self, attempt)
+    }
+
+    #[inline(always)]
+    fn relay_icmp(&mut self) -> Verdict {
+        icmp::relay(self)
+    }
+
+    #[inline(always)]
+    fn replace_with_too_big(&mut self, segment: &Segment, mtu: u32) -> bool {
+        tc_replace_with_too_big(self.context(), segment, mtu)
+    }
+}
+
+impl TcSteps for Tc {
+    #[inline(always)]
+    fn find_quoted(&mut self, only_refusal: bool) -> Lookup {
+        Lookup(tc_find_quoted(self.context(), only_refusal))
+    }
+
+    #[inline(always)]
+    fn apply_icmp_nat(&mut self, slot: u32, for_client: bool, is_forwarded: bool) -> bool {
+        tc_apply_icmp_nat(self.context(), slot, for_client, is_forwarded)
+    }
+}
+
+/// Tells the caller's `packet` if a global function, which has a [`Packet`] of its own, sent the frame.
+#[inline(always)]
+fn adopt(packet: &mut impl Packet, attempt: Attempt) -> Attempt {
+    if attempt == Attempt::Sent {
+        packet.set_sent();
+    }
+    attempt
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn xdp_fast_path(context: *mut xdp_md, is_ipv4: bool) -> Attempt {
+    fast_path::run(&mut Xdp::new(&XdpContext::new(context)), is_ipv4)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn tc_fast_path(context: *mut __sk_buff, is_ipv4: bool) -> Attempt {
+    fast_path::run(&mut Tc::new(&TcContext::new(context)), is_ipv4)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn tc_resend_syn(
+    context: *mut __sk_buff,
+    slot: u32,
+    state: u32,
+    refused: bool,
+) -> Attempt {
+    retry::resend_syn(&mut Tc::new(&TcContext::new(context)), slot, State(state), refused)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn tc_find_quoted(context: *mut __sk_buff, only_refusal: bool) -> u64 {
+    let mut packet = Tc::new(&TcContext::new(context));
+    icmp::find_quoted(&mut packet, only_refusal).map_or(0, |found| found.0)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn tc_apply_icmp_nat(
+    context: *mut __sk_buff,
+    slot: u32,
+    for_client: bool,
+    is_forwarded: bool,
+) -> bool {
+    let mut packet = Tc::new(&TcContext::new(context));
+    icmp::apply_nat(&mut packet, slot, for_client, is_forwarded).is_some()
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn tc_replace_with_too_big(
+    context: *mut __sk_buff,
+    segment: &Segment,
+    mtu: u32,
+) -> bool {
+    let mut packet = Tc::new(&TcContext::new(context));
+    checked(segment)
+        .is_some_and(|segment| packet::replace_with_too_big(&mut packet, segment, mtu).is_ok())
+}
