@@ -140,7 +140,7 @@ fn each_defect_is_dropped_by_name(wire: Wire, family: Family) {
             rig.assert_drops(&behind_headers(&frame, &[43], [0, 0]), "ip_options");
             rig.assert_drops(&behind_headers(&frame, &[60; 9], [0, 0]), "ip_options");
         }
-        rig.assert_drops(&Frame { hops: 1, ..frame }.bytes(), "hop_limit");
+        rig.assert_drops(&Frame { ttl: 1, ..frame }.bytes(), "hop_limit");
     }
     rig.assert_drops(&rig.syn(0).bytes(), "malformed");
     assert_eq!(rig.entries(), 1, "a dropped SYN left an entry");
@@ -173,7 +173,7 @@ fn damaged_headers_are_never_mangled(wire: Wire, family: Family) {
                         from_mac,
                         to: rig.backend(),
                         to_mac: mac(11),
-                        hops: before.hops - 1,
+                        ttl: before.ttl - 1,
                         ..before
                     }
                 );

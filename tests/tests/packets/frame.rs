@@ -25,12 +25,13 @@ pub struct Frame {
     pub to_mac: [u8; 6],
     pub from: SocketAddr,
     pub to: SocketAddr,
-    pub hops: u8,
+    /// The TTL or hop limit.
+    pub ttl: u8,
     /// IPv4 options or an IPv6 options header, of nothing but padding, in units of 8 bytes.
     pub ip_options: u8,
     pub flags: u8,
-    pub sequence: u32,
-    pub acknowledged: u32,
+    pub seq: u32,
+    pub ack: u32,
     /// A multiple of 4 bytes.
     pub options: Vec<u8>,
     pub payload: Vec<u8>,
@@ -44,11 +45,11 @@ impl Frame {
             to_mac: mac(1),
             from,
             to,
-            hops: 64,
+            ttl: 64,
             ip_options: 0,
             flags: SYN,
-            sequence: 1000,
-            acknowledged: 0,
+            seq: 1000,
+            ack: 0,
             options: vec![2, 4, 5, 160],
             payload: Vec::new(),
         }
@@ -62,8 +63,8 @@ impl Frame {
             from_mac: self.to_mac,
             to_mac: self.from_mac,
             flags,
-            sequence: if flags & SYN == 0 { self.acknowledged } else { 5000 },
-            acknowledged: self.sequence.wrapping_add(length),
+            seq: if flags & SYN == 0 { self.ack } else { 5000 },
+            ack: self.seq.wrapping_add(length),
             options: Vec::new(),
             ..Self::syn(self.to, self.from)
         }
@@ -80,10 +81,10 @@ impl Frame {
     }
 
     pub fn bytes(&self) -> Vec<u8> {
-        let mut tcp = TcpHeader::new(self.from.port(), self.to.port(), self.sequence, 0);
+        let mut tcp = TcpHeader::new(self.from.port(), self.to.port(), self.seq, 0);
         [tcp.fin, tcp.syn, tcp.rst, tcp.ack] =
             [FIN, SYN, RST, ACK].map(|flag| self.flags & flag != 0);
-        tcp.acknowledgment_number = self.acknowledged;
+        tcp.acknowledgment_number = self.ack;
         tcp.set_options_raw(&self.options).unwrap();
         let length = u16::try_from(tcp.header_len() + self.payload.len()).unwrap();
         let mut options = vec![0; 8 * usize::from(self.ip_options)];
@@ -91,7 +92,7 @@ impl Frame {
         let (ether_type, ip) = match (self.from.ip(), self.to.ip()) {
             (IpAddr::V4(from), IpAddr::V4(to)) => {
                 let mut ip =
-                    Ipv4Header::new(0, self.hops, IpNumber::TCP, from.octets(), to.octets())
+                    Ipv4Header::new(0, self.ttl, IpNumber::TCP, from.octets(), to.octets())
                         .unwrap();
                 ip.options = options.as_slice().try_into().unwrap();
                 ip.set_payload_len(length.into()).unwrap();
@@ -107,7 +108,7 @@ impl Frame {
                     } else {
                         IpNumber::IPV6_DESTINATION_OPTIONS
                     },
-                    hop_limit: self.hops,
+                    hop_limit: self.ttl,
                     source: from.octets(),
                     destination: to.octets(),
                     ..Ipv6Header::default()
@@ -129,7 +130,7 @@ impl Frame {
     pub fn read(bytes: &[u8]) -> Option<Self> {
         let packet = SlicedPacket::from_ethernet(bytes).ok()?;
         let Some(TransportSlice::Tcp(tcp)) = packet.transport else { return None };
-        let (from, to, hops, ip_options): (IpAddr, IpAddr, _, _) = match packet.net? {
+        let (from, to, ttl, ip_options): (IpAddr, IpAddr, _, _) = match packet.net? {
             NetSlice::Ipv4(ip) => {
                 let ip = ip.header();
                 (
@@ -150,11 +151,11 @@ impl Frame {
             from_mac: bytes[6..12].try_into().unwrap(),
             from: SocketAddr::new(from, tcp.source_port()),
             to: SocketAddr::new(to, tcp.destination_port()),
-            hops,
+            ttl,
             ip_options: u8::try_from(ip_options / 8).unwrap(),
             flags: tcp.header_slice()[13],
-            sequence: tcp.sequence_number(),
-            acknowledged: tcp.acknowledgment_number(),
+            seq: tcp.sequence_number(),
+            ack: tcp.acknowledgment_number(),
             options: tcp.options().to_vec(),
             payload: tcp.payload().to_vec(),
         })

@@ -20,5 +20,7 @@ macro_rules! at_both_hooks {
 }
 
 mod bad_input;
+mod commands;
+mod fast_path;
 mod table;
 mod translation;

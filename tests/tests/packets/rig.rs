@@ -3,7 +3,11 @@
 use std::{fmt::Debug, net::SocketAddr};
 
 use aya::maps::{Array, HashMap, Map, MapData};
-use lb_common::{layout::Connection, net::Tuple, time::Ticks};
+use lb_common::{
+    layout::{ConntrackEntry, IndexValue},
+    net::Tuple,
+    time::Ticks,
+};
 use proptest::{
     strategy::Strategy,
     test_runner::{Config, RngSeed, TestRunner},
@@ -186,7 +190,7 @@ impl Rig {
         let expected = if frame.flags & ACK == 0 {
             frame.answer(RST | ACK)
         } else {
-            Frame { acknowledged: 0, ..frame.answer(RST) }
+            Frame { ack: 0, ..frame.answer(RST) }
         };
         assert_eq!(self.forward(frame), expected);
         assert_eq!(self.agent.counter(&format!("refused/{reason}")), before + 1);
@@ -200,14 +204,15 @@ impl Rig {
         assert_eq!(self.agent.counter(&format!("dropped/{reason}")), before + 1, "{reason}");
     }
 
-    fn map(&self, name: &str) -> Map {
+    /// The pinned map with this name.
+    pub fn map(&self, name: &str) -> Map {
         Map::from_map_data(
             MapData::from_pin(self.lab.sandbox.path(&format!("bpf/lb/apilb_{name}"))).unwrap(),
         )
         .unwrap()
     }
 
-    fn index(&self) -> HashMap<MapData, Tuple, u32> {
+    fn index(&self) -> HashMap<MapData, Tuple, IndexValue> {
         self.map("INDEX").try_into().unwrap()
     }
 
@@ -217,16 +222,24 @@ impl Rig {
         keys.div_ceil(2)
     }
 
+    fn table(&self) -> Array<MapData, ConntrackEntry> {
+        self.map("CONNECTIONS").try_into().unwrap()
+    }
+
+    /// The conntrack entry that a client's frame belongs to, and its slot.
+    pub fn entry(&self, frame: &Frame) -> (u32, ConntrackEntry) {
+        let tuple = Tuple::new(&frame.from.into(), &frame.to.into());
+        let slot = self.index().get(&tuple, 0).unwrap().slot();
+        (slot, self.table().get(&slot, 0).unwrap())
+    }
+
     /// Makes the connection of a client's frame look as if it had been idle for this much longer.
     pub fn age(&self, frame: &Frame, seconds: u32) {
-        let slot =
-            self.index().get(&Tuple::new(&frame.from.into(), &frame.to.into()), 0).unwrap() >> 1;
-        let mut table: Array<_, Connection> = self.map("CONNECTIONS").try_into().unwrap();
-        let mut connection = table.get(&slot, 0).unwrap();
-        for marks in &mut connection.marks {
-            marks.seen = marks.seen.before(Ticks::seconds(seconds));
+        let (slot, mut entry) = self.entry(frame);
+        for seq in &mut entry.seq {
+            seq.last_seen = seq.last_seen.before(Ticks::seconds(seconds));
         }
-        table.set(slot, connection, 0).unwrap();
+        self.table().set(slot, entry, 0).unwrap();
     }
 }
 

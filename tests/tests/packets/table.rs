@@ -1,4 +1,4 @@
-//! How entries and NAT ports are taken, kept and given back.
+//! How entries and SNAT ports are taken, kept and given back.
 
 use std::{collections::HashSet, net::SocketAddr, thread};
 
@@ -19,7 +19,7 @@ at_both_hooks!(
     blind_segments_end_nothing,
     entries_time_out_by_their_state,
     a_syn_on_a_forgotten_connection_is_judged_anew,
-    a_challenge_becomes_the_clients_syn_again,
+    a_challenge_ack_becomes_the_clients_syn_again,
 );
 
 fn only_the_right_ack_establishes(wire: Wire, family: Family) {
@@ -29,10 +29,7 @@ fn only_the_right_ack_establishes(wire: Wire, family: Family) {
     assert_eq!(rig.forward(&syn), forwarded, "a repeated SYN goes the same way");
     rig.assert_drops(&syn.with(ACK).bytes(), "out_of_state");
     let ack = rig.forward(&forwarded.answer(SYN | ACK)).answer(ACK);
-    rig.assert_drops(
-        &Frame { acknowledged: ack.acknowledged + 1, ..ack.clone() }.bytes(),
-        "out_of_state",
-    );
+    rig.assert_drops(&Frame { ack: ack.ack + 1, ..ack.clone() }.bytes(), "out_of_state");
     assert_eq!(rig.agent.counter("connections"), 0);
     rig.forward(&ack);
     assert_eq!(rig.agent.counter("connections"), 1);
@@ -88,13 +85,13 @@ fn blind_segments_end_nothing(wire: Wire, family: Family) {
     let rig = Rig::new(wire, family, "nat-ports: 2000-2000");
     let flow = rig.connect(&rig.syn(40_000));
     for flags in [ACK, RST, RST | ACK, SYN] {
-        rig.forward(&Frame { sequence: 0x7000_0000, acknowledged: 9, ..flow.sent.with(flags) });
+        rig.forward(&Frame { seq: 0x7000_0000, ack: 9, ..flow.sent.with(flags) });
     }
     rig.age(&flow.sent, 60);
     rig.assert_refuses(&rig.syn(40_001), "no_port");
     rig.assert_alive(&flow);
 
-    // Even a RST that looks real is undone by the traffic after it.
+    // Even a RST that is valid is undone by the traffic after it.
     rig.forward(&flow.sent.with(RST));
     assert_eq!(rig.agent.counter("connections"), 0);
     rig.assert_alive(&flow);
@@ -119,7 +116,7 @@ fn entries_time_out_by_their_state(wire: Wire, family: Family) {
 /// The client vanished without a word, and now uses the same port again.
 fn a_syn_on_a_forgotten_connection_is_judged_anew(wire: Wire, family: Family) {
     let rig = Rig::new(wire, family, "");
-    let again = |port| Frame { sequence: 0x7000_0000, ..rig.syn(port) };
+    let again = |port| Frame { seq: 0x7000_0000, ..rig.syn(port) };
     let flows = [40_000, 40_001].map(|port| rig.connect(&rig.syn(port)));
     rig.forward(&rig.forward(&again(40_000)).answer(RST | ACK));
     assert_eq!(
@@ -136,24 +133,23 @@ fn a_syn_on_a_forgotten_connection_is_judged_anew(wire: Wire, family: Family) {
     rig.assert_alive(&flows[1]);
 }
 
-fn a_challenge_becomes_the_clients_syn_again(wire: Wire, family: Family) {
+fn a_challenge_ack_becomes_the_clients_syn_again(wire: Wire, family: Family) {
     let rig = Rig::new(wire, family, "");
     for words in 0..=10 {
         let syn = Frame {
             options: (1..=4 * words).collect(),
-            hops: 17,
+            ttl: 17,
             ..rig.syn(40_000 + u16::from(words))
         };
         let first = rig.forward(&syn);
-        let challenge =
-            Frame { acknowledged: 77, payload: vec![7; words.into()], ..first.answer(ACK) };
-        assert_eq!(rig.forward(&challenge), syn);
+        let challenge_ack = Frame { ack: 77, payload: vec![7; words.into()], ..first.answer(ACK) };
+        assert_eq!(rig.forward(&challenge_ack), syn);
         assert_ne!(rig.connect(&syn).received.from, first.from, "the port is the same");
     }
 }
 
 #[test]
-fn a_syn_flood_displaces_only_handshakes() {
+fn a_syn_flood_evicts_only_handshakes() {
     let rig = Rig::new(Wire::Xdp, Family::V4, "max-connections: 64");
     let mut flows = Vec::new();
     for number in 1..=60_000 {

@@ -24,15 +24,15 @@ at_both_hooks!(
 fn any_syn(family: Family, to: SocketAddr) -> impl Strategy<Value = Frame> {
     let options = (0..=10_usize).prop_flat_map(|words| vec(any::<u8>(), 4 * words));
     (any::<[u8; 16]>(), 1..=u16::MAX, any::<u32>(), 2..=u8::MAX, 0..=4_u8, options).prop_map(
-        move |(address, port, sequence, hops, ip_options, options)| {
+        move |(address, port, seq, ttl, ip_options, options)| {
             let address = match family {
                 Family::V4 => IpAddr::from([address[0], address[1], address[2], address[3]]),
                 Family::V6 => IpAddr::from(address),
             };
             Frame {
-                hops,
+                ttl,
                 ip_options,
-                sequence,
+                seq,
                 options,
                 ..Frame::syn(SocketAddr::new(address, port), to)
             }
@@ -54,7 +54,7 @@ fn full_nat_changes_only_what_it_must(wire: Wire, family: Family) {
         );
         let check = |frame: Frame, from, to, to_mac| {
             let expected =
-                Frame { from, to, from_mac: mac(1), to_mac, hops: frame.hops - 1, ..frame.clone() };
+                Frame { from, to, from_mac: mac(1), to_mac, ttl: frame.ttl - 1, ..frame.clone() };
             assert_eq!(rig.forward(&frame), expected);
             expected
         };
@@ -132,7 +132,7 @@ fn a_refusal_is_a_well_formed_reset(wire: Wire, family: Family) {
     let rig = Rig::new(wire, family, "");
     let stray = Frame {
         to: rig.routed_frontend(),
-        acknowledged: 77,
+        ack: 77,
         payload: vec![1; 900],
         ..rig.syn(40_000).with(ACK)
     };
