@@ -9,7 +9,7 @@ use std::{
 };
 
 use nix::sys::signal::Signal;
-use testbed::{Family, Lab, PATIENCE, Stream, Wire};
+use testbed::{Family, Lab, Stream, TIMEOUT, Wire};
 
 use super::{
     Options,
@@ -82,10 +82,10 @@ pub fn run(options: &Options, findings: &mut Findings) {
         thread::scope(|scope| {
             scope.spawn(subject.trigger);
             lab.client.inside(|| {
-                while !Stream::open(None, frontend, PATIENCE)
+                while !Stream::open(None, frontend, TIMEOUT)
                     .is_ok_and(|stream| stream.backend == *name)
                 {
-                    assert!(start.elapsed() < PATIENCE, "{frontend} never reached {name}");
+                    assert!(start.elapsed() < TIMEOUT, "{frontend} never reached {name}");
                     thread::sleep(Duration::from_micros(200));
                 }
                 [start.elapsed().as_secs_f64() * 1e3]

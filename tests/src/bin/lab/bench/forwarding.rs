@@ -11,7 +11,7 @@ use std::{
 
 use nix::{ifaddrs::getifaddrs, net::if_::if_nametoindex, sys::socket::bind};
 use socket2::{Domain, Socket, Type};
-use testbed::{Family, Host, Lab, PATIENCE, Program, Wire};
+use testbed::{Family, Host, Lab, Program, TIMEOUT, Wire, XDP_DROP};
 
 use super::{
     Options,
@@ -25,7 +25,6 @@ const FLOWS: u32 = 64;
 const PACKETS: u32 = 1_000_000;
 const BALANCER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 const BACKEND: Ipv4Addr = Ipv4Addr::new(192, 0, 2, SERVER);
-const XDP_DROP: i32 = 1;
 
 struct Cable {
     name: &'static str,
@@ -151,7 +150,7 @@ fn open_flows() -> Vec<Vec<u8>> {
     let ipv4 = i32::from(etherparse::EtherType::IPV4.0.to_be());
     let listener =
         Socket::new(Domain::PACKET, Type::RAW, Some(ipv4.into())).expect("no packet socket");
-    listener.set_read_timeout(Some(PATIENCE)).expect("cannot set a timeout");
+    listener.set_read_timeout(Some(TIMEOUT)).expect("cannot set a timeout");
     let sender = Socket::new(Domain::PACKET, Type::RAW, None).expect("no packet socket");
     let mut links = getifaddrs()
         .expect("cannot list the interfaces")

@@ -4,12 +4,15 @@ mod change;
 mod chart;
 mod figures;
 mod forwarding;
+mod losses;
 mod packets;
 mod paths;
+mod release;
 mod report;
 mod rig;
 mod segment;
 mod size;
+mod stopwatch;
 mod tools;
 mod traffic;
 
@@ -35,12 +38,16 @@ enum Measure {
     Forwarding,
     /// The XDP program's time for one packet
     Packets,
+    /// The same for an established packet, beside the last release
+    Release,
     /// From a change of endpoints to its effect
     Change,
     /// Memory and processor time at the defaults
     Footprint,
     /// The same at the limits
     Scale,
+    /// The agent's longest pause while it loses hundreds of backends
+    Losses,
 }
 
 #[derive(clap::Args)]
@@ -86,9 +93,11 @@ fn in_labs(options: &Options, findings: &mut Findings) {
             Measure::Kubernetes => traffic::kubernetes(options, findings),
             Measure::Forwarding => forwarding::run(options, findings),
             Measure::Packets => packets::run(options, findings),
+            Measure::Release => release::run(options, findings),
             Measure::Change => change::run(options, findings),
             Measure::Footprint => size::footprint(findings),
             Measure::Scale => size::scale(findings),
+            Measure::Losses => losses::run(findings),
         }
     }
 }

@@ -1,14 +1,14 @@
 //! What one packet costs the XDP program, by `BPF_PROG_TEST_RUN`.
 
-use std::{fmt, time::Duration};
+use std::fmt;
 
-use testbed::{Agent, Family, Lab, Program, Replay, Wire};
+use testbed::{Agent, Family, Lab, Wire, XDP_PASS, XDP_TX};
 
 use super::{
     Options,
     figures::{Bound::AtMost, Findings, Table, interleave},
-    rig::{self, Rig, XDP_PASS, XDP_TX},
-    segment::Segment,
+    rig::{self, Rig},
+    stopwatch::{Ring, Stopwatch},
 };
 
 const MANY: u32 = 100_000;
@@ -20,12 +20,11 @@ const SYNS: u32 = 50_000;
 const ESTABLISHED: u16 = 6443;
 const FEW_BACKENDS: u16 = 3;
 const MANY_BACKENDS: u16 = 256;
-const NO_SERVICE: u16 = 22;
 
 enum Work {
     Bare,
     /// A frame that stays as it is needs no wrapper.
-    Foreign(Vec<u8>),
+    Foreign,
     Ring(Ring),
     SetUp(u16),
 }
@@ -38,19 +37,10 @@ impl fmt::Display for Case {
     }
 }
 
-/// The same frames behind the same wrapper, for apilb and for the bare program.
-struct Ring {
-    apilb: Replay,
-    bare: Replay,
-    action: i32,
-}
-
 struct Bench<'a> {
     agent: &'a Agent,
     rig: Rig,
-    bare: Program,
-    /// What the bare program is given.
-    frame: Vec<u8>,
+    stopwatch: Stopwatch,
 }
 
 pub fn run(options: &Options, findings: &mut Findings) {
@@ -96,20 +86,14 @@ pub fn run(options: &Options, findings: &mut Findings) {
 impl<'a> Bench<'a> {
     fn new(agent: &'a Agent) -> Self {
         let rig = Rig::new(agent);
-        let frame = rig.syn(Family::V4, NO_SERVICE).answer().answer().bytes();
-        Self { agent, rig, bare: Program::bare(XDP_PASS), frame }
+        Self { agent, stopwatch: Stopwatch::new(&rig), rig }
     }
 
     fn cases(&self) -> Vec<Case> {
         let established = |family, port, count| {
-            let mut acks: Vec<_> =
-                (0..count).flat_map(|_| self.rig.connect(family, port)).collect();
-            // In the order of their opening, the processor would prefetch the table's entries.
-            fastrand::Rng::with_seed(6443).shuffle(&mut acks);
-            let frames: Vec<_> = acks.iter().map(Segment::bytes).collect();
-            Work::Ring(self.ring(&frames, XDP_TX))
+            Work::Ring(self.ring(&self.rig.established_frames(family, port, count), XDP_TX))
         };
-        let foreign = [self.frame.clone()];
+        let foreign = [self.stopwatch.foreign_frame().to_vec()];
         let cases = vec![
             Case("bare `XDP_PASS`", Work::Bare),
             Case("established, IPv4", established(Family::V4, ESTABLISHED, 1)),
@@ -122,7 +106,7 @@ impl<'a> Bench<'a> {
                 "established, IPv4, 100,000 connections",
                 established(Family::V4, ESTABLISHED, MANY),
             ),
-            Case("not ours", Work::Foreign(self.frame.clone())),
+            Case("not ours", Work::Foreign),
             Case("not ours, through the wrapper", Work::Ring(self.ring(&foreign, XDP_PASS))),
             Case("SYN, 3 backends", Work::SetUp(FEW_BACKENDS)),
             Case("SYN, 256 backends", Work::SetUp(MANY_BACKENDS)),
@@ -134,17 +118,15 @@ impl<'a> Bench<'a> {
     }
 
     fn ring(&self, frames: &[Vec<u8>], action: i32) -> Ring {
-        let [apilb, bare] =
-            [&self.rig.program, &self.bare].map(|program| Replay::new(program, frames));
-        Ring { apilb, bare, action }
+        self.stopwatch.ring(&self.rig.program, frames, action)
     }
 
     /// Nanoseconds for each packet.
     fn measure(&self, case: &Case) -> f64 {
         match &case.1 {
-            Work::Bare => self.time_unwrapped(&self.bare, &self.frame),
-            Work::Foreign(frame) => {
-                self.counted(0, || self.time_unwrapped(&self.rig.program, frame))
+            Work::Bare => self.stopwatch.time_bare(REPEAT),
+            Work::Foreign => {
+                self.counted(0, || self.stopwatch.time_foreign(&self.rig.program, REPEAT))
             }
             Work::Ring(ring) => self.time(ring, REPEAT),
             Work::SetUp(port) => self.set_up(*port),
@@ -156,22 +138,9 @@ impl<'a> Bench<'a> {
         self.time(&self.ring(&syns, XDP_TX), SYNS)
     }
 
-    fn time_unwrapped(&self, program: &Program, frame: &[u8]) -> f64 {
-        let (action, after, time) = program.time(frame, self.rig.interface, REPEAT);
-        assert!(action == XDP_PASS && after == frame, "a frame that is not ours was touched");
-        nanoseconds(time)
-    }
-
-    /// The time without the wrapper's, and so with the test run's own, as a bare program has it.
     fn time(&self, ring: &Ring, count: u32) -> f64 {
-        let time = |replay: &Replay, expected| {
-            let (action, time) = replay.time(self.rig.interface, count);
-            assert!(action == expected, "XDP returned {action}, not {expected}");
-            nanoseconds(time)
-        };
         let hits = if ring.action == XDP_TX { count } else { 0 };
-        let whole = self.counted(hits, || time(&ring.apilb, ring.action));
-        whole - time(&ring.bare, XDP_PASS) + self.time_unwrapped(&self.bare, &self.frame)
+        self.counted(hits, || self.stopwatch.time(ring, count))
     }
 
     /// Voids the measure unless XDP translated exactly this many packets during `work`.
@@ -182,8 +151,4 @@ impl<'a> Bench<'a> {
         assert!(hits == u64::from(expected), "XDP translated {hits} packets, not {expected}");
         result
     }
-}
-
-fn nanoseconds(time: Duration) -> f64 {
-    time.as_secs_f64() * 1e9
 }

@@ -3,12 +3,10 @@
 use std::{cell::Cell, net::SocketAddr, ops::Range, time::Duration};
 
 use nix::net::if_::if_nametoindex;
-use testbed::{Agent, Family, Lab, Program, Subnet};
+use testbed::{Agent, Family, Lab, Program, Subnet, XDP_TX};
 
 use super::segment::{Segment, client};
 
-pub const XDP_PASS: i32 = 2;
-pub const XDP_TX: i32 = 3;
 const BALANCER: u8 = 1;
 
 /// A service on the balancer's address with a backend on each of these ports of host 11.
@@ -68,6 +66,14 @@ impl Rig {
     /// Opens a connection. See [`Segment::connect`].
     pub fn connect(&self, family: Family, port: u16) -> [Segment; 2] {
         self.syn(family, port).connect(|segment| self.forward(segment))
+    }
+
+    /// Opens `count` connections, and returns an ACK from each end of each, in a fixed random order.
+    /// In the order of their opening, the processor would prefetch the table's entries.
+    pub fn established_frames(&self, family: Family, port: u16, count: u32) -> Vec<Vec<u8>> {
+        let mut acks: Vec<_> = (0..count).flat_map(|_| self.connect(family, port)).collect();
+        fastrand::Rng::with_seed(6443).shuffle(&mut acks);
+        acks.iter().map(Segment::bytes).collect()
     }
 
     /// The time that the program has taken for all of [`forward`](Self::forward).
