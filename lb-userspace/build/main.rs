@@ -31,7 +31,7 @@ fn main() -> ExitCode {
     let embed = |object: &Path, name: &str| {
         fs::copy(object, out_dir.join(name).with_extension("o")).expect("the build left an object");
     };
-    let built = build(&target_dir, &[]).and_then(|object| {
+    let object = build(&target_dir, &[]).and_then(|object| {
         embed(&object.with_file_name("lb-switch"), "switch");
         if env::var_os("CARGO_FEATURE_NEXT_LAYOUT").is_none() {
             return Some(object);
@@ -39,7 +39,7 @@ fn main() -> ExitCode {
         embed(&object, "previous");
         build(&target_dir.join("next-layout"), &["--features=lb-common/next-layout"])
     });
-    let Some(object) = built else {
+    let Some(object) = object else {
         eprintln!("error: {HELP}");
         return ExitCode::FAILURE;
     };

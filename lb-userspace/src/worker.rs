@@ -132,16 +132,16 @@ mod tests {
     #[test]
     fn a_blocked_job_holds_up_no_caller_and_says_what_it_waits_for() {
         let worker = Worker::spawn("test", Vec::new());
-        let ((release, released), (begin, begun)) = (mpsc::channel::<()>(), mpsc::channel());
+        let ((release, released), (start, started)) = (mpsc::channel::<()>(), mpsc::channel());
         worker.submit(move |done| {
             let _waiting = waiting_for("the test");
-            begin.send(()).unwrap();
+            start.send(()).unwrap();
             let _ = released.recv();
             done.push(1);
         });
         let (report, reported) = mpsc::channel();
         worker.submit(move |done| report.send(done.clone()).unwrap());
-        begun.recv().unwrap();
+        started.recv().unwrap();
         assert_eq!(wait_of(worker.thread()).as_deref(), Some("the test"));
         drop(release);
         assert_eq!(reported.recv().unwrap(), [1]);

@@ -142,7 +142,7 @@ impl Change {
             match self.take_step(parts, now) {
                 Ok(None) => return None,
                 Ok(Some(next)) => {
-                    (self.step, self.since, self.request) = (next, now, Request::None)
+                    (self.step, self.since, self.request) = (next, now, Request::None);
                 }
                 Err(error) if self.step == Step::Write => {
                     return Some(Err(Refusal::Unwritten(error)));
@@ -173,7 +173,7 @@ impl Change {
                 (true, Step::LookUp)
             }
             Step::LookUp => {
-                let name = parts.services.pending_name(now);
+                let name = parts.services.pending_name();
                 name.inspect(|name| self.progress.set(format!("DNS, to look up {name}")));
                 (name.is_none(), Step::Check)
             }
@@ -260,7 +260,7 @@ impl Change {
         let (desired, events) = (self.desired.clone(), parts.events.clone());
         self.request(|| {
             parts.store.submit(move |state_dir| {
-                events.send(Event::Stored(state_dir.save(&desired.applied)))
+                events.send(Event::Stored(state_dir.save(&desired.applied)));
             });
             true
         })

@@ -117,10 +117,10 @@ impl Commands {
             Request::Sources => return Ok(serde_json::to_value(&self.desired().applied.sources)?),
             Request::Reload => self.reload(&progress).await?,
             Request::Apply { source, services, peers } => {
-                self.apply(source, services, peers, &progress).await?
+                self.apply(source, services, peers, &progress).await?;
             }
             Request::Drain { backend, draining } => {
-                self.drain(backend, draining, &progress).await?
+                self.drain(backend, draining, &progress).await?;
             }
         }
         Ok(self.reader.snapshot()?.warnings().cloned().collect())

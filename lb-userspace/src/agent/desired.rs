@@ -107,7 +107,7 @@ impl Desired {
         let applied = self.applied.clone();
         // If this fails, the next start finds the file as this one did.
         store.submit(move |state_dir| {
-            state_dir.save(&applied).unwrap_or_else(|error| log::error!("{error:#}"))
+            state_dir.save(&applied).unwrap_or_else(|error| log::error!("{error:#}"));
         });
         Ok(())
     }
@@ -121,7 +121,7 @@ impl Desired {
     pub fn not_understood(&self) -> Vec<String> {
         let recovered = (!self.applied.sources.of(&sources::recovered()).is_empty()).then(|| {
             format!(
-                "the services of source `{}` were rebuilt from the datapath, and are probed by TCP only; apply the real ones again, and remove any that is left with `services: []`",
+                "applied.json: the services of source `{}` stand in for some that could not be read. They were rebuilt from the datapath, and are probed by TCP only; apply the real ones again, and remove any that is left with `services: []`",
                 sources::RECOVERED
             )
         });

@@ -130,7 +130,7 @@ impl MapSync {
     /// Has replies routed by the kernel's tables until their client is heard from again.
     pub fn outdate_client_hops(&self) {
         self.worker.submit(|maps| {
-            maps.outdate_client_hops().unwrap_or_else(|error| log::error!("{error:#}"))
+            maps.outdate_client_hops().unwrap_or_else(|error| log::error!("{error:#}"));
         });
     }
 }

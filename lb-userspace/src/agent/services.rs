@@ -110,8 +110,8 @@ impl Services {
     }
 
     /// A name of the proposed state whose first answer is still worth waiting for.
-    pub fn pending_name(&self, now: Instant) -> Option<&str> {
-        self.discovery.pending_name(&self.proposed.as_ref()?.desired.applied.sources, now)
+    pub fn pending_name(&self) -> Option<&str> {
+        self.discovery.pending_name(&self.proposed.as_ref()?.desired.applied.sources)
     }
 
     pub fn warnings(&self) -> BTreeSet<String> {

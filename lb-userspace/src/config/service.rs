@@ -173,7 +173,7 @@ impl Service {
         self.weighted().map(|(address, _)| address)
     }
 
-    /// Whether some of its backends come from DNS or from EndpointSlices.
+    /// Whether some of its backends come from DNS or from `EndpointSlices`.
     pub fn has_look_ups(&self) -> bool {
         self.endpoint_slices.is_some() || self.addresses().count() < self.backends.len()
     }

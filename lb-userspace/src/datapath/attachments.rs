@@ -33,7 +33,7 @@ pub struct Attachment {
 pub enum Effort {
     /// Change nothing. For a change that the operator asked for, and will hear about.
     AllOrNothing,
-    /// Use tc, or do without the interface, so that it does not hold up news of a dead backend.
+    /// Use tc, or do without the interface, so that it does not delay the removal of a dead backend.
     Best,
 }
 
@@ -97,7 +97,7 @@ impl Attachments {
                     interface.index,
                     format!("{error:#}, so its clients are not balanced here"),
                 )),
-                // The news that it is gone is on its way.
+                // Netlink is about to report that it is gone.
                 Err(_) if effort == Effort::Best && interface_name(interface.index).is_none() => {}
                 Err(error) if effort == Effort::Best => left_out = Some(error),
                 Err(error) => {

@@ -6,16 +6,16 @@ use std::{
     collections::{BTreeSet, HashMap, HashSet},
     fmt,
     net::SocketAddr,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::{Result, ensure};
 use lb_common::layout::MAX_CANDIDATES;
-use tokio::sync::mpsc;
+use tokio::{sync::mpsc, time::timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    config::{Backend, BackendAddress, Service},
+    config::{Backend, BackendAddress, Period, Service},
     model::{Answers, sources::Sources},
     worker,
 };
@@ -23,8 +23,9 @@ use crate::{
 /// The system's resolver does not tell an answer's lifetime.
 const NAME_INTERVAL: Duration = Duration::from_secs(5);
 const SLICE_INTERVAL: Duration = Duration::from_secs(1);
-/// How long a change waits for a new name, so that its service does not start empty.
-pub const FIRST_ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
+/// A name's look-up that takes longer is reported as failed until it ends. So this is also how long
+/// a change waits for a new name, lest its service start empty.
+const NAME_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Eq, Hash, PartialEq)]
 enum Question {
@@ -67,8 +68,6 @@ struct Following {
     /// Empty until the first success.
     last: Vec<SocketAddr>,
     failure: Option<String>,
-    /// When the look-up began.
-    since: Instant,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -96,23 +95,16 @@ impl Discovery {
                 let last = self.stored.get(&question.key()).cloned().unwrap_or_default();
                 let task =
                     tokio::spawn(follow(question.clone(), last.clone(), self.sender.clone()));
-                Following {
-                    last,
-                    failure: None,
-                    since: Instant::now(),
-                    _task: AbortOnDropHandle::new(task),
-                }
+                Following { last, failure: None, _task: AbortOnDropHandle::new(task) }
             });
         }
     }
 
     /// A name of these services whose first answer is still worth waiting for.
-    pub fn pending_name(&self, sources: &Sources, now: Instant) -> Option<&str> {
+    pub fn pending_name(&self, sources: &Sources) -> Option<&str> {
         let mut asked = sources.iter().flat_map(|owned| questions(owned.service));
         asked.find_map(|question| match self.following.get_key_value(&question)? {
-            (Question::Name(name), Following { last, failure: None, since, .. })
-                if last.is_empty() && now < *since + FIRST_ANSWER_TIMEOUT =>
-            {
+            (Question::Name(name), Following { last, failure: None, .. }) if last.is_empty() => {
                 Some(name.as_str())
             }
             _ => None,
@@ -215,19 +207,36 @@ async fn follow(
     last: Vec<SocketAddr>,
     findings: mpsc::UnboundedSender<(Question, Finding)>,
 ) {
-    let (mut client, mut reported) = (slices::Client::new(last), None);
+    let (mut client, mut reported, mut is_failing) = (slices::Client::new(last), None, false);
+    let mut report = |finding: Finding| {
+        if reported.replace(finding.clone()).as_ref() != Some(&finding) {
+            // The receiver outlives this task.
+            let _ = findings.send((question.clone(), finding));
+        }
+    };
     loop {
         let (found, pause) = match &question {
-            Question::Name(name) => (resolve(name).await, NAME_INTERVAL),
+            Question::Name(name) => {
+                // The resolver cannot be cancelled, so a slow look-up is awaited and not begun again.
+                let mut look_up = std::pin::pin!(resolve(name));
+                let found = if let Ok(found) = timeout(NAME_TIMEOUT, &mut look_up).await {
+                    found
+                } else {
+                    if !is_failing {
+                        report(Err(format!(
+                            "DNS has not answered within {}",
+                            Period(NAME_TIMEOUT)
+                        )));
+                    }
+                    look_up.await
+                };
+                (found, NAME_INTERVAL)
+            }
             Question::Slices(query) => (client.list(query).await, SLICE_INTERVAL),
         };
         let finding = found.and_then(usable).map_err(|error| format!("{error:#}"));
-        if reported.as_ref() != Some(&finding)
-            && findings.send((question.clone(), finding.clone())).is_err()
-        {
-            return;
-        }
-        reported = Some(finding);
+        is_failing = finding.is_err();
+        report(finding);
         tokio::time::sleep(pause).await;
     }
 }

@@ -1,11 +1,6 @@
 //! Gathers what the checks look at: the services, the host, and what the agent would make of them.
 
-use std::{
-    collections::BTreeSet,
-    net::SocketAddr,
-    path::Path,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeSet, net::SocketAddr, path::Path, time::Duration};
 
 use anyhow::Result;
 
@@ -13,7 +8,7 @@ use super::Finding;
 use crate::{
     api::control::{self, Request},
     config::{Config, Service, Settings},
-    discovery::{Discovery, FIRST_ANSWER_TIMEOUT},
+    discovery::Discovery,
     host::{Host, Netlink},
     model::{
         health::State,
@@ -146,12 +141,9 @@ fn subject(
 async fn resolve(sources: &Sources, state_dir: &Path, findings: &mut Vec<Finding>) -> Sources {
     let mut discovery = Discovery::new(store::peek_answers(state_dir).unwrap_or_default());
     discovery.watch(sources.iter().map(|owned| owned.service));
-    let first_answers = async {
-        while discovery.pending_name(sources, Instant::now()).is_some() {
-            discovery.next().await;
-        }
-    };
-    let _: Result<(), _> = tokio::time::timeout(FIRST_ANSWER_TIMEOUT, first_answers).await;
+    while discovery.pending_name(sources).is_some() {
+        discovery.next().await;
+    }
     let follows_slices = |service: &Service| service.endpoint_slices.is_some();
     if sources.iter().any(|owned| follows_slices(owned.service)) {
         let listen = async {

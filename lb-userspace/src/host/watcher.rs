@@ -1,7 +1,9 @@
 //! Follows the host's network on a thread of its own. The kernel answers a netlink request within the
 //! call that sends it, which blocks for as long as anybody holds the RTNL lock.
 
-use std::{collections::BTreeSet, net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet, collections::hash_map::Entry, net::IpAddr, sync::Arc, time::Duration,
+};
 
 use anyhow::Result;
 use futures_util::{FutureExt as _, Stream, StreamExt as _};
@@ -36,7 +38,7 @@ impl Watcher {
         };
         let (sender, requests) = watch::channel(Request::default());
         worker::spawn("netlink", move || {
-            runtime.block_on(follow(netlink, changes, requests, publish))
+            runtime.block_on(follow(netlink, changes, requests, publish));
         });
         Ok(Self(sender))
     }
@@ -68,8 +70,8 @@ async fn follow(
     loop {
         let mut matters = false;
         tokio::select! {
-            changed = requests.changed() => {
-                if changed.is_err() {
+            outcome = requests.changed() => {
+                if outcome.is_err() {
                     return;
                 }
                 (request, matters) = (requests.borrow_and_update().clone(), true);
@@ -106,8 +108,8 @@ async fn update(netlink: &Netlink, host: &mut Host, request: &Request, reread: b
     }
     host.routes.retain(|address, _| request.addresses.contains(address));
     for &address in &request.addresses {
-        if !host.routes.contains_key(&address) {
-            host.routes.insert(address, netlink.route(address).await?);
+        if let Entry::Vacant(unknown) = host.routes.entry(address) {
+            unknown.insert(netlink.route(address).await?);
         }
     }
     Ok(())

@@ -15,5 +15,5 @@ pub struct BackendKey {
     pub address: SocketAddr,
 }
 
-/// The addresses that each DNS or EndpointSlice look-up last found.
+/// The addresses that each DNS or `EndpointSlice` look-up last found.
 pub type Answers = BTreeMap<String, Vec<SocketAddr>>;

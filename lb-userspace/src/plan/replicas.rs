@@ -28,7 +28,7 @@ pub enum Merge {
     Keep,
     /// It is that connection, which the peer now carries.
     Refresh,
-    /// It must make way for the replica.
+    /// It is evicted for the replica.
     Replace,
     /// It is another connection, and wins.
     Reject,

@@ -84,8 +84,8 @@ mod tests {
             entry
         });
         let key = BackendKey { service: 1, address: entry(Phase::Established).backend_address() };
-        let lost = LostBackend { key, index: 7, loss, limit: Duration::from_millis(750) };
-        match decide(&[lost], &plan_with(role), (0..).zip(entries), NOW).remove(0) {
+        let backend = LostBackend { key, index: 7, loss, limit: Duration::from_millis(750) };
+        match decide(&[backend], &plan_with(role), (0..).zip(entries), NOW).remove(0) {
             Action::Wait(_) => None,
             Action::Reset(slots) => Some(slots.into_iter().map(|(slot, _)| slot).collect()),
         }

@@ -101,7 +101,7 @@ impl Switch {
 
     /// Has the old table drop our packets, and waits for those that it is handling. TCP resends them.
     pub fn freeze<'a>(&'a self, table: &'a Table) -> Result<Freeze<'a>> {
-        #[expect(unsafe_code, clippy::cast_ptr_alignment, reason = "a word that the kernel shares")]
+        #[expect(unsafe_code, reason = "a word that the kernel shares")]
         // SAFETY: the position is the first word of the mapping, which starts at a page and outlives
         // the reference. The programs change it only atomically.
         let word = unsafe { AtomicU32::from_ptr(self.memory.as_mut_ptr().cast()) };
