@@ -1,4 +1,4 @@
-# From the checkout: docker build -f deploy/kubernetes/Dockerfile -t localhost/apilb:0.1.0 .
+# From the checkout: docker build -f deploy/kubernetes/Dockerfile -t localhost/apilb:0.2.0 .
 FROM rust:1.95-bookworm AS build
 WORKDIR /src
 COPY . .

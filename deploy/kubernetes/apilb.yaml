@@ -10,7 +10,7 @@ spec:
   containers:
     - name: apilb
       # Built from the Dockerfile beside this file.
-      image: localhost/apilb:0.1.0
+      image: localhost/apilb:0.2.0
       imagePullPolicy: IfNotPresent
       args: [run, --config, /etc/apilb/apilb.yaml, --metrics, "127.0.0.1:9643"]
       env:
