@@ -8,6 +8,30 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The agent on {{ $labels.instance }} does not answer. Its datapath forwards, but follows no change of health."
+      - alert: ApilbLoopStopped
+        expr: apilb_status_stale == 1
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "The agent's loop on {{ $labels.instance }} has stopped, so no backend is judged. Restart the agent."
+      - alert: ApilbWorkerStuck
+        expr: apilb_waits > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent on {{ $labels.instance }} keeps waiting for something. `apilb status` says what."
+      - alert: ApilbReloadRefused
+        expr: apilb_config_last_reload_successful == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refused its config, and its next start may fail on it. `apilb status` has the error."
+      - alert: ApilbStateNotUnderstood
+        expr: apilb_state_not_understood > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} could not read all of its stored state. `apilb status` says which part."
       - alert: ApilbServiceDown
         expr: apilb_service_serving == 0
         for: 30s
