@@ -10,7 +10,7 @@ const TARGET: &str =
     if cfg!(target_endian = "little") { "bpfel-unknown-none" } else { "bpfeb-unknown-none" };
 
 /// A `cargo build` or `cargo clippy` of `lb-ebpf`, untouched by the settings of an outer cargo.
-pub fn cargo(subcommand: &str, workspace: &Path, target_dir: &Path) -> Command {
+pub(crate) fn cargo(subcommand: &str, workspace: &Path, target_dir: &Path) -> Command {
     let flags = [
         &format!("--cfg=bpf_target_arch=\"{}\"", env::consts::ARCH),
         // Version 3 of the instruction set has compare-and-swap (Linux 5.12).
@@ -40,6 +40,6 @@ pub fn cargo(subcommand: &str, workspace: &Path, target_dir: &Path) -> Command {
 }
 
 /// Where `cargo build` leaves the datapath's object. The switch's, `lb-switch`, lies beside it.
-pub fn object(target_dir: &Path) -> PathBuf {
+pub(crate) fn object(target_dir: &Path) -> PathBuf {
     target_dir.join(TARGET).join("ebpf/lb-ebpf")
 }

@@ -5,12 +5,12 @@ use std::fmt::Display;
 const HELP: &str = "\n  help: ";
 
 /// An error with a last line of advice. Context that is added later goes in front of it.
-pub fn with_help(cause: impl Display, advice: impl Display) -> anyhow::Error {
+pub(crate) fn with_help(cause: impl Display, advice: impl Display) -> anyhow::Error {
     anyhow::anyhow!("{cause:#}{HELP}{advice}")
 }
 
 /// An error's cause, and its advice if it has any.
-pub fn split(error: &anyhow::Error) -> (String, Option<String>) {
+pub(crate) fn split(error: &anyhow::Error) -> (String, Option<String>) {
     let text = format!("{error:#}");
     match text.split_once(HELP) {
         Some((cause, advice)) => (cause.to_owned(), Some(advice.to_owned())),
@@ -19,12 +19,12 @@ pub fn split(error: &anyhow::Error) -> (String, Option<String>) {
 }
 
 /// An error's text for a log, with its advice on the same line.
-pub fn one_line(text: &str) -> String {
+pub(crate) fn one_line(text: &str) -> String {
     printable(&text.replace(HELP, "; help: "))
 }
 
 /// Somebody else's text, unable to start a new line or to command a terminal.
-pub fn printable(text: &str) -> String {
+pub(crate) fn printable(text: &str) -> String {
     let mut printable = String::new();
     for character in text.chars() {
         if "\"'\\".contains(character) {

@@ -22,10 +22,10 @@ struct Wait {
 }
 
 /// Keeps a wait on record until it is dropped.
-pub struct Waiting(Arc<Wait>);
+pub(crate) struct Waiting(Arc<Wait>);
 
 /// Records that the caller waits for `what`, a phrase such as "the disk, to store applied.json".
-pub fn waiting_for(what: impl Into<String>) -> Waiting {
+pub(crate) fn waiting_for(what: impl Into<String>) -> Waiting {
     let wait = Wait { what: what.into(), thread: thread::current().id(), since: Instant::now() };
     let wait = Arc::new(wait);
     lock(&WAITS).push(wait.clone());
@@ -39,25 +39,25 @@ impl Drop for Waiting {
 }
 
 /// What has been waited for longer than `threshold`.
-pub fn waits_longer_than(threshold: Duration) -> Vec<String> {
+pub(crate) fn waits_longer_than(threshold: Duration) -> Vec<String> {
     let waits = lock(&WAITS);
     let long = waits.iter().filter(|wait| wait.since.elapsed() > threshold);
     long.map(|wait| wait.what.clone()).collect()
 }
 
 /// What `thread` is waiting for now.
-pub fn wait_of(thread: ThreadId) -> Option<String> {
+pub(crate) fn wait_of(thread: ThreadId) -> Option<String> {
     lock(&WAITS).iter().rfind(|wait| wait.thread == thread).map(|wait| wait.what.clone())
 }
 
 /// Locks a mutex. Poison means nothing here, since a panic on any thread ends the process.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Starts a thread whose panic ends the process: an agent that is restarted is better than one that
 /// runs on without a worker.
-pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> ThreadId {
+pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> ThreadId {
     let guarded = || {
         if catch_unwind(AssertUnwindSafe(work)).is_err() {
             std::process::exit(101);
@@ -68,7 +68,7 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> ThreadId {
 }
 
 /// Reads files on a thread of its own, which is left behind if they block for good.
-pub async fn read_files<T: Send + 'static>(
+pub(crate) async fn read_files<T: Send + 'static>(
     what: String,
     read: impl FnOnce() -> T + Send + 'static,
 ) -> T {
@@ -81,7 +81,7 @@ pub async fn read_files<T: Send + 'static>(
 type Job<S> = Box<dyn FnOnce(&mut S) + Send>;
 
 /// The way to a thread that owns an `S`, and runs jobs on it in the order in which they come.
-pub struct Worker<S> {
+pub(crate) struct Worker<S> {
     jobs: Sender<Job<S>>,
     thread: ThreadId,
 }
@@ -94,7 +94,7 @@ impl<S> Clone for Worker<S> {
 
 impl<S: 'static> Worker<S> {
     /// A worker on a new thread, which ends with the last handle.
-    pub fn spawn(name: &str, mut state: S) -> Self
+    pub(crate) fn spawn(name: &str, mut state: S) -> Self
     where
         S: Send,
     {
@@ -103,24 +103,24 @@ impl<S: 'static> Worker<S> {
     }
 
     /// A worker whose jobs the calling thread must take from the receiver.
-    pub fn on_this_thread() -> (Self, Receiver<Job<S>>) {
+    pub(crate) fn on_this_thread() -> (Self, Receiver<Job<S>>) {
         let (jobs, queue) = mpsc::channel();
         (Self { jobs, thread: thread::current().id() }, queue)
     }
 
     /// Queues a job, and never waits. A worker that has stopped drops it.
-    pub fn submit(&self, job: impl FnOnce(&mut S) + Send + 'static) {
+    pub(crate) fn submit(&self, job: impl FnOnce(&mut S) + Send + 'static) {
         let _ = self.jobs.send(Box::new(job));
     }
 
     /// Blocks until the jobs that are queued now are done.
-    pub fn flush(&self) {
+    pub(crate) fn flush(&self) {
         let (done, is_done) = mpsc::channel::<()>();
         self.submit(|_| drop(done));
         let _ = is_done.recv();
     }
 
-    pub fn thread(&self) -> ThreadId {
+    pub(crate) fn thread(&self) -> ThreadId {
         self.thread
     }
 }

@@ -90,7 +90,7 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    pub async fn open(tls: &TlsConnector, socket: TcpStream) -> Result<Self> {
+    pub(crate) async fn open(tls: &TlsConnector, socket: TcpStream) -> Result<Self> {
         socket.set_nodelay(true)?;
         // Every apiserver's certificate has this name, so any address may lead to it.
         let stream = tls.connect("kubernetes".try_into()?, socket).await?;
@@ -100,7 +100,7 @@ impl Session {
     }
 
     /// Sends a request, and returns the body of a successful answer as it comes.
-    pub async fn stream(&self, path: &str) -> Result<RecvStream> {
+    pub(crate) async fn stream(&self, path: &str) -> Result<RecvStream> {
         let request = http::Request::get(format!("https://kubernetes{path}")).body(())?;
         let (response, _) = self.requests.clone().ready().await?.send_request(request, true)?;
         let response = response.await?;
@@ -108,7 +108,7 @@ impl Session {
         Ok(response.into_body())
     }
 
-    pub async fn get(&self, path: &str) -> Result<String> {
+    pub(crate) async fn get(&self, path: &str) -> Result<String> {
         let (mut body, mut text) = (self.stream(path).await?, String::new());
         while let Some(part) = next_part(&mut body).await? {
             text += &part;
@@ -117,7 +117,7 @@ impl Session {
     }
 
     /// Asks the apiserver for its own address, which it knows without etcd.
-    pub async fn apiserver(&self) -> Result<SocketAddr> {
+    pub(crate) async fn apiserver(&self) -> Result<SocketAddr> {
         let versions: Value = serde_json::from_str(&self.get("/api").await?)?;
         let address = versions["serverAddressByClientCIDRs"][0]["serverAddress"].as_str();
         Ok(address.context("/api names no server")?.parse()?)

@@ -19,30 +19,30 @@ const fn byte(value: u32) -> u8 {
 }
 
 // Operations. Those that end in `_K` take the constant, and the others the source register.
-pub const ADD_K: u8 = byte(BPF_ALU64 | BPF_ADD | BPF_K);
-pub const ADD: u8 = byte(BPF_ALU64 | BPF_ADD | BPF_X);
-pub const MOVE_K: u8 = byte(BPF_ALU64 | BPF_MOV | BPF_K);
-pub const MOVE: u8 = byte(BPF_ALU64 | BPF_MOV | BPF_X);
-pub const LOAD_WIDE_K: u8 = byte(BPF_LD | BPF_IMM | BPF_DW);
+pub(crate) const ADD_K: u8 = byte(BPF_ALU64 | BPF_ADD | BPF_K);
+pub(crate) const ADD: u8 = byte(BPF_ALU64 | BPF_ADD | BPF_X);
+pub(crate) const MOVE_K: u8 = byte(BPF_ALU64 | BPF_MOV | BPF_K);
+pub(crate) const MOVE: u8 = byte(BPF_ALU64 | BPF_MOV | BPF_X);
+pub(crate) const LOAD_WIDE_K: u8 = byte(BPF_LD | BPF_IMM | BPF_DW);
 const LOAD_8: u8 = byte(BPF_LDX | BPF_MEM | BPF_B);
-pub const LOAD_16: u8 = byte(BPF_LDX | BPF_MEM | BPF_H);
-pub const LOAD_32: u8 = byte(BPF_LDX | BPF_MEM | BPF_W);
-pub const LOAD_64: u8 = byte(BPF_LDX | BPF_MEM | BPF_DW);
+pub(crate) const LOAD_16: u8 = byte(BPF_LDX | BPF_MEM | BPF_H);
+pub(crate) const LOAD_32: u8 = byte(BPF_LDX | BPF_MEM | BPF_W);
+pub(crate) const LOAD_64: u8 = byte(BPF_LDX | BPF_MEM | BPF_DW);
 const STORE_8_K: u8 = byte(BPF_ST | BPF_MEM | BPF_B);
 const STORE_8: u8 = byte(BPF_STX | BPF_MEM | BPF_B);
-pub const STORE_16: u8 = byte(BPF_STX | BPF_MEM | BPF_H);
-pub const STORE_64: u8 = byte(BPF_STX | BPF_MEM | BPF_DW);
+pub(crate) const STORE_16: u8 = byte(BPF_STX | BPF_MEM | BPF_H);
+pub(crate) const STORE_64: u8 = byte(BPF_STX | BPF_MEM | BPF_DW);
 const ATOMIC_ADD_64: u8 = byte(BPF_STX | BPF_XADD | BPF_DW);
 const SKIP_IF_EQUAL_32_K: u8 = byte(BPF_JMP32 | BPF_JEQ | BPF_K);
-pub const SKIP_IF_AT_MOST_K: u8 = byte(BPF_JMP | BPF_JLE | BPF_K);
-pub const SKIP_IF_AT_MOST: u8 = byte(BPF_JMP | BPF_JLE | BPF_X);
-pub const CALL_K: u8 = byte(BPF_JMP | BPF_CALL);
-pub const EXIT: u8 = byte(BPF_JMP | BPF_EXIT);
+pub(crate) const SKIP_IF_AT_MOST_K: u8 = byte(BPF_JMP | BPF_JLE | BPF_K);
+pub(crate) const SKIP_IF_AT_MOST: u8 = byte(BPF_JMP | BPF_JLE | BPF_X);
+pub(crate) const CALL_K: u8 = byte(BPF_JMP | BPF_CALL);
+pub(crate) const EXIT: u8 = byte(BPF_JMP | BPF_EXIT);
 
 // What `LOAD_WIDE_K` makes of a map's descriptor, by its source register.
-pub const THE_MAP: u8 = byte(BPF_PSEUDO_MAP_FD);
-pub const ITS_VALUE: u8 = byte(BPF_PSEUDO_MAP_VALUE);
-pub const TAIL_CALL: i32 = bpf_func_id::BPF_FUNC_tail_call as i32;
+pub(crate) const THE_MAP: u8 = byte(BPF_PSEUDO_MAP_FD);
+pub(crate) const ITS_VALUE: u8 = byte(BPF_PSEUDO_MAP_VALUE);
+pub(crate) const TAIL_CALL: i32 = bpf_func_id::BPF_FUNC_tail_call as i32;
 
 // Places in a frame that carries IPv4.
 const DESTINATION_MAC_END: i16 = 5;
@@ -55,19 +55,19 @@ const DATA: u8 = 2;
 const SCRATCH: u8 = 4;
 
 /// An instruction, for a little-endian machine.
-pub fn op(code: u8, destination: u8, source: u8, offset: i16, constant: i32) -> u64 {
+pub(crate) fn op(code: u8, destination: u8, source: u8, offset: i16, constant: i32) -> u64 {
     u64::from(code)
         | u64::from(source << 4 | destination) << 8
         | u64::from(offset.cast_unsigned()) << 16
         | u64::from(constant.cast_unsigned()) << 32
 }
 
-pub fn exit_with(action: i32) -> [u64; 2] {
+pub(crate) fn exit_with(action: i32) -> [u64; 2] {
     [op(MOVE_K, 0, 0, 0, action), op(EXIT, 0, 0, 0, 0)]
 }
 
 /// Ends with `otherwise` unless the frame has so many bytes, which then start at register 2.
-pub fn require_length(length: i16, otherwise: i32) -> Vec<u64> {
+pub(crate) fn require_length(length: i16, otherwise: i32) -> Vec<u64> {
     let check = [
         op(LOAD_32, DATA, 1, 0, 0),
         op(LOAD_32, 3, 1, 4, 0),

@@ -182,7 +182,7 @@ pub(crate) struct Switch {
 }
 
 impl Switch {
-    pub fn new(sandbox: &Arc<Sandbox>, wire: Wire) -> Self {
+    pub(crate) fn new(sandbox: &Arc<Sandbox>, wire: Wire) -> Self {
         let host = Host::new(sandbox, "switch");
         host.sysctl("ipv6/conf/default/disable_ipv6", "1");
         for subnet in [Subnet::Near, Subnet::Far] {
@@ -198,7 +198,7 @@ impl Switch {
     }
 
     /// Gives `host` an interface on `subnet`, with both addresses that end in `number`.
-    pub fn plug(&self, host: &Host, interface: &str, subnet: Subnet, number: u8) {
+    pub(crate) fn plug(&self, host: &Host, interface: &str, subnet: Subnet, number: u8) {
         let port = format!("{}-{interface}", host.name);
         let (namespace, mac) =
             (&host.namespace, format!("02:00:00:00:{:02x}:{number:02x}", subnet as u8));

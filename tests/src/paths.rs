@@ -79,7 +79,7 @@ impl PathCheck {
     }
 
     /// Includes an agent's datapath in the check, if there is one.
-    pub fn include(&self, agent: &Agent) {
+    pub(crate) fn include(&self, agent: &Agent) {
         if self.state().expected.is_none() {
             return;
         }
@@ -95,7 +95,7 @@ impl PathCheck {
         self.state().counters.insert(id, map.expect("cannot open COUNTERS"));
     }
 
-    pub fn assert_holds(&self, wire: Wire) {
+    pub(crate) fn assert_holds(&self, wire: Wire) {
         let state = self.state();
         let Some(expected) = state.expected else { return };
         let counts = Counts::read(|path| {

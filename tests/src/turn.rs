@@ -13,11 +13,11 @@ const ALONE: usize = usize::MAX;
 pub(crate) struct Turn(usize);
 
 impl Turn {
-    pub fn shared() -> Self {
+    pub(crate) fn shared() -> Self {
         Self::take(1)
     }
 
-    pub fn alone() -> Self {
+    pub(crate) fn alone() -> Self {
         Self::take(ALONE)
     }
 

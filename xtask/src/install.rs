@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use crate::shell::{Run as _, cargo, say, target_dir, workspace};
 
 /// Leaves the binary in `target/install/bin`.
-pub fn prepare() -> Result<()> {
+pub(crate) fn prepare() -> Result<()> {
     let elsewhere = tempfile::tempdir()?;
     let install = || -> Command {
         let mut install = cargo("install --locked --force lb-userspace --git");

@@ -8,7 +8,7 @@ use crate::shell::{Run as _, cargo, target_dir};
 
 /// Leaves the binary at `target/next-layout/apilb`. It takes the place of `target/debug/apilb` on
 /// the way, so the ordinary build must follow.
-pub fn build() -> Result<()> {
+pub(crate) fn build() -> Result<()> {
     // With a test among the targets, the dependencies have the features of the ordinary build.
     cargo("build --locked --workspace --bin apilb --test cli --features lb-userspace/next-layout")
         .run()?;

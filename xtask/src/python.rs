@@ -15,7 +15,7 @@ fn environment() -> PathBuf {
     tools_dir().join("python")
 }
 
-pub fn install() -> Result<()> {
+pub(crate) fn install() -> Result<()> {
     let requirements = workspace().join(PEERS).join("requirements.txt");
     let installed = environment().join("requirements.txt");
     if fs::read(&installed).ok() == Some(fs::read(&requirements)?) {
@@ -35,7 +35,7 @@ pub fn install() -> Result<()> {
     Ok(())
 }
 
-pub fn lint() -> Result<()> {
+pub(crate) fn lint() -> Result<()> {
     let ruff = || command(environment().join("bin/ruff"));
     ruff().args(["format", "--check", "--no-cache", PEERS]).run()?;
     ruff().args(["check", "--no-cache", PEERS]).run()

@@ -13,7 +13,7 @@ use crate::shell::{Run as _, cargo, command, say, target_dir};
 const COMMIT: &str = "12c79b30a71d8c60190af57b596657a7d687d8bd";
 
 /// Leaves the binary at `target/released/apilb`, unless it is there.
-pub fn build() -> Result<()> {
+pub(crate) fn build() -> Result<()> {
     let directory = target_dir().join("released");
     let (binary, stamp) = (directory.join("apilb"), directory.join("commit"));
     if binary.is_file() && fs::read_to_string(&stamp).is_ok_and(|built| built.trim() == COMMIT) {

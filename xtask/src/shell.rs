@@ -10,22 +10,22 @@ use std::{
 
 use anyhow::{Context as _, Result, ensure};
 
-pub fn say(text: impl Display) {
+pub(crate) fn say(text: impl Display) {
     eprintln!("xtask: {text}");
 }
 
-pub fn workspace() -> &'static Path {
+pub(crate) fn workspace() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the crate is in a workspace")
 }
 
 /// Cargo's target directory, wherever it is configured: this binary is `TARGET/debug/xtask`.
-pub fn target_dir() -> PathBuf {
+pub(crate) fn target_dir() -> PathBuf {
     let own = env::current_exe().ok().and_then(|own| Some(own.parent()?.parent()?.to_owned()));
     own.unwrap_or_else(|| workspace().join("target"))
 }
 
 /// Where programs are unpacked that we do not install for the whole system.
-pub fn tools_dir() -> PathBuf {
+pub(crate) fn tools_dir() -> PathBuf {
     target_dir().join("tools")
 }
 
@@ -37,15 +37,15 @@ fn search_path() -> Vec<PathBuf> {
     env::split_paths(&users).chain(["/usr/sbin", "/sbin"].map(PathBuf::from)).chain(own).collect()
 }
 
-pub fn joined_path() -> OsString {
+pub(crate) fn joined_path() -> OsString {
     env::join_paths(search_path()).expect("the checkout's path holds a colon")
 }
 
-pub fn exists(program: &str) -> bool {
+pub(crate) fn exists(program: &str) -> bool {
     search_path().iter().any(|directory| directory.join(program).is_file())
 }
 
-pub fn command(program: impl AsRef<OsStr>) -> Command {
+pub(crate) fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     command.env("PATH", joined_path()).current_dir(workspace());
     // `cargo run` set these for us. Some build scripts watch them, and would run again each time.
@@ -60,14 +60,14 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
 }
 
 /// A cargo command whose words hold no spaces.
-pub fn cargo(line: &str) -> Command {
+pub(crate) fn cargo(line: &str) -> Command {
     let mut cargo = command(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     cargo.args(line.split_whitespace());
     cargo
 }
 
 /// The words to put before a program to run it as root, unless we are root.
-pub fn sudo(why: &str) -> Result<Option<[String; 3]>> {
+pub(crate) fn sudo(why: &str) -> Result<Option<[String; 3]>> {
     if nix::unistd::geteuid().is_root() {
         return Ok(None);
     }
@@ -76,14 +76,14 @@ pub fn sudo(why: &str) -> Result<Option<[String; 3]>> {
     Ok(Some(["sudo".to_owned(), "env".to_owned(), format!("PATH={}", joined_path().display())]))
 }
 
-pub fn as_root(program: impl AsRef<OsStr>, why: &str) -> Result<Command> {
+pub(crate) fn as_root(program: impl AsRef<OsStr>, why: &str) -> Result<Command> {
     let Some([sudo, words @ ..]) = sudo(why)? else { return Ok(command(program)) };
     let mut command = command(sudo);
     command.args(words).arg(program);
     Ok(command)
 }
 
-pub trait Run {
+pub(crate) trait Run {
     /// Runs it to success.
     fn run(&mut self) -> Result<()>;
 

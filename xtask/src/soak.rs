@@ -9,7 +9,7 @@ use crate::{
     tools,
 };
 
-pub fn run(length: &str, seed: Option<u64>) -> Result<()> {
+pub(crate) fn run(length: &str, seed: Option<u64>) -> Result<()> {
     tools::install(&[tools::LAB, tools::TESTS].concat())?;
     cargo("build --locked --workspace --all-targets").run()?;
     let seed = seed.unwrap_or(UNIX_EPOCH.elapsed()?.as_secs());

@@ -17,7 +17,7 @@ const TESTBED: &str = "testbed";
 const SEPARATE_SUITES: [&str; 2] = ["guest", "install"];
 
 /// Runs the lints and every test, or only the tests that match `filter`.
-pub fn all(filter: Option<&str>) -> Result<()> {
+pub(crate) fn all(filter: Option<&str>) -> Result<()> {
     tools::install(
         &[tools::LAB, tools::KUBERNETES, tools::TESTS, tools::PARTNERS, tools::PACKAGING].concat(),
     )?;
@@ -40,14 +40,14 @@ pub fn all(filter: Option<&str>) -> Result<()> {
 }
 
 /// Runs the tests that need neither root nor any tool.
-pub fn unit(filter: Option<&str>) -> Result<()> {
+pub(crate) fn unit(filter: Option<&str>) -> Result<()> {
     let suites = suites(|package, _| package != TESTBED)?;
     // Always the whole workspace: fewer packages would mean other features, and so another build.
     cargo(&format!("test --locked --workspace --lib --bin xtask {suites}")).args(filter).run()
 }
 
 /// A `cargo test` of the testbed's `suites`, which run as root.
-pub fn privileged(suites: &str) -> Result<Command> {
+pub(crate) fn privileged(suites: &str) -> Result<Command> {
     let mut test = cargo(&format!("test --locked --workspace {suites} --no-fail-fast"));
     if let Some(sudo) = sudo("to make network namespaces and load eBPF")? {
         test.arg("--config").arg(format!("target.'cfg(unix)'.runner={sudo:?}"));

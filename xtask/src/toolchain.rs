@@ -15,7 +15,7 @@ const BPF_LINKER: &str = "0.10.4";
 /// Behind some firewalls rustup waits for ever.
 const RUSTUP_SECONDS: &str = "45";
 
-pub fn install() -> Result<()> {
+pub(crate) fn install() -> Result<()> {
     let rustlib =
         PathBuf::from(command("rustc").args(["--print", "sysroot"]).read()?).join("lib/rustlib");
     if !rustlib.join("src/rust/library/core").exists() {
@@ -33,7 +33,7 @@ pub fn install() -> Result<()> {
     Ok(())
 }
 
-pub fn install_lints() -> Result<()> {
+pub(crate) fn install_lints() -> Result<()> {
     for (subcommand, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
         if !cargo(subcommand).arg("--version").output()?.status.success() {
             say(format!("installing {component}"));

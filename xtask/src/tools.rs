@@ -18,33 +18,33 @@ enum Source {
 
 /// A program, and the package that has it.
 #[derive(Clone, Copy)]
-pub struct Tool(&'static str, Source, &'static str);
+pub(crate) struct Tool(&'static str, Source, &'static str);
 
-pub const LAB: &[Tool] = &[
+pub(crate) const LAB: &[Tool] = &[
     Tool("ip", Source::Apt, "iproute2"),
     Tool("ethtool", Source::Apt, "ethtool"),
     Tool("openssl", Source::Apt, "openssl"),
 ];
-pub const TESTS: &[Tool] = &[
+pub(crate) const TESTS: &[Tool] = &[
     Tool("nft", Source::Apt, "nftables"),
     Tool("setpriv", Source::Apt, "util-linux"),
     Tool("python3", Source::Apt, "python3"),
 ];
 /// What the scenarios try our files and our output on.
-pub const PARTNERS: &[Tool] = &[
+pub(crate) const PARTNERS: &[Tool] = &[
     Tool("keepalived", Source::AptServer, "keepalived"),
     Tool("bird", Source::AptServer, "bird2"),
     Tool("promtool", Source::AptServer, "prometheus"),
     Tool("tcpdump", Source::Apt, "tcpdump"),
 ];
-pub const PACKAGING: &[Tool] =
+pub(crate) const PACKAGING: &[Tool] =
     &[Tool("dpkg-deb", Source::Apt, "dpkg"), Tool("strip", Source::Apt, "binutils")];
-pub const KUBERNETES: &[Tool] = &[
+pub(crate) const KUBERNETES: &[Tool] = &[
     Tool("etcd", Source::AptServer, "etcd-server"),
     Tool("kube-apiserver", Source::Conda, "kubernetes-server=1.34.3"),
     Tool("kubectl", Source::Conda, "kubernetes-client=1.34.3"),
 ];
-pub const BENCH: &[Tool] = &[
+pub(crate) const BENCH: &[Tool] = &[
     Tool("wrk", Source::Apt, "wrk"),
     Tool("h2load", Source::Apt, "nghttp2-client"),
     Tool("nft", Source::Apt, "nftables"),
@@ -57,7 +57,7 @@ pub const BENCH: &[Tool] = &[
     Tool("../lib/nginx/modules/ngx_stream_module.so", Source::AptServer, "libnginx-mod-stream"),
 ];
 
-pub fn install(tools: &[Tool]) -> Result<()> {
+pub(crate) fn install(tools: &[Tool]) -> Result<()> {
     let missing = |wanted| {
         tools.iter().filter(move |Tool(program, source, _)| *source == wanted && !exists(program))
     };
@@ -83,7 +83,7 @@ pub fn install(tools: &[Tool]) -> Result<()> {
     Ok(())
 }
 
-pub fn apt(plain: &[&str], servers: &[&str]) -> Result<()> {
+pub(crate) fn apt(plain: &[&str], servers: &[&str]) -> Result<()> {
     let names = [plain, servers].concat().join(", ");
     ensure!(
         exists("apt-get"),
@@ -135,7 +135,7 @@ pub fn apt(plain: &[&str], servers: &[&str]) -> Result<()> {
 }
 
 /// Makes `prefix` an environment with these packages from conda-forge.
-pub fn conda(prefix: &Path, packages: &[&str]) -> Result<()> {
+pub(crate) fn conda(prefix: &Path, packages: &[&str]) -> Result<()> {
     let client = ["micromamba", "mamba", "conda"].into_iter().find(|client| exists(client));
     let client = client.context("conda-forge needs micromamba, mamba or conda on PATH")?;
     if prefix.exists() {

@@ -32,7 +32,7 @@ use crate::{
 const FIRST_PROBES_TIMEOUT: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
+pub(super) enum Kind {
     Start,
     Reload,
     /// An apply or a drain, which must be stored.
@@ -60,7 +60,7 @@ enum Step {
 }
 
 /// Why a change did not go through.
-pub enum Refusal {
+pub(super) enum Refusal {
     /// Nothing has changed.
     Unchanged(anyhow::Error),
     /// The new state is stored and current, but the maps did not take it.
@@ -68,7 +68,7 @@ pub enum Refusal {
 }
 
 /// The parts of the agent that a change works on.
-pub struct Parts<'a> {
+pub(super) struct Parts<'a> {
     pub services: &'a mut Services,
     pub network: &'a Network,
     pub probes: &'a mut Probes,
@@ -86,7 +86,7 @@ enum Request {
     Answered(Result<()>),
 }
 
-pub struct Change {
+pub(super) struct Change {
     desired: Arc<Desired>,
     kind: Kind,
     progress: Progress,
@@ -102,7 +102,7 @@ pub struct Change {
 }
 
 impl Change {
-    pub fn new(
+    pub(super) fn new(
         desired: Arc<Desired>,
         kind: Kind,
         progress: Progress,
@@ -127,17 +127,21 @@ impl Change {
     }
 
     /// Whether it may have attached to interfaces that the maps do not use yet.
-    pub fn is_ahead_of_maps(&self) -> bool {
+    pub(super) fn is_ahead_of_maps(&self) -> bool {
         self.interfaces.is_some() && self.step < Step::Detach
     }
 
     /// Takes in the outcome of the job that the present step has started.
-    pub fn record(&mut self, outcome: Result<()>) {
+    pub(super) fn record(&mut self, outcome: Result<()>) {
         self.request = Request::Answered(outcome);
     }
 
     /// Takes every step that can be taken now. Returns the outcome once there is one.
-    pub fn advance(&mut self, parts: &mut Parts, now: Instant) -> Option<Result<(), Refusal>> {
+    pub(super) fn advance(
+        &mut self,
+        parts: &mut Parts,
+        now: Instant,
+    ) -> Option<Result<(), Refusal>> {
         while self.step != Step::Done {
             match self.take_step(parts, now) {
                 Ok(None) => return None,
@@ -156,7 +160,7 @@ impl Change {
         Some(Ok(()))
     }
 
-    pub fn finish(self, outcome: Result<(), Refusal>) {
+    pub(super) fn finish(self, outcome: Result<(), Refusal>) {
         // The agent may be stopping.
         let _ = self.reply.send(outcome);
     }

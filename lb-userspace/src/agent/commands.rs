@@ -36,7 +36,7 @@ use crate::{
 /// How long a file may block. The next reload may then find another one in its place.
 const READ_TIMEOUT: Duration = Duration::from_mins(1);
 
-pub struct Commands {
+pub(super) struct Commands {
     agent: Events,
     reader: Reader,
     state_dir: PathBuf,
@@ -76,7 +76,7 @@ impl<T> Queue<T> {
 
 impl Commands {
     /// `desired` takes effect with [`start`](Self::start).
-    pub fn new(
+    pub(super) fn new(
         agent: Events,
         reader: Reader,
         desired: Desired,
@@ -96,11 +96,11 @@ impl Commands {
         }
     }
 
-    pub fn state_dir(&self) -> &Path {
+    pub(super) fn state_dir(&self) -> &Path {
         &self.state_dir
     }
 
-    pub async fn start(self: &Arc<Self>) -> Result<()> {
+    pub(super) async fn start(self: &Arc<Self>) -> Result<()> {
         let (progress, desired) = (Progress::default(), self.desired());
         let mut web = self.changes.enter(&progress).await;
         self.serve_metrics(&mut web, desired.settings.metrics).await?;
@@ -110,7 +110,11 @@ impl Commands {
         }
     }
 
-    pub async fn respond(self: Arc<Self>, request: Request, progress: Progress) -> Result<Value> {
+    pub(super) async fn respond(
+        self: Arc<Self>,
+        request: Request,
+        progress: Progress,
+    ) -> Result<Value> {
         match request {
             Request::Status => return Ok(serde_json::to_value(self.status().await?)?),
             Request::Settings => return Ok(serde_json::to_value(&self.desired().settings)?),

@@ -37,7 +37,7 @@ struct Line {
 }
 
 /// Writes from a thread of its own, so that a disk cannot hold up the agent.
-pub struct Log {
+pub(super) struct Log {
     batches: SyncSender<(PathBuf, Vec<Row>)>,
     lost: Arc<AtomicU64>,
 }
@@ -49,13 +49,13 @@ fn open(path: &Path) -> io::Result<File> {
 
 impl Log {
     /// Fails if the file cannot be written.
-    pub fn check(path: &Path) -> Result<()> {
+    pub(super) fn check(path: &Path) -> Result<()> {
         open(path)
             .map(drop)
             .with_context(|| format!("cannot open the connection log {}", path.display()))
     }
 
-    pub fn start() -> Self {
+    pub(super) fn start() -> Self {
         let (batches, receiver) = mpsc::sync_channel::<(PathBuf, Vec<Row>)>(BACKLOG);
         let lost = Arc::<AtomicU64>::default();
         let count = lost.clone();
@@ -77,7 +77,7 @@ impl Log {
     }
 
     /// Logs the datapath's reports of connections that began or ended, if the settings name a file.
-    pub fn write(&self, View { basis, plan, .. }: &View, entries: &[ConntrackEntry]) {
+    pub(super) fn write(&self, View { basis, plan, .. }: &View, entries: &[ConntrackEntry]) {
         let Some(path) = &basis.resolved.desired.settings.connection_log else { return };
         let services = basis.resolved.sources.iter();
         let names: BTreeMap<_, _> =
@@ -95,7 +95,7 @@ impl Log {
     }
 
     /// The count of the lines that were not written.
-    pub fn lost(&self) -> Arc<AtomicU64> {
+    pub(super) fn lost(&self) -> Arc<AtomicU64> {
         self.lost.clone()
     }
 }

@@ -16,7 +16,7 @@ use crate::{
 };
 
 #[derive(Clone, Default)]
-pub struct Desired {
+pub(super) struct Desired {
     pub settings: Settings,
     pub applied: Applied,
     pub peer_key: Option<Key>,
@@ -27,14 +27,14 @@ pub struct Desired {
 }
 
 /// A config whose files have been read.
-pub struct CheckedConfig {
+pub(super) struct CheckedConfig {
     config: Config,
     peer_key: Option<Key>,
 }
 
 impl CheckedConfig {
     /// Reads every file that `config` names, which may block.
-    pub fn new(config: Config, state_dir: &Path) -> Result<Self> {
+    pub(super) fn new(config: Config, state_dir: &Path) -> Result<Self> {
         config.settings.connection_log.as_deref().map_or(Ok(()), Log::check)?;
         let peer_key = match &config.settings.peer_key_file {
             Some(path) => Some(Key::read(path)?),
@@ -44,7 +44,7 @@ impl CheckedConfig {
         Ok(Self { config, peer_key })
     }
 
-    pub fn has_services(&self) -> bool {
+    pub(super) fn has_services(&self) -> bool {
         self.config.services.is_some()
     }
 }
@@ -52,7 +52,7 @@ impl CheckedConfig {
 impl Desired {
     /// Joins the config with what was applied. That came earlier, so it keeps its frontends. Also
     /// returns the stored answers.
-    pub fn at_start(mut config: Config, state_dir: &StateDir) -> Result<(Self, Answers)> {
+    pub(super) fn at_start(mut config: Config, state_dir: &StateDir) -> Result<(Self, Answers)> {
         let ((applied, damage), (answers, more_damage)) =
             (state_dir.load()?, state_dir.load_answers()?);
         if let Some(services) = &mut config.services {
@@ -69,7 +69,10 @@ impl Desired {
         Ok((this, answers))
     }
 
-    pub fn set_config(&mut self, CheckedConfig { config, peer_key }: CheckedConfig) -> Result<()> {
+    pub(super) fn set_config(
+        &mut self,
+        CheckedConfig { config, peer_key }: CheckedConfig,
+    ) -> Result<()> {
         self.applied.replace(
             &sources::config(),
             config.services.unwrap_or_default(),
@@ -82,7 +85,7 @@ impl Desired {
     }
 
     /// Takes over from the datapath the services whose stored form could not be read, and stores them.
-    pub fn recover(&mut self, maps: &Maps, store: &Worker<StateDir>) -> Result<()> {
+    pub(super) fn recover(&mut self, maps: &Maps, store: &Worker<StateDir>) -> Result<()> {
         let Applied { sources, unknown, .. } = &mut self.applied;
         if !unknown.has_lost(|_| true) {
             return Ok(());
@@ -113,12 +116,12 @@ impl Desired {
     }
 
     /// The apilb nodes that the config and the sources name, perhaps with this one.
-    pub fn peers(&self) -> BTreeSet<IpAddr> {
+    pub(super) fn peers(&self) -> BTreeSet<IpAddr> {
         self.applied.peers.values().flatten().chain(&self.settings.peers).copied().collect()
     }
 
     /// A line for each part of the stored state that was not understood.
-    pub fn not_understood(&self) -> Vec<String> {
+    pub(super) fn not_understood(&self) -> Vec<String> {
         let recovered = (!self.applied.sources.of(&sources::recovered()).is_empty()).then(|| {
             format!(
                 "applied.json: the services of source `{}` stand in for some that could not be read. They were rebuilt from the datapath, and are probed by TCP only; apply the real ones again, and remove any that is left with `services: []`",
@@ -131,13 +134,13 @@ impl Desired {
 }
 
 /// Reads the key that the charm may have left in the state directory.
-pub fn default_key(state_dir: &Path) -> Result<Option<Key>> {
+pub(super) fn default_key(state_dir: &Path) -> Result<Option<Key>> {
     let path = state_dir.join(PEER_KEY);
     path.exists().then(|| Key::read(&path)).transpose()
 }
 
 /// Reads every file that the services name, which may block.
-pub fn check_files(services: &[Service]) -> Result<()> {
+pub(super) fn check_files(services: &[Service]) -> Result<()> {
     services.iter().try_for_each(|service| {
         let kubeconfigs = service
             .endpoint_slices

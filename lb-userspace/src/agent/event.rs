@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 use super::{change::Change, hook_sync::HookResult, replicas::Merged, resets::Postponed};
 use crate::{datapath::Installed, host::Host};
 
-pub enum Event {
+pub(super) enum Event {
     /// A command asks for another desired state.
     Change(Change),
     /// The host's network was read.
@@ -29,16 +29,16 @@ pub enum Event {
 
 /// The way to the loop. Each event carries the time at which it was sent.
 #[derive(Clone)]
-pub struct Events(mpsc::UnboundedSender<(Instant, Event)>);
+pub(super) struct Events(mpsc::UnboundedSender<(Instant, Event)>);
 
 impl Events {
-    pub fn channel() -> (Self, mpsc::UnboundedReceiver<(Instant, Event)>) {
+    pub(super) fn channel() -> (Self, mpsc::UnboundedReceiver<(Instant, Event)>) {
         let (sender, receiver) = mpsc::unbounded_channel();
         (Self(sender), receiver)
     }
 
     /// Never waits. Each sender has only one job under way, which bounds the queue.
-    pub fn send(&self, event: Event) {
+    pub(super) fn send(&self, event: Event) {
         // The loop runs for as long as the process does.
         let _ = self.0.send((Instant::now(), event));
     }

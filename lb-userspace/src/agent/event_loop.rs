@@ -62,7 +62,7 @@ struct Inbox {
     peers: mpsc::Receiver<PeerEvent>,
 }
 
-pub struct Agent {
+pub(super) struct Agent {
     services: Services,
     network: Network,
     probes: Probes,
@@ -86,7 +86,7 @@ pub struct Agent {
 
 impl Agent {
     /// Also returns the way to read its status.
-    pub fn new(
+    pub(super) fn new(
         datapath: Datapath,
         hooks: HookReport,
         hook_worker: Worker<MainThread>,
@@ -133,12 +133,12 @@ impl Agent {
         Ok((this, reader))
     }
 
-    pub fn events(&self) -> Events {
+    pub(super) fn events(&self) -> Events {
         self.events.clone()
     }
 
     /// Runs until the process ends.
-    pub async fn run(mut self) {
+    pub(super) async fn run(mut self) {
         let (mut poll, mut housekeeping) =
             (interval(POLL_INTERVAL), interval(HOUSEKEEPING_INTERVAL));
         let mut was_polling = false;

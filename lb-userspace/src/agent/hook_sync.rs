@@ -15,7 +15,7 @@ use crate::{
     worker::Worker,
 };
 
-pub enum Job {
+pub(super) enum Job {
     Attach(Interfaces, Effort),
     /// Detaches from all but these.
     Detach(Interfaces),
@@ -24,7 +24,7 @@ pub enum Job {
     Check,
 }
 
-pub struct HookResult {
+pub(super) struct HookResult {
     job: Job,
     outcome: Result<()>,
     /// Whether a check found a program missing.
@@ -34,7 +34,7 @@ pub struct HookResult {
 
 impl HookResult {
     /// Whether the job was the periodic check, which rarely changes anything.
-    pub fn is_check(&self) -> bool {
+    pub(super) fn is_check(&self) -> bool {
         matches!(self.job, Job::Check)
     }
 }
@@ -47,7 +47,7 @@ struct Due {
     check: bool,
 }
 
-pub struct HookSync {
+pub(super) struct HookSync {
     worker: Worker<MainThread>,
     events: Events,
     report: Arc<HookReport>,
@@ -59,7 +59,7 @@ pub struct HookSync {
 }
 
 impl HookSync {
-    pub fn new(worker: Worker<MainThread>, events: Events, report: HookReport) -> Self {
+    pub(super) fn new(worker: Worker<MainThread>, events: Events, report: HookReport) -> Self {
         let (report, tried) = (Arc::new(report), Interfaces::default());
         Self {
             worker,
@@ -72,24 +72,24 @@ impl HookSync {
         }
     }
 
-    pub fn report(&self) -> &Arc<HookReport> {
+    pub(super) fn report(&self) -> &Arc<HookReport> {
         &self.report
     }
 
-    pub fn attached(&self) -> &Attached {
+    pub(super) fn attached(&self) -> &Attached {
         &self.report.attached
     }
 
-    pub fn failure(&self) -> &Failure {
+    pub(super) fn failure(&self) -> &Failure {
         &self.failure
     }
 
-    pub fn thread(&self) -> ThreadId {
+    pub(super) fn thread(&self) -> ThreadId {
         self.worker.thread()
     }
 
     /// Whether each uplink in `wanted` has our programs, or has been found not to take them.
-    pub fn has_tried(&self, wanted: &Interfaces) -> bool {
+    pub(super) fn has_tried(&self, wanted: &Interfaces) -> bool {
         let is_attached =
             |index| self.report.attachments.iter().any(|it| it.interface.index == index);
         wanted
@@ -99,19 +99,19 @@ impl HookSync {
     }
 
     /// Whether the programs are still on interfaces that the last attach did not ask for.
-    pub fn is_detach_due(&self) -> bool {
+    pub(super) fn is_detach_due(&self) -> bool {
         self.due.detach
     }
 
     /// Has the hooks checked, and a failed attach tried again.
-    pub fn on_tick(&mut self) {
+    pub(super) fn on_tick(&mut self) {
         self.due.check = true;
         self.due.attach |= self.failure.cause().is_some();
     }
 
     /// Starts whichever job is most needed. `written` are the interfaces that the maps use, unless a
     /// change is about to use others.
-    pub fn reconcile(&mut self, wanted: Option<&Interfaces>, written: Option<&Interfaces>) {
+    pub(super) fn reconcile(&mut self, wanted: Option<&Interfaces>, written: Option<&Interfaces>) {
         if self.is_busy {
             return;
         }
@@ -125,7 +125,7 @@ impl HookSync {
     }
 
     /// Starts a job unless another is under way, and says whether it did.
-    pub fn start(&mut self, job: Job) -> bool {
+    pub(super) fn start(&mut self, job: Job) -> bool {
         if std::mem::replace(&mut self.is_busy, true) {
             return false;
         }
@@ -148,7 +148,7 @@ impl HookSync {
     }
 
     /// Takes in a job's result. Returns its outcome if a change had asked for it.
-    pub fn record(
+    pub(super) fn record(
         &mut self,
         HookResult { job, outcome, is_damaged, report }: HookResult,
     ) -> Option<Result<()>> {

@@ -31,7 +31,7 @@ impl Target {
     }
 }
 
-pub struct MapSync {
+pub(super) struct MapSync {
     worker: Worker<Maps>,
     events: Events,
     installed: Arc<Installed>,
@@ -44,7 +44,7 @@ pub struct MapSync {
 }
 
 impl MapSync {
-    pub fn new(maps: Maps, events: Events) -> Self {
+    pub(super) fn new(maps: Maps, events: Events) -> Self {
         Self {
             installed: Arc::new(maps.installed()),
             worker: Worker::spawn("maps", maps),
@@ -56,34 +56,34 @@ impl MapSync {
         }
     }
 
-    pub fn worker(&self) -> &Worker<Maps> {
+    pub(super) fn worker(&self) -> &Worker<Maps> {
         &self.worker
     }
 
-    pub fn installed(&self) -> &Arc<Installed> {
+    pub(super) fn installed(&self) -> &Arc<Installed> {
         &self.installed
     }
 
     /// The view that the maps hold, unless [`failure`](Self::failure) says otherwise.
-    pub fn written(&self) -> Option<&Arc<View>> {
+    pub(super) fn written(&self) -> Option<&Arc<View>> {
         self.written.as_ref().map(|target| &target.view)
     }
 
     /// The view that a job will find in the maps, if it is queued now.
-    pub fn latest(&self) -> Option<&Arc<View>> {
+    pub(super) fn latest(&self) -> Option<&Arc<View>> {
         self.writing.as_ref().or(self.written.as_ref()).map(|target| &target.view)
     }
 
-    pub fn is_writing(&self) -> bool {
+    pub(super) fn is_writing(&self) -> bool {
         self.writing.is_some()
     }
 
-    pub fn failure(&self) -> &Failure {
+    pub(super) fn failure(&self) -> &Failure {
         &self.failure
     }
 
     /// Has `view` written, unless the maps hold the same already. No write may be under way.
-    pub fn write(&mut self, view: View, on_loopback: bool, capacity: u32) {
+    pub(super) fn write(&mut self, view: View, on_loopback: bool, capacity: u32) {
         let target = Target { view: Arc::new(view), on_loopback, capacity };
         let is_same = |written: &Target| written.content() == target.content();
         if self.failure.cause().is_none() && self.written.as_ref().is_some_and(is_same) {
@@ -99,19 +99,19 @@ impl MapSync {
         });
     }
 
-    pub fn record_write(&mut self, outcome: Result<()>) {
+    pub(super) fn record_write(&mut self, outcome: Result<()>) {
         self.written = self.writing.take();
         self.failure.record(outcome);
     }
 
     /// Takes in the backends that the table has now, and says whether some came or went.
-    pub fn record_installed(&mut self, installed: Installed) -> bool {
+    pub(super) fn record_installed(&mut self, installed: Installed) -> bool {
         let before = std::mem::replace(&mut self.installed, Arc::new(installed));
         !before.keys().eq(self.installed.keys())
     }
 
     /// Has timed-out connections and unused backends freed.
-    pub fn tidy(&mut self, now: Instant) {
+    pub(super) fn tidy(&mut self, now: Instant) {
         if std::mem::replace(&mut self.is_tidying, true) {
             return;
         }
@@ -123,12 +123,12 @@ impl MapSync {
         });
     }
 
-    pub fn record_tidy(&mut self) {
+    pub(super) fn record_tidy(&mut self) {
         self.is_tidying = false;
     }
 
     /// Has replies routed by the kernel's tables until their client is heard from again.
-    pub fn outdate_client_hops(&self) {
+    pub(super) fn outdate_client_hops(&self) {
         self.worker.submit(|maps| {
             maps.outdate_client_hops().unwrap_or_else(|error| log::error!("{error:#}"));
         });

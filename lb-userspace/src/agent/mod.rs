@@ -50,7 +50,7 @@ use crate::{
 const STOP_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// What `apilb run` was told, besides the config.
-pub struct Options<'a> {
+pub(crate) struct Options<'a> {
     /// The file that a reload reads.
     pub config_path: Option<PathBuf>,
     pub state_dir: &'a Path,
@@ -73,7 +73,7 @@ enum Stop {
 }
 
 /// Runs until a signal.
-pub fn run(config: Config, options: Options) -> Result<()> {
+pub(crate) fn run(config: Config, options: Options) -> Result<()> {
     datapath::check_privilege()?;
     let cgroup = options.cgroup.map_or(Ok(0), host::cgroup_id)?;
     let (api_runtime, loop_runtime) = (new_runtime()?, new_runtime()?);

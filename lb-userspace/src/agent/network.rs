@@ -14,7 +14,7 @@ use crate::{
     host::{Host, Watcher},
 };
 
-pub struct Network {
+pub(super) struct Network {
     watcher: Watcher,
     /// Empty until the first reading.
     host: Arc<Host>,
@@ -22,13 +22,13 @@ pub struct Network {
 }
 
 impl Network {
-    pub fn start(events: Events) -> Result<Self> {
+    pub(super) fn start(events: Events) -> Result<Self> {
         let watcher = Watcher::start(move |host| events.send(Event::Host(host)))?;
         Ok(Self { watcher, host: Arc::default(), failure: Failure::default() })
     }
 
     /// Takes in a reading. Says whether the way to a client on one of `uplinks` may have changed.
-    pub fn record(&mut self, reading: Result<Arc<Host>>, uplinks: &BTreeSet<u32>) -> bool {
+    pub(super) fn record(&mut self, reading: Result<Arc<Host>>, uplinks: &BTreeSet<u32>) -> bool {
         let Some(host) = self.failure.record(reading) else { return false };
         let before = std::mem::replace(&mut self.host, host);
         uplinks
@@ -36,28 +36,32 @@ impl Network {
             .any(|index| before.hop_changes.get(index) != self.host.hop_changes.get(index))
     }
 
-    pub fn host(&self) -> &Arc<Host> {
+    pub(super) fn host(&self) -> &Arc<Host> {
         &self.host
     }
 
-    pub fn failure(&self) -> &Failure {
+    pub(super) fn failure(&self) -> &Failure {
         &self.failure
     }
 
     /// Asks for the routes that plans for `states` need.
-    pub fn track<'a>(&self, states: impl Iterator<Item = &'a Resolved>, installed: &Installed) {
+    pub(super) fn track<'a>(
+        &self,
+        states: impl Iterator<Item = &'a Resolved>,
+        installed: &Installed,
+    ) {
         let of_states = states.flat_map(|state| state.addresses.iter().copied());
         self.watcher.track_routes(of_states.chain(addresses(installed)).collect());
     }
 
     /// Whether the host has been read, with every route that a plan for `state` needs.
-    pub fn has_routes_for(&self, state: &Resolved, installed: &Installed) -> bool {
+    pub(super) fn has_routes_for(&self, state: &Resolved, installed: &Installed) -> bool {
         let mut needed = state.addresses.iter().copied().chain(addresses(installed));
         !self.host.links.is_empty() && needed.all(|address| self.host.routes.contains_key(&address))
     }
 
     /// See [`Watcher::refresh`].
-    pub fn refresh(&self) -> u64 {
+    pub(super) fn refresh(&self) -> u64 {
         self.watcher.refresh()
     }
 }

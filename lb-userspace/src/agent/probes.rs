@@ -16,7 +16,7 @@ use crate::{
     plan,
 };
 
-pub struct Probes {
+pub(super) struct Probes {
     monitor: Monitor,
     /// The main check of each service by its id, removed ones that still have connections included.
     checks: HashMap<u64, HealthCheck>,
@@ -25,14 +25,14 @@ pub struct Probes {
 
 impl Probes {
     /// Pass what the receiver yields to [`record`](Self::record).
-    pub fn new(conntrack: Conntrack) -> (Self, mpsc::UnboundedReceiver<Report>) {
+    pub(super) fn new(conntrack: Conntrack) -> (Self, mpsc::UnboundedReceiver<Report>) {
         let (monitor, reports) = Monitor::new();
         (Self { monitor, checks: HashMap::new(), conntrack }, reports)
     }
 
     /// Probes the backends of `state`, and the removed ones that still have connections, since those
     /// can die too. A backend starts from the health that the datapath has for it.
-    pub fn aim(&mut self, state: &Resolved, installed: &Installed) {
+    pub(super) fn aim(&mut self, state: &Resolved, installed: &Installed) {
         let mut targets = Targets::new();
         let in_table: BTreeSet<_> = installed.keys().map(|key| key.service).collect();
         self.checks.retain(|service, _| in_table.contains(service));
@@ -65,15 +65,15 @@ impl Probes {
         self.monitor.watch(targets, plan::probe_ports(state.desired.settings.nat_ports));
     }
 
-    pub fn record(&mut self, report: Report) {
+    pub(super) fn record(&mut self, report: Report) {
         self.monitor.record(report);
     }
 
-    pub fn monitor(&self) -> &Monitor {
+    pub(super) fn monitor(&self) -> &Monitor {
         &self.monitor
     }
 
-    pub fn findings(&self, sources: &Sources) -> Findings {
+    pub(super) fn findings(&self, sources: &Sources) -> Findings {
         let mut findings = Findings::new();
         for owned in sources.iter() {
             let service = owned.id();
@@ -85,12 +85,12 @@ impl Probes {
     }
 
     /// The main check of the service with this id.
-    pub fn check(&self, service: u64) -> Option<&HealthCheck> {
+    pub(super) fn check(&self, service: u64) -> Option<&HealthCheck> {
         self.checks.get(&service)
     }
 
     /// How long a backend of that service may be silent, unless for ever.
-    pub fn silence_limit(&self, service: u64) -> Option<Duration> {
+    pub(super) fn silence_limit(&self, service: u64) -> Option<Duration> {
         self.check(service)?.silence_limit()
     }
 }

@@ -42,7 +42,7 @@ struct FullSync {
 }
 
 /// A batch of a peer's messages, after its connections were applied to the table.
-pub struct Merged {
+pub(super) struct Merged {
     peer: IpAddr,
     messages: Vec<Message>,
     /// When the batch came.
@@ -60,7 +60,7 @@ struct Outcome {
     took_over: bool,
 }
 
-pub struct SyncState {
+pub(super) struct SyncState {
     peers: Peers,
     conntrack: Conntrack,
     scanner: Worker<Conntrack>,
@@ -78,7 +78,7 @@ pub struct SyncState {
 
 impl SyncState {
     /// Pass what the receiver yields to [`on_peer_event`](Self::on_peer_event), unless [`is_merging`](Self::is_merging).
-    pub fn new(
+    pub(super) fn new(
         conntrack: Conntrack,
         scanner: Worker<Conntrack>,
         events: Events,
@@ -100,17 +100,17 @@ impl SyncState {
         (this, receiver)
     }
 
-    pub fn status(&self) -> PeerStatus {
+    pub(super) fn status(&self) -> PeerStatus {
         self.peers.status()
     }
 
     /// Whether a batch is being applied. The next one waits in its peer's socket.
-    pub fn is_merging(&self) -> bool {
+    pub(super) fn is_merging(&self) -> bool {
         self.is_merging
     }
 
     /// Makes replication follow the view that the maps hold.
-    pub fn follow(&mut self, view: &Arc<View>, now: Instant) {
+    pub(super) fn follow(&mut self, view: &Arc<View>, now: Instant) {
         if self.followed.replace(view.clone()).is_some_and(|before| Arc::ptr_eq(&before, view)) {
             return;
         }
@@ -136,7 +136,7 @@ impl SyncState {
     }
 
     /// Passes on the datapath's reports of connections that began or ended.
-    pub fn tell_peers(&mut self, plan: &Plan, entries: &[ConntrackEntry]) {
+    pub(super) fn tell_peers(&mut self, plan: &Plan, entries: &[ConntrackEntry]) {
         let now = datapath::now();
         let message = |entry: &ConntrackEntry| {
             let is_active = plan.vip_role(entry.frontend()) == VipRole::Active;
@@ -157,7 +157,7 @@ impl SyncState {
         }
     }
 
-    pub fn on_peer_event(&mut self, event: PeerEvent, maps: &MapSync) {
+    pub(super) fn on_peer_event(&mut self, event: PeerEvent, maps: &MapSync) {
         match (event, maps.latest().cloned()) {
             (PeerEvent::FullSyncWanted(batches), _) => {
                 let (conntrack, active) = (self.conntrack.clone(), self.active.clone());
@@ -190,7 +190,12 @@ impl SyncState {
     }
 
     /// Takes in the rest of a batch. Returns the backends in the table, if it has added some.
-    pub fn record(&mut self, merged: Merged, maps: &MapSync, now: Instant) -> Option<Installed> {
+    pub(super) fn record(
+        &mut self,
+        merged: Merged,
+        maps: &MapSync,
+        now: Instant,
+    ) -> Option<Installed> {
         let Merged { peer, messages, received, outcome, installed } = merged;
         self.is_merging = false;
         self.peers.count_skipped(outcome.skipped);
@@ -221,7 +226,7 @@ impl SyncState {
     }
 
     /// Has the connections forgotten that their active node's full sync did not have.
-    pub fn sweep(&mut self, plan: &Arc<Plan>, now: Instant) {
+    pub(super) fn sweep(&mut self, plan: &Arc<Plan>, now: Instant) {
         let is_due = |_: &IpAddr, sync: &mut FullSync| {
             sync.ended.is_some_and(|ended| now - ended > SWEEP_DELAY)
         };

@@ -36,9 +36,9 @@ const FAILURE_PAUSE: Duration = Duration::from_secs(10);
 const REPEAT_PAUSES: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(1)];
 
 /// The lost backends that a scan has left alone, and for how long they are to stay so.
-pub type Postponed = Vec<(BackendKey, Duration)>;
+pub(super) type Postponed = Vec<(BackendKey, Duration)>;
 
-pub struct ResetState {
+pub(super) struct ResetState {
     conntrack: Conntrack,
     scanner: Worker<Conntrack>,
     events: Events,
@@ -48,13 +48,13 @@ pub struct ResetState {
 }
 
 impl ResetState {
-    pub fn new(conntrack: Conntrack, scanner: Worker<Conntrack>, events: Events) -> Self {
+    pub(super) fn new(conntrack: Conntrack, scanner: Worker<Conntrack>, events: Events) -> Self {
         Self { conntrack, scanner, events, postponed: HashMap::new(), is_scanning: false }
     }
 
     /// Judges the failed backends, and has the connections of all lost ones reset in one scan. `plan`
     /// is the one in the maps, and `lags` says that a newer one is on its way there.
-    pub fn reset_lost(
+    pub(super) fn reset_lost(
         &mut self,
         plan: &Arc<Plan>,
         lags: bool,
@@ -113,7 +113,7 @@ impl ResetState {
         });
     }
 
-    pub fn record(&mut self, postponed: Postponed, now: Instant) {
+    pub(super) fn record(&mut self, postponed: Postponed, now: Instant) {
         self.is_scanning = false;
         self.postponed.extend(postponed.into_iter().map(|(key, pause)| (key, now + pause)));
     }

@@ -23,14 +23,14 @@ use crate::{
 
 /// A desired state whose services have every backend by its IP address.
 #[derive(Clone)]
-pub struct Resolved {
+pub(super) struct Resolved {
     pub desired: Arc<Desired>,
     pub sources: Arc<Sources>,
     /// The addresses whose routes a plan for it needs.
     pub addresses: Arc<BTreeSet<IpAddr>>,
 }
 
-pub struct Services {
+pub(super) struct Services {
     /// `None` until the start has gone through.
     current: Option<Resolved>,
     /// What a change that is under way asks for.
@@ -44,7 +44,7 @@ pub struct Services {
 }
 
 impl Services {
-    pub fn new(
+    pub(super) fn new(
         first: &Desired,
         answers: Answers,
         installed: &Installed,
@@ -69,39 +69,39 @@ impl Services {
         }
     }
 
-    pub fn current(&self) -> Option<&Resolved> {
+    pub(super) fn current(&self) -> Option<&Resolved> {
         self.current.as_ref()
     }
 
-    pub fn proposed(&self) -> Option<&Resolved> {
+    pub(super) fn proposed(&self) -> Option<&Resolved> {
         self.proposed.as_ref()
     }
 
     /// Starts the look-ups that `desired` needs, beside those of the current state.
-    pub fn propose(&mut self, desired: Arc<Desired>) {
+    pub(super) fn propose(&mut self, desired: Arc<Desired>) {
         self.follow(self.current.as_ref().map(|current| current.desired.clone()), Some(desired));
     }
 
     /// Makes the proposed state the current one.
-    pub fn accept(&mut self) {
+    pub(super) fn accept(&mut self) {
         let accepted = self.proposed.take().map(|proposed| proposed.desired);
         self.follow(accepted, None);
     }
 
     /// Forgets the proposed state, if there is one.
-    pub fn withdraw(&mut self) {
+    pub(super) fn withdraw(&mut self) {
         if self.proposed.is_some() {
             self.follow(self.current.as_ref().map(|current| current.desired.clone()), None);
         }
     }
 
     /// Whether the current or the proposed state has changed since this was last asked.
-    pub fn take_changed(&mut self) -> bool {
+    pub(super) fn take_changed(&mut self) -> bool {
         std::mem::take(&mut self.has_changed)
     }
 
     /// Waits for a look-up's finding, and takes it in. Returns when it came. Safe to cancel.
-    pub async fn next_finding(&mut self) -> Instant {
+    pub(super) async fn next_finding(&mut self) -> Instant {
         self.discovery.next().await;
         let came = Instant::now();
         let desired = |resolved: &Option<Resolved>| resolved.as_ref().map(|it| it.desired.clone());
@@ -110,11 +110,11 @@ impl Services {
     }
 
     /// A name of the proposed state whose first answer is still worth waiting for.
-    pub fn pending_name(&self) -> Option<&str> {
+    pub(super) fn pending_name(&self) -> Option<&str> {
         self.discovery.pending_name(&self.proposed.as_ref()?.desired.applied.sources)
     }
 
-    pub fn warnings(&self) -> BTreeSet<String> {
+    pub(super) fn warnings(&self) -> BTreeSet<String> {
         self.discovery.warnings()
     }
 

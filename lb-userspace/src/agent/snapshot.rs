@@ -42,7 +42,7 @@ const LISTED_WAIT: Duration = Duration::from_secs(1);
 const ALARMING_WAIT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
-pub struct Snapshot {
+pub(super) struct Snapshot {
     pub view: Arc<View>,
     pub hooks: Arc<HookReport>,
     pub installed: Arc<Installed>,
@@ -54,13 +54,13 @@ pub struct Snapshot {
 
 impl Snapshot {
     /// Everything that is not as the operator asked.
-    pub fn warnings(&self) -> impl Iterator<Item = &String> {
+    pub(super) fn warnings(&self) -> impl Iterator<Item = &String> {
         self.failures.iter().chain(&self.view.warnings).chain(&self.hooks.warnings)
     }
 }
 
 /// The loop's end of the snapshots.
-pub struct Publisher {
+pub(super) struct Publisher {
     snapshots: watch::Sender<Option<Snapshot>>,
     /// The warnings that have been logged and still hold.
     logged: BTreeSet<String>,
@@ -68,18 +68,18 @@ pub struct Publisher {
 }
 
 impl Publisher {
-    pub fn channel() -> (Self, watch::Receiver<Option<Snapshot>>) {
+    pub(super) fn channel() -> (Self, watch::Receiver<Option<Snapshot>>) {
         let (snapshots, receiver) = watch::channel(None);
         (Self { snapshots, logged: BTreeSet::new(), longest_pause: Duration::ZERO }, receiver)
     }
 
     /// Notes how long an event waited, from being due until the loop had finished with it.
-    pub fn note_pause(&mut self, pause: Duration) {
+    pub(super) fn note_pause(&mut self, pause: Duration) {
         self.longest_pause = self.longest_pause.max(pause);
     }
 
     /// Also logs each warning that is new.
-    pub fn publish(
+    pub(super) fn publish(
         &mut self,
         view: Arc<View>,
         hooks: Arc<HookReport>,
@@ -110,7 +110,7 @@ impl Publisher {
 }
 
 /// Makes the status, on any thread but the loop's.
-pub struct Reader {
+pub(super) struct Reader {
     pub snapshots: watch::Receiver<Option<Snapshot>>,
     pub conntrack: Conntrack,
     pub counters: Counters,
@@ -122,11 +122,11 @@ pub struct Reader {
 
 impl Reader {
     /// The latest snapshot, however old.
-    pub fn snapshot(&self) -> Result<Snapshot> {
+    pub(super) fn snapshot(&self) -> Result<Snapshot> {
         self.snapshots.borrow().clone().context("the agent is starting")
     }
 
-    pub async fn status(&self, refused_reload: Option<RefusedReload>) -> Result<Status> {
+    pub(super) async fn status(&self, refused_reload: Option<RefusedReload>) -> Result<Status> {
         let is_fresh = |snapshot: &Snapshot| snapshot.taken.elapsed() < STALE_AFTER;
         let mut snapshots = self.snapshots.clone();
         let fresh = snapshots.wait_for(|latest| latest.as_ref().is_none_or(is_fresh));

@@ -15,21 +15,21 @@ use crate::{
 
 /// A desired state, and a host that has its routes.
 #[derive(Clone)]
-pub struct Basis {
+pub(super) struct Basis {
     pub resolved: Resolved,
     pub host: Arc<Host>,
 }
 
 /// The health of each listed backend.
-pub type Findings = BTreeMap<BackendKey, Finding>;
+pub(super) type Findings = BTreeMap<BackendKey, Finding>;
 
 impl Basis {
-    pub fn interfaces(&self, attached: &Attached) -> Interfaces {
+    pub(super) fn interfaces(&self, attached: &Attached) -> Interfaces {
         let Resolved { desired, sources, .. } = &self.resolved;
         Interfaces::choose(&desired.settings, sources, &self.host, attached).0
     }
 
-    pub fn plan(
+    pub(super) fn plan(
         &self,
         findings: &Findings,
         installed: &Installed,
@@ -52,7 +52,7 @@ impl Basis {
 }
 
 /// What the maps hold, or are about to.
-pub struct View {
+pub(super) struct View {
     pub basis: Basis,
     pub findings: Findings,
     pub plan: Arc<Plan>,
@@ -62,7 +62,7 @@ pub struct View {
 
 impl View {
     /// `look_ups` are the warnings of discovery.
-    pub fn new(
+    pub(super) fn new(
         basis: Basis,
         findings: Findings,
         plan: Plan,
@@ -109,11 +109,11 @@ impl View {
 
 /// Why a part of the datapath lags behind, while it does.
 #[derive(Default)]
-pub struct Failure(Option<String>);
+pub(super) struct Failure(Option<String>);
 
 impl Failure {
     /// Takes in the outcome of a try. A failure is logged once, however often it repeats.
-    pub fn record<T>(&mut self, outcome: Result<T>) -> Option<T> {
+    pub(super) fn record<T>(&mut self, outcome: Result<T>) -> Option<T> {
         let failure = outcome.as_ref().err().map(|error| format!("{error:#}"));
         if failure != self.0 {
             self.0 = failure;
@@ -122,11 +122,11 @@ impl Failure {
         outcome.ok()
     }
 
-    pub fn cause(&self) -> Option<&str> {
+    pub(super) fn cause(&self) -> Option<&str> {
         self.0.as_deref()
     }
 
-    pub fn warning(&self) -> Option<String> {
+    pub(super) fn warning(&self) -> Option<String> {
         self.cause().map(|cause| format!("cannot update the datapath: {cause}"))
     }
 }

@@ -39,7 +39,7 @@ const NO_ANSWER: &str = "the agent did not answer";
 
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Request {
+pub(crate) enum Request {
     /// Answered with a [`Status`](crate::model::status::Status).
     Status,
     /// Answered with warnings.
@@ -66,20 +66,20 @@ type Describe = Arc<dyn Fn() -> Option<String> + Send + Sync>;
 
 /// What a request is waiting for, as a phrase such as "DNS, to look up cp.example".
 #[derive(Clone, Default)]
-pub struct Progress(Arc<Mutex<Option<Describe>>>);
+pub(crate) struct Progress(Arc<Mutex<Option<Describe>>>);
 
 impl Progress {
-    pub fn set(&self, what: impl Into<String>) {
+    pub(crate) fn set(&self, what: impl Into<String>) {
         let what = what.into();
         self.set_with(move || Some(what.clone()));
     }
 
     /// Has `describe` asked each time, for a wait on a worker that goes from one thing to the next.
-    pub fn set_with(&self, describe: impl Fn() -> Option<String> + Send + Sync + 'static) {
+    pub(crate) fn set_with(&self, describe: impl Fn() -> Option<String> + Send + Sync + 'static) {
         *lock(&self.0) = Some(Arc::new(describe));
     }
 
-    pub fn get(&self) -> Option<String> {
+    pub(crate) fn get(&self) -> Option<String> {
         let describe = lock(&self.0).clone()?;
         describe()
     }
@@ -96,7 +96,7 @@ fn at_socket<T>(state_dir: &Path, act: impl FnOnce(&Path) -> io::Result<T>) -> i
 }
 
 /// Whether an agent listens, or may: one without permission cannot tell.
-pub fn is_served(state_dir: &Path) -> bool {
+pub(crate) fn is_served(state_dir: &Path) -> bool {
     let refusal = at_socket(state_dir, |path| std::os::unix::net::UnixStream::connect(path)).err();
     !refusal.is_some_and(|error| {
         matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused)
@@ -104,12 +104,12 @@ pub fn is_served(state_dir: &Path) -> bool {
 }
 
 /// Asks the agent, and says on standard error what that waits for.
-pub fn call<T: DeserializeOwned>(state_dir: &Path, request: &Request) -> Result<T> {
+pub(crate) fn call<T: DeserializeOwned>(state_dir: &Path, request: &Request) -> Result<T> {
     call_within(state_dir, request, TIMEOUT)
 }
 
 /// The same, with another limit on the agent's silence.
-pub fn call_within<T: DeserializeOwned>(
+pub(crate) fn call_within<T: DeserializeOwned>(
     state_dir: &Path,
     request: &Request,
     timeout: Duration,
@@ -156,7 +156,7 @@ pub fn call_within<T: DeserializeOwned>(
 }
 
 /// Listens, in a state directory that the caller has locked.
-pub fn serve<F: Future<Output = Result<Value>> + Send + 'static>(
+pub(crate) fn serve<F: Future<Output = Result<Value>> + Send + 'static>(
     state_dir: &Path,
     respond: impl Fn(Request, Progress) -> F + Clone + Send + 'static,
 ) -> Result<()> {

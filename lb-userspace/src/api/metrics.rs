@@ -44,7 +44,7 @@ impl Metrics {
 
 impl Status {
     /// In the text format.
-    pub fn metrics(&self) -> Result<String> {
+    pub(crate) fn metrics(&self) -> Result<String> {
         let metrics = Metrics(Registry::new());
         self.add_agent(&metrics)?;
         self.add_datapath(&metrics)?;

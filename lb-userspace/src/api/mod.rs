@@ -1,5 +1,5 @@
 //! How others reach the agent: the control socket and the HTTP endpoints.
 
-pub mod control;
+pub(crate) mod control;
 mod metrics;
-pub mod web;
+pub(crate) mod web;

@@ -23,7 +23,7 @@ const CLIENTS: usize = 64;
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A function that reads the status.
-pub trait ReadStatus: Fn() -> Self::Reading + Clone + Send + Sync + 'static {
+pub(crate) trait ReadStatus: Fn() -> Self::Reading + Clone + Send + Sync + 'static {
     type Reading: Future<Output = Result<Status>> + Send;
 }
 
@@ -36,25 +36,25 @@ where
 }
 
 /// A running server.
-pub struct Web {
+pub(crate) struct Web {
     address: SocketAddr,
     task: AbortOnDropHandle<()>,
 }
 
 impl Web {
-    pub async fn start(address: SocketAddr, status: impl ReadStatus) -> Result<Self> {
+    pub(crate) async fn start(address: SocketAddr, status: impl ReadStatus) -> Result<Self> {
         let listener = TcpListener::bind(address)
             .await
             .with_context(|| format!("cannot serve metrics on {address}"))?;
         Ok(Self { address, task: AbortOnDropHandle::new(tokio::spawn(serve(listener, status))) })
     }
 
-    pub fn address(&self) -> SocketAddr {
+    pub(crate) fn address(&self) -> SocketAddr {
         self.address
     }
 
     /// Returns once the port is free.
-    pub async fn stop(self) {
+    pub(crate) async fn stop(self) {
         self.task.abort();
         let _ = self.task.await;
     }

@@ -16,11 +16,16 @@ use crate::{
     model::status::Status,
 };
 
-pub fn reload(state_dir: &Path) -> Result<()> {
+pub(super) fn reload(state_dir: &Path) -> Result<()> {
     done(control::call(state_dir, &Request::Reload)?, "reloaded")
 }
 
-pub fn apply(state_dir: &Path, source: Name, addresses: &[IpAddr], file: &Path) -> Result<()> {
+pub(super) fn apply(
+    state_dir: &Path,
+    source: Name,
+    addresses: &[IpAddr],
+    file: &Path,
+) -> Result<()> {
     let input = Input::read(file)?;
     let (services, mut warnings) = if let Some(shown) = juju::show_unit::read(&input, addresses)? {
         shown
@@ -48,7 +53,7 @@ pub fn apply(state_dir: &Path, source: Name, addresses: &[IpAddr], file: &Path) 
     done(warnings, message)
 }
 
-pub fn drain(state_dir: &Path, backend: SocketAddr, wait: bool) -> Result<()> {
+pub(super) fn drain(state_dir: &Path, backend: SocketAddr, wait: bool) -> Result<()> {
     done(
         control::call(state_dir, &Request::Drain { backend, draining: true })?,
         format!("{backend} is draining"),
@@ -66,7 +71,7 @@ pub fn drain(state_dir: &Path, backend: SocketAddr, wait: bool) -> Result<()> {
     }
 }
 
-pub fn undrain(state_dir: &Path, backend: SocketAddr) -> Result<()> {
+pub(super) fn undrain(state_dir: &Path, backend: SocketAddr) -> Result<()> {
     done(
         control::call(state_dir, &Request::Drain { backend, draining: false })?,
         format!("{backend} is no longer draining"),

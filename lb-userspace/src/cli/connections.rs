@@ -15,7 +15,7 @@ use crate::{
     model::{connection::Row, status::Status},
 };
 
-pub fn list(state_dir: &Path, filter: &Filter, all: bool, json: bool) -> Result<()> {
+pub(super) fn list(state_dir: &Path, filter: &Filter, all: bool, json: bool) -> Result<()> {
     let status: Status = control::call(state_dir, &Request::Status)?;
     filter.check(&status)?;
     let is_wanted = |found: &ConntrackEntry| {

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::doctor;
 
-pub fn doctor(Doctor { config, json, pins }: &Doctor, state_dir: &Path) -> Result<()> {
+pub(super) fn doctor(Doctor { config, json, pins }: &Doctor, state_dir: &Path) -> Result<()> {
     // What a look-up finds is in the report.
     log::set_max_level(log::LevelFilter::Error);
     let report = super::block_on(doctor::examine(config.as_deref(), state_dir, &pins.pin_dir))?;

@@ -11,7 +11,7 @@ use crate::{
     model::sources::{self, Sources},
 };
 
-pub fn check(file: &Path) -> Result<()> {
+pub(super) fn check(file: &Path) -> Result<()> {
     let config = Config::load(file)?;
     let services = config.services.as_deref().unwrap_or_default();
     Sources::default().replace(&sources::config(), services.to_vec())?;
@@ -23,7 +23,7 @@ pub fn check(file: &Path) -> Result<()> {
     )
 }
 
-pub fn import(file: &Path) -> Result<()> {
+pub(super) fn import(file: &Path) -> Result<()> {
     let Imported { config, notes } = import::import(&Input::read(file)?)?;
     done(notes, config.trim_end())
 }

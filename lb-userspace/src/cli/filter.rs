@@ -16,7 +16,7 @@ use crate::{
 
 /// An address, a prefix, `ADDR:PORT` or `:PORT`.
 #[derive(Clone, Copy)]
-pub struct Pattern {
+pub(super) struct Pattern {
     network: Option<IpNet>,
     port: Option<u16>,
 }
@@ -53,7 +53,7 @@ impl Pattern {
 
 #[derive(Args)]
 #[command(next_help_heading = "Filters, each an address, a prefix, ADDR:PORT or :PORT")]
-pub struct Filter {
+pub(super) struct Filter {
     /// Where the client connects from
     #[arg(long, value_name = "ADDR")]
     client: Option<Pattern>,
@@ -72,11 +72,11 @@ pub struct Filter {
 }
 
 /// The client, the frontend, the NAT address and the backend.
-pub type Parts = [SocketAddr; 4];
+pub(super) type Parts = [SocketAddr; 4];
 
 impl Filter {
     /// Fails if it names a service that does not exist.
-    pub fn check(&self, status: &Status) -> Result<()> {
+    pub(super) fn check(&self, status: &Status) -> Result<()> {
         self.service.iter().try_for_each(|name| {
             ensure!(
                 status.services.iter().any(|service| service.name == *name),
@@ -86,7 +86,7 @@ impl Filter {
         })
     }
 
-    pub fn admits(&self, parts: Parts, status: &Status) -> bool {
+    pub(super) fn admits(&self, parts: Parts, status: &Status) -> bool {
         let patterns = [self.client, self.frontend, self.nat, self.backend];
         patterns
             .iter()

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::{Run, output::print};
 use crate::{agent, config::Config, datapath, store::StateDir};
 
-pub fn run(
+pub(super) fn run(
     Run { config: path, frontend, backend, pins, cgroup, metrics, .. }: Run,
     state_dir: &Path,
 ) -> Result<()> {
@@ -29,7 +29,7 @@ pub fn run(
     )
 }
 
-pub fn detach(state_dir: &Path, pin_dir: &Path) -> Result<()> {
+pub(super) fn detach(state_dir: &Path, pin_dir: &Path) -> Result<()> {
     let _no_agent = keep_agent_out(state_dir)?;
     if datapath::detach(pin_dir, state_dir)? {
         print("detached")
@@ -38,7 +38,7 @@ pub fn detach(state_dir: &Path, pin_dir: &Path) -> Result<()> {
     }
 }
 
-pub fn downgrade(state_dir: &Path, pin_dir: &Path, layout: u32) -> Result<()> {
+pub(super) fn downgrade(state_dir: &Path, pin_dir: &Path, layout: u32) -> Result<()> {
     let _no_agent = keep_agent_out(state_dir)?;
     if datapath::change_layout(pin_dir, state_dir, layout)? {
         print(format!("the pins now have layout version {layout}; start the older apilb"))

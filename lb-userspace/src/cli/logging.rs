@@ -22,7 +22,7 @@ const BACKLOG: usize = 4096;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Default, ValueEnum)]
-pub enum Format {
+pub(super) enum Format {
     #[default]
     Text,
     /// An object on each line
@@ -42,12 +42,12 @@ impl VisitSource<'_> for Fields {
 }
 
 /// Logs straight to standard error, for a command that runs once.
-pub fn start() {
+pub(super) fn start() {
     builder(Format::Text).init();
 }
 
 /// Logs through a thread of its own, so that a full pipe or a stuck disk holds up nobody.
-pub fn start_for_agent(format: Format) {
+pub(super) fn start_for_agent(format: Format) {
     let (sender, lines) = mpsc::sync_channel(BACKLOG);
     worker::spawn("log", move || {
         let direct = builder(format).build();

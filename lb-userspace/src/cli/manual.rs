@@ -9,13 +9,13 @@ use clap_mangen::Man;
 
 use super::{Cli, output::print};
 
-pub fn completions(shell: Shell) -> Result<()> {
+pub(super) fn completions(shell: Shell) -> Result<()> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "apilb", &mut script);
     print(String::from_utf8(script)?.trim_end())
 }
 
-pub fn man(directory: Option<&Path>) -> Result<()> {
+pub(super) fn man(directory: Option<&Path>) -> Result<()> {
     if let Some(directory) = directory {
         return clap_mangen::generate_to(Cli::command(), directory)
             .with_context(|| format!("cannot write to {}", directory.display()));

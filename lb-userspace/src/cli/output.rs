@@ -7,11 +7,11 @@ use std::{
 
 use anyhow::Result;
 
-pub fn count(number: usize, noun: &str) -> String {
+pub(super) fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-pub fn done(warnings: Vec<String>, message: impl Display) -> Result<()> {
+pub(super) fn done(warnings: Vec<String>, message: impl Display) -> Result<()> {
     for warning in warnings {
         eprintln!("warning: {}", crate::error::one_line(&warning));
     }
@@ -19,7 +19,7 @@ pub fn done(warnings: Vec<String>, message: impl Display) -> Result<()> {
 }
 
 /// Like `println!`, but a reader such as `head` may stop early.
-pub fn print(text: impl Display) -> Result<()> {
+pub(super) fn print(text: impl Display) -> Result<()> {
     match writeln!(io::stdout(), "{text}") {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),

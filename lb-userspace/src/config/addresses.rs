@@ -51,7 +51,7 @@ fn unicast(text: &str) -> Result<SocketAddr, String> {
 
 /// Where a backend listens.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
-pub enum BackendAddress {
+pub(crate) enum BackendAddress {
     Ip(SocketAddr),
     /// A port at each address of a DNS name.
     Named(String, u16),
@@ -60,7 +60,7 @@ as_text!(BackendAddress);
 
 impl BackendAddress {
     /// Joins an address without brackets, or a name, and a port.
-    pub fn new(host: &str, port: u16) -> Result<Self, String> {
+    pub(crate) fn new(host: &str, port: u16) -> Result<Self, String> {
         let host = host.trim();
         if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
             .parse()
@@ -106,7 +106,7 @@ impl Display for BackendAddress {
 
 /// Where clients connect.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
-pub enum Frontend {
+pub(crate) enum Frontend {
     Exact(SocketAddr),
     /// This port on every global address of the interfaces.
     Everywhere(u16),
@@ -115,14 +115,14 @@ as_text!(Frontend);
 
 impl Frontend {
     /// Whether the two could claim one packet, now or after the host gains an address.
-    pub fn overlaps(self, other: Self) -> bool {
+    pub(crate) fn overlaps(self, other: Self) -> bool {
         match (self, other) {
             (Self::Exact(one), Self::Exact(other)) => one == other,
             _ => self.port() == other.port(),
         }
     }
 
-    pub fn port(self) -> u16 {
+    pub(crate) fn port(self) -> u16 {
         match self {
             Self::Exact(address) => address.port(),
             Self::Everywhere(port) => port,
@@ -154,7 +154,7 @@ impl Display for Frontend {
 
 /// A network, or a single address.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub struct Prefix(pub IpNet);
+pub(crate) struct Prefix(pub IpNet);
 wrapper!(Prefix);
 
 impl FromStr for Prefix {

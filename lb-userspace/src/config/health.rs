@@ -25,7 +25,7 @@ keywords! {
 /// How a service's backends are probed.
 #[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
-pub struct HealthCheck {
+pub(crate) struct HealthCheck {
     pub kind: ProbeKind,
     #[serde(deserialize_with = "trimmed")]
     pub path: String,
@@ -74,17 +74,17 @@ impl Default for HealthCheck {
 
 impl HealthCheck {
     /// The check for a service whose own is not known: any server passes it by accepting a connection.
-    pub fn tcp() -> Self {
+    pub(crate) fn tcp() -> Self {
         Self { kind: ProbeKind::Tcp, ..Self::default() }
     }
 
     /// How long a probe may go unanswered before the backend ceases to be up.
-    pub fn fall_timeout(&self) -> Duration {
+    pub(crate) fn fall_timeout(&self) -> Duration {
         self.timeout.0 * self.fall.0
     }
 
     /// How long the backend may be silent before its connections are reset, unless never.
-    pub fn silence_limit(&self) -> Option<Duration> {
+    pub(crate) fn silence_limit(&self) -> Option<Duration> {
         match self.reset_after {
             None => Some(Duration::from_millis(750)),
             Some(Limit::Never) => None,
@@ -93,12 +93,12 @@ impl HealthCheck {
     }
 
     /// Whether probes say who they are, so that a 401 or 403 means that something is wrong.
-    pub fn has_credentials(&self) -> bool {
+    pub(crate) fn has_credentials(&self) -> bool {
         self.cert.is_some() || self.token_file.is_some() || self.kubeconfig.is_some()
     }
 
     /// Whether probes need a file.
-    pub fn names_files(&self) -> bool {
+    pub(crate) fn names_files(&self) -> bool {
         self.ca.is_some() || self.has_credentials()
     }
 

@@ -12,10 +12,10 @@ use serde::de::DeserializeOwned;
 use crate::error;
 
 /// Several times the largest config that fits the maps.
-pub const MAX_BYTES: u64 = 16 << 20;
+pub(crate) const MAX_BYTES: u64 = 16 << 20;
 
 /// A text file.
-pub struct Input {
+pub(crate) struct Input {
     /// What to call it in an error.
     pub name: String,
     /// What its paths are relative to.
@@ -25,13 +25,13 @@ pub struct Input {
 
 impl Input {
     /// Reads a file that another file names, and that so must not be a pipe or a device.
-    pub fn read_file(path: &Path) -> Result<Self> {
+    pub(crate) fn read_file(path: &Path) -> Result<Self> {
         ensure!(path.is_file(), "{} is not a file", path.display());
         Self::read(path)
     }
 
     /// Reads a file, or standard input for `-`.
-    pub fn read(path: &Path) -> Result<Self> {
+    pub(crate) fn read(path: &Path) -> Result<Self> {
         let (name, source, directory): (_, io::Result<Box<dyn Read>>, _) = if path == Path::new("-")
         {
             ("standard input".to_owned(), Ok(Box::new(io::stdin())), std::env::current_dir()?)
@@ -92,7 +92,7 @@ fn without_json_comments(text: &str) -> Option<String> {
 }
 
 /// Parses YAML, of which JSON is a part.
-pub fn yaml<T: DeserializeOwned>(text: &str) -> Result<T> {
+pub(crate) fn yaml<T: DeserializeOwned>(text: &str) -> Result<T> {
     serde_saphyr::from_str(without_json_comments(text).as_deref().unwrap_or(text))
         .map_err(|error| describe(&error))
 }

@@ -2,7 +2,7 @@
 
 mod addresses;
 mod health;
-pub mod input;
+pub(crate) mod input;
 mod service;
 mod settings;
 mod slices;
@@ -15,23 +15,23 @@ use std::{
     path::{Path, PathBuf},
 };
 
-pub use addresses::{BackendAddress, Frontend, Prefix};
+pub(crate) use addresses::{BackendAddress, Frontend, Prefix};
 use anyhow::{Context as _, Result, bail};
-pub use health::{HealthCheck, ProbeKind};
+pub(crate) use health::{HealthCheck, ProbeKind};
 use input::Input;
 use serde::Deserialize;
 use serde_saphyr::Spanned;
-pub use service::{Algorithm, Backend, NatSource, Service};
-pub use settings::{Mode, Settings};
-pub use slices::EndpointSlices;
+pub(crate) use service::{Algorithm, Backend, NatSource, Service};
+pub(crate) use settings::{Mode, Settings};
+pub(crate) use slices::EndpointSlices;
 use values::Trimmed;
-pub use values::{Bounded, Name, Period, Port, PortRange};
+pub(crate) use values::{Bounded, Name, Period, Port, PortRange};
 
 use crate::error;
 
 /// A valid config.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Config {
+pub(crate) struct Config {
     pub settings: Settings,
     /// `None` if the file does not have the key.
     pub services: Option<Vec<Service>>,
@@ -63,12 +63,12 @@ struct Flag(#[serde(deserialize_with = "values::flag")] bool);
 
 impl Config {
     /// Reads a file, or standard input for `-`.
-    pub fn load(path: &Path) -> Result<Self> {
+    pub(crate) fn load(path: &Path) -> Result<Self> {
         Self::read(&Input::read(path)?)
     }
 
     /// Paths in the file are relative to its directory.
-    pub fn read(input: &Input) -> Result<Self> {
+    pub(crate) fn read(input: &Input) -> Result<Self> {
         Self::parse(&input.text, &input.directory).with_context(|| input.name.clone())
     }
 
@@ -114,14 +114,14 @@ impl Config {
     }
 
     /// The config that `run --frontend --backend` stands for.
-    pub fn single(frontends: Vec<Frontend>, backends: Vec<BackendAddress>) -> Result<Self> {
+    pub(crate) fn single(frontends: Vec<Frontend>, backends: Vec<BackendAddress>) -> Result<Self> {
         let service = Service::new(Name::fixed("api"), frontends, backends);
         service.validate(&[])?;
         Ok(Self { services: Some(vec![service]), ..Self::default() })
     }
 
     /// The warnings about the settings and about each service.
-    pub fn all_warnings(&self) -> Vec<String> {
+    pub(crate) fn all_warnings(&self) -> Vec<String> {
         self.warnings
             .iter()
             .cloned()

@@ -35,7 +35,7 @@ keywords! {
 /// Frontends, and the backends behind them.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
-pub struct Service {
+pub(crate) struct Service {
     pub name: Name,
     pub frontends: Vec<Frontend>,
     pub backends: Vec<Backend>,
@@ -61,7 +61,7 @@ pub struct Service {
 
 impl Service {
     /// A service with all defaults.
-    pub fn new(name: Name, frontends: Vec<Frontend>, backends: Vec<BackendAddress>) -> Self {
+    pub(crate) fn new(name: Name, frontends: Vec<Frontend>, backends: Vec<BackendAddress>) -> Self {
         Self {
             name,
             frontends,
@@ -78,7 +78,7 @@ impl Service {
     }
 
     /// Checks the service by itself, and against the `earlier` ones of its source.
-    pub fn validate(&self, earlier: &[Self]) -> Result<()> {
+    pub(crate) fn validate(&self, earlier: &[Self]) -> Result<()> {
         self.check(earlier).with_context(|| format!("service `{}`", self.name))
     }
 
@@ -136,7 +136,7 @@ impl Service {
     }
 
     /// How long a backend that is up again takes to reach its full weight.
-    pub fn ramp(&self) -> Option<Duration> {
+    pub(crate) fn ramp(&self) -> Option<Duration> {
         match self.slow_start {
             _ if self.sticky || self.algorithm != Algorithm::LeastConnections => None,
             None => Some(Duration::from_secs(10)),
@@ -146,22 +146,22 @@ impl Service {
     }
 
     /// All that a backend must pass.
-    pub fn checks(&self) -> impl Iterator<Item = &HealthCheck> {
+    pub(crate) fn checks(&self) -> impl Iterator<Item = &HealthCheck> {
         std::iter::once(&self.health).chain(&self.extra_health)
     }
 
     /// A frontend of this service that `other` claims too.
-    pub fn clash(&self, other: &Self) -> Option<Frontend> {
+    pub(crate) fn clash(&self, other: &Self) -> Option<Frontend> {
         self.frontends.iter().copied().find(|&own| other.claims(own))
     }
 
     /// Whether one of the service's frontends overlaps `frontend`.
-    pub fn claims(&self, frontend: Frontend) -> bool {
+    pub(crate) fn claims(&self, frontend: Frontend) -> bool {
         self.frontends.iter().any(|own| own.overlaps(frontend))
     }
 
     /// The backends that are given by IP address, with their weights.
-    pub fn weighted(&self) -> impl Iterator<Item = (SocketAddr, u32)> {
+    pub(crate) fn weighted(&self) -> impl Iterator<Item = (SocketAddr, u32)> {
         self.backends.iter().filter_map(|backend| match backend.address {
             BackendAddress::Ip(address) => Some((address, backend.weight.0)),
             BackendAddress::Named(..) => None,
@@ -169,17 +169,17 @@ impl Service {
     }
 
     /// The same without the weights.
-    pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
+    pub(crate) fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
         self.weighted().map(|(address, _)| address)
     }
 
     /// Whether some of its backends come from DNS or from `EndpointSlices`.
-    pub fn has_look_ups(&self) -> bool {
+    pub(crate) fn has_look_ups(&self) -> bool {
         self.endpoint_slices.is_some() || self.addresses().count() < self.backends.len()
     }
 
     /// What is valid here, but will not do what its author expects.
-    pub fn warnings(&self) -> Vec<String> {
+    pub(crate) fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
         if self.allow.as_ref().is_some_and(Vec::is_empty) {
             warnings.push("`allow` is empty, so it admits nobody".to_owned());
@@ -202,7 +202,7 @@ impl Service {
 /// Written as an address alone, or as a mapping.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(deny_unknown_fields, remote = "Self")]
-pub struct Backend {
+pub(crate) struct Backend {
     pub address: BackendAddress,
     /// 0 gives it no new connections.
     #[serde(default = "default_weight")]

@@ -28,7 +28,7 @@ keywords! {
 /// Its serde form is for the control socket. A file is read as a `Document`.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
-pub struct Settings {
+pub(crate) struct Settings {
     /// `None` lets the agent choose.
     pub interfaces: Option<Vec<String>>,
     pub datapath: Mode,

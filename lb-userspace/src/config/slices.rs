@@ -10,7 +10,7 @@ use super::values::{trimmed, trimmed_option};
 /// Takes a service's backends from those of a Kubernetes service.
 #[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
 #[serde(deny_unknown_fields)]
-pub struct EndpointSlices {
+pub(crate) struct EndpointSlices {
     #[serde(deserialize_with = "trimmed")]
     pub kubeconfig: PathBuf,
     /// `NAMESPACE/NAME`.
@@ -26,7 +26,7 @@ fn apiservers() -> String {
 }
 
 impl EndpointSlices {
-    pub fn namespace_and_name(&self) -> (&str, &str) {
+    pub(crate) fn namespace_and_name(&self) -> (&str, &str) {
         self.service.split_once('/').unwrap_or_default()
     }
 

@@ -10,7 +10,7 @@ use std::{
 use serde::{Deserialize, Deserializer, de};
 
 /// Reads any scalar as text, without the spaces around it, and parses it.
-pub fn parse<'de, D: Deserializer<'de>, T: FromStr<Err = String>>(
+pub(super) fn parse<'de, D: Deserializer<'de>, T: FromStr<Err = String>>(
     deserializer: D,
 ) -> Result<T, D::Error> {
     struct Text<T>(PhantomData<T>);
@@ -29,7 +29,7 @@ pub fn parse<'de, D: Deserializer<'de>, T: FromStr<Err = String>>(
 /// Reads an optional list that must not be left blank.
 ///
 /// Commenting out the last entry of `allow` must not admit everyone, nor a cut-off file drop `services`.
-pub fn list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+pub(super) fn list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
     deserializer: D,
 ) -> Result<Option<Vec<T>>, D::Error> {
     Vec::deserialize(deserializer).map(Some)
@@ -58,7 +58,7 @@ macro_rules! keywords {
     ($(#[$doc:meta])* pub enum $name:ident { $($(#[$attribute:meta])* $variant:ident = $word:literal,)* }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq)]
-        pub enum $name {
+        pub(crate) enum $name {
             $($(#[$attribute])* $variant,)*
         }
 
@@ -97,7 +97,7 @@ macro_rules! wrapper {
 pub(super) use wrapper;
 
 /// A type of the standard library, read without the spaces around it.
-pub struct Trimmed<T>(pub T);
+pub(super) struct Trimmed<T>(pub T);
 
 impl<T: FromStr<Err: Display>> FromStr for Trimmed<T> {
     type Err = String;
@@ -112,20 +112,20 @@ impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Trimmed<T> {
     }
 }
 
-pub fn trimmed<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
+pub(super) fn trimmed<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
     deserializer: D,
 ) -> Result<T, D::Error> {
     Trimmed::deserialize(deserializer).map(|Trimmed(value)| value)
 }
 
-pub fn trimmed_option<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
+pub(super) fn trimmed_option<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
     deserializer: D,
 ) -> Result<Option<T>, D::Error> {
     Ok(Option::deserialize(deserializer)?.map(|Trimmed(value)| value))
 }
 
 /// Reads `true` or `false`, also in quotes or as one of YAML's other words for them.
-pub fn flag<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
+pub(super) fn flag<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
     struct Flag;
     impl de::Visitor<'_> for Flag {
         type Value = bool;
@@ -148,7 +148,7 @@ pub fn flag<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error
 
 /// A whole number within limits.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
-pub struct Bounded<const MIN: u32, const MAX: u32>(pub u32);
+pub(crate) struct Bounded<const MIN: u32, const MAX: u32>(pub u32);
 wrapper!(Bounded<MIN, MAX>, const MIN: u32, const MAX: u32);
 
 impl<const MIN: u32, const MAX: u32> FromStr for Bounded<MIN, MAX> {
@@ -163,7 +163,7 @@ impl<const MIN: u32, const MAX: u32> FromStr for Bounded<MIN, MAX> {
 
 /// A TCP port other than 0.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
-pub struct Port(pub u16);
+pub(crate) struct Port(pub u16);
 wrapper!(Port);
 
 impl FromStr for Port {
@@ -176,12 +176,12 @@ impl FromStr for Port {
 
 /// The name of a service or a source.
 #[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub struct Name(String);
+pub(crate) struct Name(String);
 wrapper!(Name);
 
 impl Name {
     /// A name that the code itself gives.
-    pub fn fixed(name: &'static str) -> Self {
+    pub(crate) fn fixed(name: &'static str) -> Self {
         Self(name.to_owned())
     }
 }
@@ -198,14 +198,14 @@ impl FromStr for Name {
 
 /// Ports from `first` to `last`, both included.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub struct PortRange {
+pub(crate) struct PortRange {
     pub first: u16,
     pub last: u16,
 }
 as_text!(PortRange);
 
 impl PortRange {
-    pub fn count(self) -> u16 {
+    pub(crate) fn count(self) -> u16 {
         self.last - self.first + 1
     }
 }
@@ -232,7 +232,7 @@ impl Display for PortRange {
 
 /// A duration with its unit.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
-pub struct Period(pub Duration);
+pub(crate) struct Period(pub Duration);
 as_text!(Period);
 
 impl FromStr for Period {
@@ -255,7 +255,7 @@ impl Display for Period {
 
 /// A [`Period`], or `never`.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
-pub enum Limit {
+pub(crate) enum Limit {
     Never,
     After(Period),
 }

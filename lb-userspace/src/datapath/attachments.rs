@@ -18,7 +18,7 @@ use crate::{
 
 /// An interface with our programs on it.
 #[derive(Clone, PartialEq)]
-pub struct Attachment {
+pub(crate) struct Attachment {
     pub interface: Interface,
     /// Whether it leads to the host itself or to a pod.
     pub is_local: bool,
@@ -30,14 +30,14 @@ pub struct Attachment {
 
 /// What to do when an interface cannot be attached to as planned.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Effort {
+pub(crate) enum Effort {
     /// Change nothing. For a change that the operator asked for, and will hear about.
     AllOrNothing,
     /// Use tc, or do without the interface, so that it does not delay the removal of a dead backend.
     Best,
 }
 
-pub struct Attachments {
+pub(super) struct Attachments {
     list: Vec<Attachment>,
     indices: Attached,
     /// Why each local interface that could not be attached to could not.
@@ -46,27 +46,27 @@ pub struct Attachments {
 
 impl Attachments {
     /// Notes where an earlier agent attached. Its programs run on until [`attach`](Self::attach).
-    pub fn adopt(pins: &Pins, is_local: impl Fn(u32) -> Option<bool>) -> Result<Self> {
+    pub(super) fn adopt(pins: &Pins, is_local: impl Fn(u32) -> Option<bool>) -> Result<Self> {
         let hooks = Hook::pinned(pins)?;
         let known =
             hooks.iter().filter_map(|hook| Some((hook.interface, is_local(hook.interface)?)));
         Ok(Self { list: Vec::new(), indices: indices(known), left_out: BTreeMap::new() })
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Attachment> {
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Attachment> {
         self.list.iter()
     }
 
-    pub fn indices(&self) -> &Attached {
+    pub(super) fn indices(&self) -> &Attached {
         &self.indices
     }
 
-    pub fn warnings(&self) -> impl Iterator<Item = &String> {
+    pub(super) fn warnings(&self) -> impl Iterator<Item = &String> {
         self.left_out.values()
     }
 
     /// Puts the programs on `wanted`. Returns the error of an uplink that it had to leave out.
-    pub fn attach(
+    pub(super) fn attach(
         &mut self,
         pins: &Pins,
         programs: &mut Programs,
@@ -113,7 +113,7 @@ impl Attachments {
     }
 
     /// Forgets each interface that has lost a program, so that it is attached anew. Says whether any had.
-    pub fn forget_broken(&mut self, pins: &Pins, programs: &mut Programs) -> bool {
+    pub(super) fn forget_broken(&mut self, pins: &Pins, programs: &mut Programs) -> bool {
         let before = self.list.len();
         self.list.retain(|Attachment { interface, xdp, .. }| {
             let mut points =
@@ -135,7 +135,7 @@ impl Attachments {
     }
 
     /// Detaches whatever `wanted`, which were given to the last [`attach`](Self::attach), do not need.
-    pub fn retain(&mut self, pins: &Pins, wanted: &Interfaces) -> Result<()> {
+    pub(super) fn retain(&mut self, pins: &Pins, wanted: &Interfaces) -> Result<()> {
         let kept = self.iter().filter(|known| wanted.contains(known.interface.index));
         self.set(kept.cloned().collect());
         detach_unless(pins, |hook| {
@@ -159,7 +159,7 @@ fn indices(interfaces: impl Iterator<Item = (u32, bool)>) -> Attached {
     attached
 }
 
-pub fn detach_all(pins: &Pins) -> Result<()> {
+pub(super) fn detach_all(pins: &Pins) -> Result<()> {
     detach_unless(pins, |_| false)
 }
 

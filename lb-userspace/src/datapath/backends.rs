@@ -24,10 +24,10 @@ use crate::{
 const LINGER: Duration = Duration::from_secs(15);
 
 /// The backends that the table has.
-pub type Installed = BTreeMap<BackendKey, InstalledBackend>;
+pub(crate) type Installed = BTreeMap<BackendKey, InstalledBackend>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct InstalledBackend {
+pub(crate) struct InstalledBackend {
     /// The index by which connections refer to the backend.
     pub index: u16,
     /// The health that was last written, perhaps by an earlier agent.
@@ -37,7 +37,7 @@ pub struct InstalledBackend {
 
 impl InstalledBackend {
     /// Whether its service listed it when it was last written, as far as the table shows.
-    pub fn was_listed(self) -> bool {
+    pub(crate) fn was_listed(self) -> bool {
         self.eligible || self.health != State::Unknown
     }
 }
@@ -50,14 +50,14 @@ struct Entry {
     listed: bool,
 }
 
-pub struct Backends {
+pub(super) struct Backends {
     table: Array<MapData, Backend>,
     entries: BTreeMap<BackendKey, Entry>,
     free: VecDeque<u16>,
 }
 
 impl Backends {
-    pub fn adopt(pins: &Pins) -> Result<Self> {
+    pub(super) fn adopt(pins: &Pins) -> Result<Self> {
         let table: Array<_, Backend> = pins.open("BACKENDS")?;
         let (mut entries, mut free) = (BTreeMap::new(), VecDeque::new());
         for (index, written) in (0..=u16::MAX).zip(table.iter()) {
@@ -72,7 +72,7 @@ impl Backends {
         Ok(Self { table, entries, free })
     }
 
-    pub fn write(&mut self, conntrack: &Table, plan: &Plan) -> Result<()> {
+    pub(super) fn write(&mut self, conntrack: &Table, plan: &Plan) -> Result<()> {
         for (&key, backend) in &plan.backends {
             self.reserve(conntrack, key)?;
             let entry = self.entries.get_mut(&key).expect("it was just ensured");
@@ -87,7 +87,7 @@ impl Backends {
     }
 
     /// Makes sure that the backend has an entry, which the next [`write`](Self::write) fills.
-    pub fn reserve(&mut self, conntrack: &Table, key: BackendKey) -> Result<u16> {
+    pub(super) fn reserve(&mut self, conntrack: &Table, key: BackendKey) -> Result<u16> {
         if let Some(index) = self.index(key) {
             return Ok(index);
         }
@@ -103,7 +103,7 @@ impl Backends {
     }
 
     /// Frees the entries of removed backends that nothing refers to any more.
-    pub fn forget_unused(&mut self, conntrack: &Table, now: Instant) -> Result<()> {
+    pub(super) fn forget_unused(&mut self, conntrack: &Table, now: Instant) -> Result<()> {
         let mut expired = Vec::new();
         for (key, entry) in &mut self.entries {
             let is_idle = |load: Load| load.opening == 0 && load.established == 0;
@@ -121,11 +121,11 @@ impl Backends {
         Ok(())
     }
 
-    pub fn count(&self) -> usize {
+    pub(super) fn count(&self) -> usize {
         self.entries.len()
     }
 
-    pub fn installed(&self) -> Installed {
+    pub(super) fn installed(&self) -> Installed {
         let describe = |Entry { index, written, .. }: &Entry| InstalledBackend {
             index: *index,
             health: State::from_stored(written.health),
@@ -134,7 +134,7 @@ impl Backends {
         self.entries.iter().map(|(&key, entry)| (key, describe(entry))).collect()
     }
 
-    pub fn index(&self, key: BackendKey) -> Option<u16> {
+    pub(super) fn index(&self, key: BackendKey) -> Option<u16> {
         self.entries.get(&key).map(|entry| entry.index)
     }
 }

@@ -25,7 +25,7 @@ use crate::worker::lock;
 
 /// A handle on whichever table is in service.
 #[derive(Clone)]
-pub struct Conntrack(Arc<Inner>);
+pub(crate) struct Conntrack(Arc<Inner>);
 
 struct Inner {
     current: Mutex<Arc<Table>>,
@@ -34,7 +34,7 @@ struct Inner {
 }
 
 /// The table in service. No migration copies it while this lives.
-pub struct TableGuard<'a> {
+pub(crate) struct TableGuard<'a> {
     table: Arc<Table>,
     _no_migration: RwLockReadGuard<'a, ()>,
 }
@@ -53,12 +53,12 @@ impl Conntrack {
     }
 
     /// The table, only to be read. This never waits.
-    pub fn read(&self) -> Arc<Table> {
+    pub(crate) fn read(&self) -> Arc<Table> {
         lock(&self.0.current).clone()
     }
 
     /// The table, to be changed. This waits while a migration copies it, so it is for workers.
-    pub fn write(&self) -> TableGuard<'_> {
+    pub(crate) fn write(&self) -> TableGuard<'_> {
         let guard = self.0.changes.read().unwrap_or_else(PoisonError::into_inner);
         TableGuard { table: self.read(), _no_migration: guard }
     }
@@ -74,7 +74,7 @@ impl Conntrack {
 }
 
 /// One conntrack table, with its counts and settings, and the programs that change it for the agent.
-pub struct Table {
+pub(crate) struct Table {
     pub(super) settings: RawMap,
     pub(super) totals: RawMap,
     pub(super) loads: RawMap,
@@ -107,27 +107,27 @@ impl Table {
     }
 
     /// Upper bound on the established connections that the table has room for.
-    pub fn capacity(&self) -> u32 {
+    pub(crate) fn capacity(&self) -> u32 {
         self.slot_count() - MAX_HANDSHAKES
     }
 
     /// The number of established connections.
-    pub fn established(&self) -> Result<u32> {
+    pub(crate) fn established(&self) -> Result<u32> {
         Ok(settled(self.totals.at::<Totals>(0)?.established))
     }
 
     /// How many events have found the ring buffer full. It wraps.
-    pub fn lost_events(&self) -> Result<u32> {
+    pub(crate) fn lost_events(&self) -> Result<u32> {
         Ok(self.totals.at::<Totals>(0)?.lost_events)
     }
 
     /// The connection counts of the backend with this index.
-    pub fn load(&self, backend: u16) -> Result<Load> {
+    pub(crate) fn load(&self, backend: u16) -> Result<Load> {
         let load: Load = self.loads.at(backend.into()).context("cannot read a backend's load")?;
         Ok(Load { established: settled(load.established), ..load })
     }
 
-    pub fn settings(&self) -> Result<GlobalSettings> {
+    pub(crate) fn settings(&self) -> Result<GlobalSettings> {
         self.settings.at(0).context("cannot read the datapath's settings")
     }
 
@@ -138,12 +138,12 @@ impl Table {
     }
 
     /// Maps the slots, which takes milliseconds for a large table.
-    pub fn slots(&self) -> Result<Slots> {
+    pub(crate) fn slots(&self) -> Result<Slots> {
         Slots::map(&self.connections)
     }
 
     /// The entry that has `tuple`, in any phase, and its slot.
-    pub fn find(&self, tuple: &Tuple) -> Result<Option<(u32, ConntrackEntry)>> {
+    pub(crate) fn find(&self, tuple: &Tuple) -> Result<Option<(u32, ConntrackEntry)>> {
         let Some(slot) = self.index.get(tuple)?.map(IndexValue::slot) else { return Ok(None) };
         let found: ConntrackEntry = self.connections.at(slot)?;
         Ok((found.state.is_occupied() && found.tuples.contains(tuple)).then_some((slot, found)))
@@ -172,7 +172,7 @@ impl Table {
 impl TableGuard<'_> {
     /// Has the kernel change the entry that was found in `slot`, since only the programs may change
     /// a state word. Says whether it did.
-    pub fn execute(&self, verb: Verb, slot: u32, entry: ConntrackEntry) -> Result<bool> {
+    pub(crate) fn execute(&self, verb: Verb, slot: u32, entry: ConntrackEntry) -> Result<bool> {
         self.run(&AgentCommand::new(verb, slot, entry)).context("cannot change a connection")
     }
 }

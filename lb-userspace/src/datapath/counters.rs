@@ -5,7 +5,7 @@ use aya::maps::{MapData, PerCpuArray};
 
 use super::pins::Pins;
 
-pub struct Counters(PerCpuArray<MapData, u64>);
+pub(crate) struct Counters(PerCpuArray<MapData, u64>);
 
 impl Counters {
     pub(super) fn open(pins: &Pins) -> Result<Self> {
@@ -13,7 +13,7 @@ impl Counters {
     }
 
     /// A counter's sum over all CPUs.
-    pub fn get(&self, counter: impl Into<u32>) -> Result<u64> {
+    pub(crate) fn get(&self, counter: impl Into<u32>) -> Result<u64> {
         Ok(self.0.get(&counter.into(), 0).context("cannot read a counter")?.iter().sum())
     }
 }

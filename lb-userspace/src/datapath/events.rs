@@ -17,7 +17,7 @@ const BATCH_TIME: Duration = Duration::from_millis(10);
 /// More than the ring holds, and a bound while the programs fill it as fast as we read.
 const BATCH_SIZE: usize = 4096;
 
-pub struct Events {
+pub(crate) struct Events {
     ring: AsyncFd<RingBuf<MapData>>,
     next_batch: Instant,
 }
@@ -39,7 +39,7 @@ impl Events {
     }
 
     /// Waits for reports: each connection as it was just after it became established, or ceased to be.
-    pub async fn next(&mut self) -> Vec<ConntrackEntry> {
+    pub(crate) async fn next(&mut self) -> Vec<ConntrackEntry> {
         tokio::time::sleep_until(self.next_batch).await;
         let Ok(mut ready) = self.ring.readable_mut().await else {
             return std::future::pending().await;

@@ -27,7 +27,7 @@ use crate::{
 /// The value of an address's key with port 0, which the programs only test for presence.
 const ADDRESS_ONLY: u32 = u32::MAX;
 
-pub struct Frontends {
+pub(super) struct Frontends {
     index: HashMap<MapData, Endpoint, u32>,
     pools: ArrayOfMaps<MapData, Array<MapData, Pool>>,
     allowed: LpmTrie<MapData, ScopedAddress, u8>,
@@ -40,7 +40,7 @@ pub struct Frontends {
 }
 
 impl Frontends {
-    pub fn adopt(pins: &Pins) -> Result<Self> {
+    pub(super) fn adopt(pins: &Pins) -> Result<Self> {
         let index: HashMap<_, Endpoint, u32> = pins.open("FRONTENDS")?;
         let allowed: LpmTrie<_, ScopedAddress, u8> = pins.open("ALLOWED")?;
         Ok(Self {
@@ -57,18 +57,18 @@ impl Frontends {
     }
 
     /// Each frontend in the maps, and its number.
-    pub fn numbers(&self) -> impl Iterator<Item = (SocketAddr, u32)> {
+    pub(super) fn numbers(&self) -> impl Iterator<Item = (SocketAddr, u32)> {
         let all = self.numbers.iter().map(|(&address, &number)| (address, number));
         all.filter(|&(_, number)| number != ADDRESS_ONLY)
     }
 
     /// The `allow` list of the frontend with this number.
-    pub fn allowed(&self, number: u32) -> impl Iterator<Item = IpNet> {
+    pub(super) fn allowed(&self, number: u32) -> impl Iterator<Item = IpNet> {
         self.prefixes.iter().filter(move |(scope, _)| *scope == number).map(|&(_, prefix)| prefix)
     }
 
     /// Writes the plan's frontends in an order in which a frontend that stays is whole at every step.
-    pub fn write(&mut self, plan: &Plan, backends: &Backends) -> Result<()> {
+    pub(super) fn write(&mut self, plan: &Plan, backends: &Backends) -> Result<()> {
         if self.written.as_ref() == Some(&plan.frontends) {
             return Ok(());
         }
@@ -139,7 +139,7 @@ impl Frontends {
 
 /// The half of a service's id that its pools have.
 #[expect(clippy::cast_possible_truncation, reason = "that is the point")]
-pub fn pool_id(service: u64) -> u32 {
+pub(crate) fn pool_id(service: u64) -> u32 {
     service as u32
 }
 

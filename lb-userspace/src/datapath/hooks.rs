@@ -29,7 +29,7 @@ use crate::{
 };
 
 /// The loaded programs of a pinned datapath. It goes on forwarding when this is dropped.
-pub struct Hooks {
+pub(crate) struct Hooks {
     pins: Pins,
     programs: Programs,
     conntrack: Conntrack,
@@ -38,7 +38,7 @@ pub struct Hooks {
 
 /// The state of the hooks after a job.
 #[derive(Clone, Default, PartialEq)]
-pub struct HookReport {
+pub(crate) struct HookReport {
     /// The interfaces that this agent has attached to.
     pub attachments: Vec<Attachment>,
     /// The interfaces that have our programs, perhaps from an earlier agent.
@@ -102,7 +102,7 @@ impl Hooks {
     }
 
     /// Gives the table room for `max_connections`. One that is too full to shrink keeps its size.
-    pub fn resize(&mut self, max_connections: u32) -> Result<()> {
+    pub(crate) fn resize(&mut self, max_connections: u32) -> Result<()> {
         if max_connections >= self.conntrack.read().established()? {
             let _waiting = worker::waiting_for("netlink, to swap the programs");
             let migrated =
@@ -114,7 +114,7 @@ impl Hooks {
     }
 
     /// Puts the programs on `interfaces`, and takes them off none.
-    pub fn attach(&mut self, interfaces: &Interfaces, effort: Effort) -> Result<()> {
+    pub(crate) fn attach(&mut self, interfaces: &Interfaces, effort: Effort) -> Result<()> {
         let _waiting = worker::waiting_for("netlink, to attach the programs");
         let attached = self.attachments.attach(&self.pins, &mut self.programs, interfaces, effort);
         let left_out = attached?;
@@ -123,7 +123,7 @@ impl Hooks {
     }
 
     /// Takes the programs off every hook that `interfaces` do not need.
-    pub fn detach_others(&mut self, interfaces: &Interfaces) -> Result<()> {
+    pub(crate) fn detach_others(&mut self, interfaces: &Interfaces) -> Result<()> {
         let _waiting = worker::waiting_for("netlink, to detach programs");
         self.attachments.retain(&self.pins, interfaces)?;
         self.write_interfaces()
@@ -131,13 +131,13 @@ impl Hooks {
 
     /// Keeps the programs first at their hooks, and logs what they had to say. Returns whether someone
     /// has removed one, which the next [`attach`](Self::attach) puts back.
-    pub fn check(&mut self) -> bool {
+    pub(crate) fn check(&mut self) -> bool {
         self.programs.flush_log();
         let _waiting = worker::waiting_for("netlink, to check the hooks");
         self.attachments.forget_broken(&self.pins, &mut self.programs)
     }
 
-    pub fn report(&self) -> HookReport {
+    pub(crate) fn report(&self) -> HookReport {
         let _waiting = worker::waiting_for("netlink, to list other programs");
         let uplinks = self.attachments.iter().filter(|attachment| !attachment.is_local);
         // An interface that has just gone has no programs.
@@ -152,7 +152,7 @@ impl Hooks {
     }
 
     /// Removes the datapath from the kernel if this process made it, and says whether it did.
-    pub fn withdraw(self) -> Result<bool> {
+    pub(crate) fn withdraw(self) -> Result<bool> {
         if self.pins.existed() { Ok(false) } else { self.pins.remove_all().map(|()| true) }
     }
 

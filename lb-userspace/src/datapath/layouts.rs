@@ -17,7 +17,7 @@ macro_rules! embedded {
     };
 }
 
-pub static SWITCH_OBJECT: &[u8] = embedded!("switch");
+pub(super) static SWITCH_OBJECT: &[u8] = embedded!("switch");
 
 /// The newest is last.
 static LAYOUTS: &[Layout] = &[
@@ -27,11 +27,11 @@ static LAYOUTS: &[Layout] = &[
 ];
 
 /// The maps that make up one conntrack table. A migration always makes them anew.
-pub const TABLE_MAPS: [&str; 7] =
+pub(super) const TABLE_MAPS: [&str; 7] =
     ["CONNECTIONS", "HANDSHAKES", "INDEX", "LOADS", "REUSABLE", "SETTINGS", "TOTALS"];
 
 /// Every other map that carries something from one agent to the next.
-pub const OTHER_MAPS: [&str; 15] = [
+pub(super) const OTHER_MAPS: [&str; 15] = [
     "AFFINITIES",
     "ALLOWED",
     "BACKENDS",
@@ -50,33 +50,33 @@ pub const OTHER_MAPS: [&str; 15] = [
 ];
 
 /// The maps whose length follows the table's, and the entries that each needs for a slot.
-pub const SIZED_BY_TABLE: [(&str, u32); 4] =
+pub(super) const SIZED_BY_TABLE: [(&str, u32); 4] =
     [("CONNECTIONS", 1), ("FLOW_CACHE", 1), ("REUSABLE", 1), ("INDEX", 2)];
 
 /// The name under which [`Layout::shapes`] has the array that `POOLS` holds.
-pub const INNER_POOLS: &str = "POOLS.inner";
+pub(super) const INNER_POOLS: &str = "POOLS.inner";
 
-pub struct Layout {
+pub(super) struct Layout {
     pub version: u32,
     pub object: &'static [u8],
 }
 
 impl Layout {
-    pub fn current() -> &'static Self {
+    pub(super) fn current() -> &'static Self {
         &LAYOUTS[LAYOUTS.len() - 1]
     }
 
-    pub fn find(version: u32) -> Option<&'static Self> {
+    pub(super) fn find(version: u32) -> Option<&'static Self> {
         LAYOUTS.iter().find(|layout| layout.version == version)
     }
 
     /// The known versions, for an error.
-    pub fn versions() -> String {
+    pub(super) fn versions() -> String {
         LAYOUTS.iter().map(|layout| layout.version.to_string()).collect::<Vec<_>>().join(" and ")
     }
 
     /// The shape of each map, with a table of `slots`.
-    pub fn shapes(&self, slots: u32) -> Result<BTreeMap<String, Shape>> {
+    pub(super) fn shapes(&self, slots: u32) -> Result<BTreeMap<String, Shape>> {
         let object = aya_obj::Object::parse(self.object).context("cannot read the eBPF object")?;
         let pools = object.maps.get("POOLS").and_then(aya_obj::Map::inner);
         let maps = object.maps.into_iter().chain(pools.map(|map| (INNER_POOLS.to_owned(), map)));

@@ -27,7 +27,7 @@ const SWEEPS_PER_ROUND: u32 = 8;
 /// Upper bound on the slots that one call sweeps, which takes a few milliseconds.
 const SLOTS_PER_SWEEP: u32 = 1 << 16;
 
-pub struct Maps {
+pub(crate) struct Maps {
     conntrack: Conntrack,
     frontends: Frontends,
     backends: Backends,
@@ -48,7 +48,12 @@ impl Maps {
     }
 
     /// Makes the maps follow the plan. `on_loopback` says whether our programs are on the loopback interface.
-    pub fn write(&mut self, settings: &Settings, plan: &Plan, on_loopback: bool) -> Result<()> {
+    pub(crate) fn write(
+        &mut self,
+        settings: &Settings,
+        plan: &Plan,
+        on_loopback: bool,
+    ) -> Result<()> {
         plan.check_limits()?;
         let _waiting = worker::waiting_for("the kernel, to update the maps");
         let conntrack = self.conntrack.clone();
@@ -101,20 +106,20 @@ impl Maps {
     }
 
     /// Has replies routed by the kernel's tables until their client is heard from again.
-    pub fn outdate_client_hops(&mut self) -> Result<()> {
+    pub(crate) fn outdate_client_hops(&mut self) -> Result<()> {
         let table = self.conntrack.write();
         table.change_settings(|settings| settings.hop_epoch = settings.hop_epoch.wrapping_add(1))
     }
 
     /// Frees the conntrack entries that have timed out, and the removed backends that none refers to.
-    pub fn tidy(&mut self, now: Instant) -> Result<()> {
+    pub(crate) fn tidy(&mut self, now: Instant) -> Result<()> {
         let table = self.conntrack.write();
         table.sweep(table.slot_count().div_ceil(SWEEPS_PER_ROUND).min(SLOTS_PER_SWEEP))?;
         self.backends.forget_unused(&table, now)
     }
 
     /// Enters a peer's connection to `backend`, and says whether there was room.
-    pub fn insert(
+    pub(crate) fn insert(
         &mut self,
         table: &TableGuard,
         backend: BackendKey,
@@ -125,16 +130,16 @@ impl Maps {
     }
 
     /// The backends in the table, removed ones that may still have connections included.
-    pub fn installed(&self) -> Installed {
+    pub(crate) fn installed(&self) -> Installed {
         self.backends.installed()
     }
 
-    pub fn backend_count(&self) -> usize {
+    pub(crate) fn backend_count(&self) -> usize {
         self.backends.count()
     }
 
     /// The services that an earlier agent left in the maps, each with the low half of its id.
-    pub fn recover_services(&self) -> Result<Vec<(u32, Service)>> {
+    pub(crate) fn recover_services(&self) -> Result<Vec<(u32, Service)>> {
         recover::services(&self.conntrack.read(), &self.frontends, &self.backends, &self.roles)
     }
 }

@@ -14,37 +14,37 @@ mod hooks;
 mod layouts;
 mod maps;
 mod migration;
-pub mod observe;
+pub(crate) mod observe;
 mod pins;
 mod privilege;
 mod programs;
 mod raw_map;
 mod recover;
 mod roles;
-pub mod rst;
+pub(crate) mod rst;
 mod slots;
 mod sys;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
-pub use attachments::{Attachment, Effort};
-pub use backends::Installed;
-pub use conntrack::{Conntrack, TableGuard};
-pub use counters::Counters;
-pub use events::Events;
-pub use frontends::pool_id;
-pub use hook::inspect;
-pub use hooks::{HookReport, Hooks};
+pub(crate) use attachments::{Attachment, Effort};
+pub(crate) use backends::Installed;
+pub(crate) use conntrack::{Conntrack, TableGuard};
+pub(crate) use counters::Counters;
+pub(crate) use events::Events;
+pub(crate) use frontends::pool_id;
+pub(crate) use hook::inspect;
+pub(crate) use hooks::{HookReport, Hooks};
 use layouts::Layout;
 use lb_common::layout::MAX_HANDSHAKES;
-pub use maps::Maps;
+pub(crate) use maps::Maps;
 use pins::Pins;
-pub use privilege::check as check_privilege;
-pub use slots::now;
+pub(crate) use privilege::check as check_privilege;
+pub(crate) use slots::now;
 
 /// The parts of a datapath beside its [`Hooks`]. It goes on forwarding when they are dropped.
-pub struct Datapath {
+pub(crate) struct Datapath {
     pub maps: Maps,
     pub conntrack: Conntrack,
     pub counters: Counters,
@@ -57,7 +57,7 @@ pub struct Datapath {
 impl Datapath {
     /// Loads the programs, onto the maps in `pin_dir` if there are any, and moves those to the current
     /// layout. Attaches to no new interface. Must be called within the runtime that reads the events.
-    pub fn open(
+    pub(crate) fn open(
         pin_dir: &Path,
         state_dir: &Path,
         max_connections: u32,
@@ -84,14 +84,14 @@ impl Datapath {
 
 /// Removes the datapath of `state_dir`, whatever its layout version, and says whether there was one.
 /// No agent may be running.
-pub fn detach(pin_dir: &Path, state_dir: &Path) -> Result<bool> {
+pub(crate) fn detach(pin_dir: &Path, state_dir: &Path) -> Result<bool> {
     let pins = Pins::find(pin_dir, &resolve(state_dir)?)?;
     pins.map_or(Ok(false), |pins| pins.remove_all().map(|()| true))
 }
 
 /// Moves the datapath of `state_dir` to the layout with this version, and says whether that took a
 /// change. No agent may be running.
-pub fn change_layout(pin_dir: &Path, state_dir: &Path, version: u32) -> Result<bool> {
+pub(crate) fn change_layout(pin_dir: &Path, state_dir: &Path, version: u32) -> Result<bool> {
     let target = Layout::find(version).with_context(|| {
         format!("there is no layout version {version}; this apilb knows {}", Layout::versions())
     })?;

@@ -22,24 +22,24 @@ fn open(pin_dir: &Path, name: &str) -> Result<MapData> {
     MapData::from_pin(&path).with_context(|| format!("cannot open {}", path.display()))
 }
 
-pub fn slots(pin_dir: &Path) -> Result<Slots> {
+pub(crate) fn slots(pin_dir: &Path) -> Result<Slots> {
     Slots::map(&RawMap::of(&open(pin_dir, "CONNECTIONS")?)?)
 }
 
 /// The start of a frame, and where and when it was seen.
-pub struct Frame {
+pub(crate) struct Frame {
     pub about: Capture,
     pub bytes: Vec<u8>,
 }
 
 /// A frame of ours as it came, and as the program left it.
-pub struct Passage {
+pub(crate) struct Passage {
     pub before: Frame,
     pub after: Frame,
 }
 
 /// Has the programs copy their frames for as long as it is read. There can be only one.
-pub struct Tap {
+pub(crate) struct Tap {
     lease: Array<MapData, u32>,
     /// Each CPU's buffer, and its frame whose verdict has not come yet.
     cpus: Vec<(PerfEventArrayBuffer<MapData>, Option<Frame>)>,
@@ -48,7 +48,7 @@ pub struct Tap {
 }
 
 impl Tap {
-    pub fn open(pin_dir: &Path) -> Result<Self> {
+    pub(crate) fn open(pin_dir: &Path) -> Result<Self> {
         let mut captures: PerfEventArray<_> =
             Map::from_map_data(open(pin_dir, "CAPTURES")?)?.try_into()?;
         let cpus = online_cpus().map_err(|(_, error)| error)?.into_iter();
@@ -67,7 +67,7 @@ impl Tap {
     }
 
     /// What has come since the last call, oldest first.
-    pub fn read(&mut self) -> Result<Vec<Passage>> {
+    pub(crate) fn read(&mut self) -> Result<Vec<Passage>> {
         self.renew()?;
         let mut passages = Vec::new();
         for (buffer, pending) in &mut self.cpus {

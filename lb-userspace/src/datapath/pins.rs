@@ -17,7 +17,7 @@ use super::{attachments, layouts::Layout, raw_map::RawMap};
 use crate::error;
 
 /// Starts the name of each of our pins, since the directory may be shared.
-pub const PREFIX: &str = "apilb_";
+pub(super) const PREFIX: &str = "apilb_";
 const OWNER: &str = "owner";
 
 /// Pinned first and removed last. Its shape is the same in every layout version.
@@ -43,7 +43,7 @@ fn open_owner(path: &Path) -> Result<Array<MapData, OwnerBytes>, MapError> {
 
 /// A pin directory that belongs to our state directory.
 #[derive(Clone)]
-pub struct Pins {
+pub(super) struct Pins {
     directory: PathBuf,
     layout_version: u32,
     slots: u32,
@@ -52,7 +52,7 @@ pub struct Pins {
 
 impl Pins {
     /// The pins that are there, if any. Those of another state directory are an error.
-    pub fn find(directory: &Path, state_dir: &Path) -> Result<Option<Self>> {
+    pub(super) fn find(directory: &Path, state_dir: &Path) -> Result<Option<Self>> {
         let path = directory.join(format!("{PREFIX}{OWNER}"));
         let context = || format!("cannot read {}", path.display());
         if !path.try_exists().with_context(context)? {
@@ -78,7 +78,7 @@ impl Pins {
     }
 
     /// Adopts the pins that are there, or starts new ones for a table of `slots`.
-    pub fn claim(directory: &Path, state_dir: &Path, slots: u32) -> Result<Self> {
+    pub(super) fn claim(directory: &Path, state_dir: &Path, slots: u32) -> Result<Self> {
         if let Some(pins) = Self::find(directory, state_dir)? {
             return Ok(pins);
         }
@@ -123,20 +123,20 @@ impl Pins {
     }
 
     /// Whether an earlier agent made them.
-    pub fn existed(&self) -> bool {
+    pub(super) fn existed(&self) -> bool {
         self.existed
     }
 
-    pub fn slots(&self) -> u32 {
+    pub(super) fn slots(&self) -> u32 {
         self.slots
     }
 
-    pub fn layout_version(&self) -> u32 {
+    pub(super) fn layout_version(&self) -> u32 {
         self.layout_version
     }
 
     /// The pins' layout. Fails if this binary has no programs for it.
-    pub fn layout(&self) -> Result<&'static Layout> {
+    pub(super) fn layout(&self) -> Result<&'static Layout> {
         let (place, found, newest) =
             (self.directory.display(), self.layout_version, layout::VERSION);
         Layout::find(found).ok_or_else(|| {
@@ -153,7 +153,7 @@ impl Pins {
     }
 
     /// Checks that each pinned map is what `layout` says, since the loader would use it unseen.
-    pub fn check_shapes(&self, layout: &Layout) -> Result<()> {
+    pub(super) fn check_shapes(&self, layout: &Layout) -> Result<()> {
         let pinned = self.names()?;
         if pinned == [OWNER] {
             return Ok(());
@@ -177,7 +177,7 @@ impl Pins {
     }
 
     /// Records the layout and the length of a table that a migration has put in service.
-    pub fn set_table(&mut self, layout_version: u32, slots: u32) -> Result<()> {
+    pub(super) fn set_table(&mut self, layout_version: u32, slots: u32) -> Result<()> {
         let mut map = open_owner(&self.path(OWNER))?;
         let owner = Owner { layout_version, slots, ..bytemuck::cast(map.get(&0, 0)?) };
         map.set(0, bytemuck::cast::<_, OwnerBytes>(owner), 0)?;
@@ -186,17 +186,17 @@ impl Pins {
     }
 
     /// Opens a pinned map of the current layout.
-    pub fn open<T: TryFrom<Map, Error = MapError>>(&self, name: &str) -> Result<T> {
+    pub(super) fn open<T: TryFrom<Map, Error = MapError>>(&self, name: &str) -> Result<T> {
         let path = self.path(name);
         open_map(&path).with_context(|| format!("cannot open {}", path.display()))
     }
 
-    pub fn path(&self, name: &str) -> PathBuf {
+    pub(super) fn path(&self, name: &str) -> PathBuf {
         self.directory.join(format!("{PREFIX}{name}"))
     }
 
     /// The names of our pins, as [`path`](Self::path) takes them.
-    pub fn names(&self) -> Result<Vec<String>> {
+    pub(super) fn names(&self) -> Result<Vec<String>> {
         let entries =
             fs::read_dir(&self.directory).and_then(Iterator::collect::<Result<Vec<_>, _>>);
         let entries =
@@ -207,20 +207,20 @@ impl Pins {
             .collect())
     }
 
-    pub fn unpin(&self, name: &str) -> Result<()> {
+    pub(super) fn unpin(&self, name: &str) -> Result<()> {
         let path = self.path(name);
         fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))
     }
 
     /// Gives a pin another name in one step, in place of any pin that has it.
-    pub fn rename(&self, name: &str, new_name: &str) -> Result<()> {
+    pub(super) fn rename(&self, name: &str, new_name: &str) -> Result<()> {
         let path = self.path(name);
         fs::rename(&path, self.path(new_name))
             .with_context(|| format!("cannot rename {}", path.display()))
     }
 
     /// Detaches and removes everything.
-    pub fn remove_all(&self) -> Result<()> {
+    pub(super) fn remove_all(&self) -> Result<()> {
         attachments::detach_all(self)?;
         for name in self.names()?.iter().filter(|name| *name != OWNER) {
             self.unpin(name)?;
@@ -232,7 +232,7 @@ impl Pins {
     }
 
     /// After a failed start: removes the pins if they are new, and leaves adopted ones forwarding.
-    pub fn undo_claim(&self) {
+    pub(super) fn undo_claim(&self) {
         if !self.existed
             && let Err(error) = self.remove_all()
         {

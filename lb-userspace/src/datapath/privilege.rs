@@ -16,7 +16,7 @@ const NEEDED: [(&str, u32, bool); 4] = [
 ];
 
 /// Fails if this process cannot load and attach programs.
-pub fn check() -> Result<()> {
+pub(crate) fn check() -> Result<()> {
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask = status
         .lines()

@@ -17,18 +17,18 @@ use super::{
 };
 use crate::worker;
 
-pub const XDP: &str = "apilb_xdp";
+pub(super) const XDP: &str = "apilb_xdp";
 /// Takes the place of [`XDP`] before Linux 5.18.
 const FLAT_XDP: &str = "apilb_xdp_flat";
-pub const INGRESS: &str = "apilb_ingress";
-pub const EGRESS: &str = "apilb_egress";
-pub const SWEEP: &str = "apilb_sweep";
-pub const COMMAND: &str = "apilb_command";
+pub(super) const INGRESS: &str = "apilb_ingress";
+pub(super) const EGRESS: &str = "apilb_egress";
+pub(super) const SWEEP: &str = "apilb_sweep";
+pub(super) const COMMAND: &str = "apilb_command";
 
 /// The pin of each map that has one. A map is taken from its pin, or else created and pinned.
-pub type MapPins = Vec<(&'static str, PathBuf)>;
+pub(super) type MapPins = Vec<(&'static str, PathBuf)>;
 
-pub struct Programs {
+pub(super) struct Programs {
     object: Ebpf,
     pins: MapPins,
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
@@ -36,7 +36,7 @@ pub struct Programs {
 
 impl Programs {
     /// Loads the datapath of a layout, with a table of `slots`.
-    pub fn load(layout: &Layout, slots: u32, pins: MapPins) -> Result<Self> {
+    pub(super) fn load(layout: &Layout, slots: u32, pins: MapPins) -> Result<Self> {
         let multi_buffer = u8::from(has_multi_buffer());
         let mut loader = EbpfLoader::new();
         loader.override_global("MULTI_BUFFER", &multi_buffer, true);
@@ -52,7 +52,7 @@ impl Programs {
     }
 
     /// Loads the programs that stand at the hooks during a migration.
-    pub fn load_switch(pins: MapPins) -> Result<Self> {
+    pub(super) fn load_switch(pins: MapPins) -> Result<Self> {
         Self::load_with(EbpfLoader::new(), SWITCH_OBJECT, pins, &[INGRESS, EGRESS])
     }
 
@@ -79,7 +79,7 @@ impl Programs {
     }
 
     /// One of the maps that these programs use. Valid until a migration renames their pins.
-    pub fn raw_map(&self, name: &str) -> Result<RawMap> {
+    pub(super) fn raw_map(&self, name: &str) -> Result<RawMap> {
         match (self.pins.iter().find(|(pinned, _)| *pinned == name), self.object.map(name)) {
             (Some((_, path)), _) => RawMap::from_pin(path),
             (None, Some(Map::Array(map))) => RawMap::of(map),
@@ -87,28 +87,28 @@ impl Programs {
         }
     }
 
-    pub fn xdp(&mut self) -> Result<&mut Xdp> {
+    pub(super) fn xdp(&mut self) -> Result<&mut Xdp> {
         let program = self.object.program_mut(name_in_object(XDP));
         Ok(program.context("the eBPF object has no XDP program")?.try_into()?)
     }
 
-    pub fn classifier(&mut self, name: &str) -> Result<&mut SchedClassifier> {
+    pub(super) fn classifier(&mut self, name: &str) -> Result<&mut SchedClassifier> {
         Ok(self.object.program_mut(name).with_context(|| missing(name))?.try_into()?)
     }
 
-    pub fn descriptor(&self, name: &str) -> Result<&ProgramFd> {
+    pub(super) fn descriptor(&self, name: &str) -> Result<&ProgramFd> {
         Ok(self.object.program(name_in_object(name)).with_context(|| missing(name))?.fd()?)
     }
 
     /// Each program's name and its id in the kernel.
-    pub fn ids(&self) -> impl Iterator<Item = (&'static str, u32)> {
+    pub(super) fn ids(&self) -> impl Iterator<Item = (&'static str, u32)> {
         [XDP, INGRESS, EGRESS, SWEEP, COMMAND].into_iter().filter_map(|name| {
             Some((name, self.object.program(name_in_object(name))?.info().ok()?.id()))
         })
     }
 
     /// Logs what the programs had to say.
-    pub fn flush_log(&mut self) {
+    pub(super) fn flush_log(&mut self) {
         if let Some(logger) = &mut self.logger {
             logger.flush();
         }

@@ -20,7 +20,7 @@ use super::sys;
 
 /// What a map was created with.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Shape {
+pub(super) struct Shape {
     pub map_type: u32,
     pub key_size: u32,
     pub value_size: u32,
@@ -29,12 +29,12 @@ pub struct Shape {
 }
 
 impl Shape {
-    pub fn is(self, map_type: bpf_map_type) -> bool {
+    pub(super) fn is(self, map_type: bpf_map_type) -> bool {
         self.map_type == map_type as u32
     }
 
     /// The distance between two values in a mapped array, and between two CPUs' copies of a value.
-    pub fn stride(self) -> usize {
+    pub(super) fn stride(self) -> usize {
         (self.value_size as usize).next_multiple_of(8)
     }
 
@@ -58,7 +58,7 @@ impl fmt::Display for Shape {
 }
 
 /// Reads a value of any layout version.
-pub fn from_any_layout<T: Pod>(bytes: &[u8]) -> T {
+pub(super) fn from_any_layout<T: Pod>(bytes: &[u8]) -> T {
     let mut value = T::zeroed();
     let length = bytes.len().min(size_of::<T>());
     bytemuck::bytes_of_mut(&mut value)[..length].copy_from_slice(&bytes[..length]);
@@ -69,7 +69,7 @@ fn resized(bytes: &[u8], length: usize) -> impl Iterator<Item = u8> {
     bytes.iter().copied().chain(std::iter::repeat(0)).take(length)
 }
 
-pub struct RawMap {
+pub(super) struct RawMap {
     descriptor: OwnedFd,
     shape: Shape,
 }
@@ -81,7 +81,7 @@ impl AsFd for RawMap {
 }
 
 impl RawMap {
-    pub fn of(map: &MapData) -> Result<Self> {
+    pub(super) fn of(map: &MapData) -> Result<Self> {
         let info = map.info()?;
         let shape = Shape {
             map_type: info.map_type()? as u32,
@@ -93,12 +93,12 @@ impl RawMap {
         Ok(Self { descriptor: map.fd().as_fd().try_clone_to_owned()?, shape })
     }
 
-    pub fn from_pin(path: &Path) -> Result<Self> {
+    pub(super) fn from_pin(path: &Path) -> Result<Self> {
         let open = || Self::of(&MapData::from_pin(path)?);
         open().with_context(|| format!("cannot open {}", path.display()))
     }
 
-    pub fn create(shape: Shape) -> Result<Self> {
+    pub(super) fn create(shape: Shape) -> Result<Self> {
         let mut create = sys::attributes();
         create.__bindgen_anon_1.map_type = shape.map_type;
         create.__bindgen_anon_1.key_size = shape.key_size;
@@ -110,12 +110,12 @@ impl RawMap {
         Ok(Self { descriptor: descriptor.context("cannot create a map")?, shape })
     }
 
-    pub fn shape(&self) -> Shape {
+    pub(super) fn shape(&self) -> Shape {
         self.shape
     }
 
     /// The value for `key`, if there is one.
-    pub fn get<V: Pod>(&self, key: &impl Pod) -> Result<Option<V>> {
+    pub(super) fn get<V: Pod>(&self, key: &impl Pod) -> Result<Option<V>> {
         let mut value = vec![0; self.shape.value_size as usize];
         match self.access(bpf_cmd::BPF_MAP_LOOKUP_ELEM, bytemuck::bytes_of(key), &mut value) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -124,11 +124,11 @@ impl RawMap {
     }
 
     /// An element of an array.
-    pub fn at<V: Pod>(&self, index: u32) -> Result<V> {
+    pub(super) fn at<V: Pod>(&self, index: u32) -> Result<V> {
         self.get(&index)?.with_context(|| format!("a map has no element {index}"))
     }
 
-    pub fn set(&self, key: &impl Pod, value: &impl Pod) -> Result<()> {
+    pub(super) fn set(&self, key: &impl Pod, value: &impl Pod) -> Result<()> {
         let value = resized(bytemuck::bytes_of(value), self.shape.value_size as usize);
         let (key, mut value) = (bytemuck::bytes_of(key), value.collect::<Vec<_>>());
         Ok(self.access(bpf_cmd::BPF_MAP_UPDATE_ELEM, key, &mut value)?)
@@ -148,7 +148,7 @@ impl RawMap {
     }
 
     /// Sets many entries in one call. The keys lie side by side, and so do the values.
-    pub fn set_all(&self, keys: &[u8], values: &[u8]) -> Result<()> {
+    pub(super) fn set_all(&self, keys: &[u8], values: &[u8]) -> Result<()> {
         let (count, (copies, length)) =
             (keys.len() / self.shape.key_size as usize, self.shape.copies()?);
         assert_eq!(values.len(), count * copies * length);
@@ -188,7 +188,7 @@ impl RawMap {
     }
 
     /// Copies every entry to a map of the same type and key. A shorter array takes those that fit.
-    pub fn copy_to(&self, target: &Self) -> Result<()> {
+    pub(super) fn copy_to(&self, target: &Self) -> Result<()> {
         let (from, to) = (self.shape, target.shape);
         ensure!(
             (from.map_type, from.key_size) == (to.map_type, to.key_size),

@@ -17,7 +17,7 @@ use crate::{
 const MAX_WEIGHT: u32 = 1000;
 
 /// Each service with the low half of its id. The maps do not say how it was probed, so it gets a TCP check.
-pub fn services(
+pub(super) fn services(
     table: &Table,
     frontends: &Frontends,
     backends: &Backends,

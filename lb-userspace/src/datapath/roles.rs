@@ -15,7 +15,7 @@ use lb_common::{
 use super::pins::Pins;
 use crate::plan::Plan;
 
-pub struct RoleMaps {
+pub(super) struct RoleMaps {
     roles: HashMap<MapData, Endpoint, RoleFlags>,
     filter: Array<MapData, PortFilter>,
     nat_addresses: Array<MapData, Address>,
@@ -24,7 +24,7 @@ pub struct RoleMaps {
 }
 
 impl RoleMaps {
-    pub fn adopt(pins: &Pins) -> Result<Self> {
+    pub(super) fn adopt(pins: &Pins) -> Result<Self> {
         let roles: HashMap<_, Endpoint, RoleFlags> = pins.open("ROLES")?;
         Ok(Self {
             written: roles
@@ -38,11 +38,11 @@ impl RoleMaps {
     }
 
     /// The roles that the map has for an endpoint.
-    pub fn of(&self, endpoint: SocketAddr) -> RoleFlags {
+    pub(super) fn of(&self, endpoint: SocketAddr) -> RoleFlags {
         self.written.get(&endpoint).copied().unwrap_or_default()
     }
 
-    pub fn write(&mut self, plan: &Plan) -> Result<()> {
+    pub(super) fn write(&mut self, plan: &Plan) -> Result<()> {
         // No bit is ever cleared, since a connection may outlive its service.
         let before = self.filter.get(&0, 0)?;
         let mut filter = before;
@@ -72,7 +72,7 @@ impl RoleMaps {
     }
 
     /// The writes that would make the map of SNAT addresses hold `addresses`, and how many it then has of each family.
-    pub fn snat_address_changes(
+    pub(super) fn snat_address_changes(
         &self,
         addresses: &[IpAddr],
     ) -> Result<(BTreeMap<u32, Address>, [u32; 2])> {
@@ -88,7 +88,7 @@ impl RoleMaps {
         Ok((changes, counts))
     }
 
-    pub fn set_snat_address(&mut self, index: u32, address: Address) -> Result<()> {
+    pub(super) fn set_snat_address(&mut self, index: u32, address: Address) -> Result<()> {
         Ok(self.nat_addresses.set(index, address, 0)?)
     }
 }

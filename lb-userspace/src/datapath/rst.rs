@@ -22,7 +22,7 @@ use socket2::{Domain, Protocol, Socket, Type};
 const HOP_LIMIT: u8 = 64;
 
 /// One RST.
-pub struct Reset {
+pub(crate) struct Reset {
     to: IpAddr,
     packet: Vec<u8>,
     /// `None` leaves the way to the host's routes.
@@ -31,7 +31,7 @@ pub struct Reset {
 
 impl Reset {
     /// The RSTs for one end of a connection. A client's go the way of its replies, if `hop_epoch` still holds.
-    pub fn of(connection: &ConntrackEntry, side: Side, hop_epoch: u32) -> Vec<Self> {
+    pub(crate) fn of(connection: &ConntrackEntry, side: Side, hop_epoch: u32) -> Vec<Self> {
         let tuple = connection.tuples[side as usize];
         let (from, to) =
             (SocketAddr::from(tuple.receiver()), SocketAddr::from(tuple.reversed().receiver()));
@@ -73,7 +73,7 @@ fn packet(from: SocketAddr, to: SocketAddr, sequence: u32, elicit_challenge_ack:
 }
 
 /// Raw sockets. Sending may wait for a NIC, so a worker owns them.
-pub struct Sender {
+pub(crate) struct Sender {
     frames: Socket,
     ipv4: Socket,
     /// `None` on a host without IPv6.
@@ -81,7 +81,7 @@ pub struct Sender {
 }
 
 impl Sender {
-    pub fn open() -> std::io::Result<Self> {
+    pub(crate) fn open() -> std::io::Result<Self> {
         let routed = |domain| {
             let socket = Socket::new(domain, Type::RAW, Some(Protocol::from(libc::IPPROTO_RAW)))?;
             socket.set_nonblocking(true).map(|()| socket)
@@ -93,7 +93,7 @@ impl Sender {
     }
 
     /// A RST that cannot be sent is as good as lost on the way.
-    pub fn send(&self, resets: &[Reset]) {
+    pub(crate) fn send(&self, resets: &[Reset]) {
         for Reset { to, packet, hop } in resets {
             if let Some(hop) = hop
                 && let Some(link) = link_address(hop.interface)

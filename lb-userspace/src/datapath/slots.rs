@@ -16,7 +16,7 @@ use nix::time::{ClockId, clock_gettime};
 use super::raw_map::RawMap;
 
 /// The slots of a table of any layout version.
-pub struct Slots {
+pub(crate) struct Slots {
     memory: MmapRaw,
     count: u32,
     /// The length of a slot, in 32-bit words.
@@ -33,7 +33,7 @@ impl Slots {
         Ok(Self { memory, count, words: stride / size_of::<u32>() })
     }
 
-    pub fn count(&self) -> u32 {
+    pub(crate) fn count(&self) -> u32 {
         self.count
     }
 
@@ -45,7 +45,7 @@ impl Slots {
     }
 
     /// A copy of the slot's entry, if it has one.
-    pub fn get(&self, slot: u32) -> Option<ConntrackEntry> {
+    pub(crate) fn get(&self, slot: u32) -> Option<ConntrackEntry> {
         let start = (slot < self.count).then(|| self.start(slot))?;
         // SAFETY: the slot is mapped and aligned, and only words within it are asked for.
         let read = |word: usize| unsafe { start.add(word).read_volatile() };
@@ -62,7 +62,7 @@ impl Slots {
     }
 
     /// Each entry, in any phase, with its slot.
-    pub fn iter(&self) -> impl Iterator<Item = (u32, ConntrackEntry)> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (u32, ConntrackEntry)> {
         (0..self.count).filter_map(|slot| Some((slot, self.get(slot)?)))
     }
 
@@ -76,7 +76,7 @@ impl Slots {
 }
 
 /// The time by the programs' clock.
-pub fn now() -> Instant {
+pub(crate) fn now() -> Instant {
     let time = clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE).map(std::time::Duration::from);
     Instant::from_nanoseconds(time.unwrap_or_default().as_nanos().try_into().unwrap_or_default())
 }

@@ -16,7 +16,7 @@ use std::{
 use aya_obj::generated::{bpf_attr, bpf_cmd};
 
 /// The argument of a `bpf` command, with every option at its default.
-pub fn attributes() -> bpf_attr {
+pub(super) fn attributes() -> bpf_attr {
     // SAFETY: it has only numbers.
     unsafe { std::mem::zeroed() }
 }
@@ -26,7 +26,7 @@ pub fn attributes() -> bpf_attr {
 /// # Safety
 ///
 /// Each pointer that `command` finds in `attributes` must be valid for what it does with it.
-pub unsafe fn bpf(command: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<i32> {
+pub(super) unsafe fn bpf(command: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<i32> {
     let (command, attributes) = (command as libc::c_int, std::ptr::from_mut(attributes));
     // SAFETY: up to the caller.
     let result =
@@ -39,14 +39,14 @@ pub unsafe fn bpf(command: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<i32
 /// # Safety
 ///
 /// As for [`bpf`], and `command` must be of that kind.
-pub unsafe fn bpf_open(command: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<OwnedFd> {
+pub(super) unsafe fn bpf_open(command: bpf_cmd, attributes: &mut bpf_attr) -> io::Result<OwnedFd> {
     // SAFETY: up to the caller. The descriptor is new, and ours alone.
     unsafe { Ok(OwnedFd::from_raw_fd(bpf(command, attributes)?)) }
 }
 
 /// Detaches a pinned link now. Merely unpinned, it stays attached for a moment, or for as long as
 /// someone has it open.
-pub fn detach_link(pin: &Path) -> io::Result<()> {
+pub(super) fn detach_link(pin: &Path) -> io::Result<()> {
     let path = CString::new(pin.as_os_str().as_bytes())?;
     let (mut get, mut detach) = (attributes(), attributes());
     get.__bindgen_anon_4.pathname = path.as_ptr() as u64;
@@ -58,7 +58,7 @@ pub fn detach_link(pin: &Path) -> io::Result<()> {
 }
 
 /// Runs a program `repeat` times on `frame`, and returns its last result.
-pub fn run_program(program: BorrowedFd, frame: &[u8], repeat: u32) -> io::Result<u32> {
+pub(super) fn run_program(program: BorrowedFd, frame: &[u8], repeat: u32) -> io::Result<u32> {
     loop {
         let mut run = attributes();
         run.test.prog_fd = program.as_raw_fd().cast_unsigned();
@@ -75,7 +75,7 @@ pub fn run_program(program: BorrowedFd, frame: &[u8], repeat: u32) -> io::Result
 }
 
 /// Returns once every program that is running now has returned.
-pub fn await_grace_period() {
+pub(super) fn await_grace_period() {
     // SAFETY: the call takes only numbers. This command waits for an RCU grace period.
     if unsafe { libc::syscall(libc::SYS_membarrier, libc::MEMBARRIER_CMD_GLOBAL, 0, 0) } != 0 {
         // A kernel with tickless CPUs declines. A program runs for microseconds.

@@ -72,7 +72,7 @@ struct Following {
 }
 
 /// The running look-ups.
-pub struct Discovery {
+pub(crate) struct Discovery {
     following: HashMap<Question, Following>,
     /// What the state directory holds.
     stored: Answers,
@@ -81,13 +81,13 @@ pub struct Discovery {
 }
 
 impl Discovery {
-    pub fn new(stored: Answers) -> Self {
+    pub(crate) fn new(stored: Answers) -> Self {
         let (sender, findings) = mpsc::unbounded_channel();
         Self { following: HashMap::new(), stored, sender, findings }
     }
 
     /// Follows what these services need, and nothing else.
-    pub fn watch<'a>(&mut self, services: impl Iterator<Item = &'a Service>) {
+    pub(crate) fn watch<'a>(&mut self, services: impl Iterator<Item = &'a Service>) {
         let wanted: HashSet<_> = services.flat_map(questions).collect();
         self.following.retain(|question, _| wanted.contains(question));
         for question in wanted {
@@ -101,7 +101,7 @@ impl Discovery {
     }
 
     /// A name of these services whose first answer is still worth waiting for.
-    pub fn pending_name(&self, sources: &Sources) -> Option<&str> {
+    pub(crate) fn pending_name(&self, sources: &Sources) -> Option<&str> {
         let mut asked = sources.iter().flat_map(|owned| questions(owned.service));
         asked.find_map(|question| match self.following.get_key_value(&question)? {
             (Question::Name(name), Following { last, failure: None, .. }) if last.is_empty() => {
@@ -112,13 +112,13 @@ impl Discovery {
     }
 
     /// Whether each look-up of the service has an answer.
-    pub fn has_answered(&self, service: &Service) -> bool {
+    pub(crate) fn has_answered(&self, service: &Service) -> bool {
         questions(service)
             .all(|question| self.following.get(&question).is_some_and(|it| !it.last.is_empty()))
     }
 
     /// Waits for a finding, and takes it in. Safe to cancel.
-    pub async fn next(&mut self) {
+    pub(crate) async fn next(&mut self) {
         let Some((question, finding)) = self.findings.recv().await else { return };
         let Some(following) = self.following.get_mut(&question) else { return };
         match finding {
@@ -133,7 +133,7 @@ impl Discovery {
     }
 
     /// The service's backends, all by IP address, followed by those of `others` that it lacks.
-    pub fn backends(&self, service: &Service, others: &[Backend]) -> Vec<Backend> {
+    pub(crate) fn backends(&self, service: &Service, others: &[Backend]) -> Vec<Backend> {
         let last =
             |question| self.following.get(&question).map_or(&[][..], |following| &following.last);
         let mut backends = Vec::new();
@@ -171,7 +171,7 @@ impl Discovery {
     }
 
     /// The answers, if they differ from when this was last asked.
-    pub fn changed_answers(&mut self) -> Option<Answers> {
+    pub(crate) fn changed_answers(&mut self) -> Option<Answers> {
         let answered = self.following.iter().filter(|(_, following)| !following.last.is_empty());
         let answers: Answers = answered
             .map(|(question, following)| (question.key(), following.last.clone()))
@@ -182,7 +182,7 @@ impl Discovery {
         })
     }
 
-    pub fn warnings(&self) -> BTreeSet<String> {
+    pub(crate) fn warnings(&self) -> BTreeSet<String> {
         let warning = |(question, following): (&Question, &Following)| {
             let kept = if following.last.is_empty() { "" } else { "; keeping the last answer" };
             following

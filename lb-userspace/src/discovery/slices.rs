@@ -17,14 +17,14 @@ const MAX_BODY: usize = 8 << 20;
 
 /// What to list, and the service that it is for.
 #[derive(Clone, Eq, Hash, PartialEq)]
-pub struct Query {
+pub(super) struct Query {
     pub spec: EndpointSlices,
     frontends: Vec<Frontend>,
     listed: Vec<BackendAddress>,
 }
 
 impl Query {
-    pub fn of(service: &Service) -> Option<Self> {
+    pub(super) fn of(service: &Service) -> Option<Self> {
         let listed = service.backends.iter().map(|backend| backend.address.clone()).collect();
         Some(Self {
             spec: service.endpoint_slices.clone()?,
@@ -34,7 +34,7 @@ impl Query {
     }
 }
 
-pub struct Client {
+pub(super) struct Client {
     /// The connection, and the path to ask it for.
     kept: Option<(Connection, String)>,
     last: Vec<SocketAddr>,
@@ -42,11 +42,11 @@ pub struct Client {
 
 impl Client {
     /// `last` are the endpoints that were found before.
-    pub fn new(last: Vec<SocketAddr>) -> Self {
+    pub(super) fn new(last: Vec<SocketAddr>) -> Self {
         Self { kept: None, last }
     }
 
-    pub async fn list(&mut self, query: &Query) -> Result<Vec<SocketAddr>> {
+    pub(super) async fn list(&mut self, query: &Query) -> Result<Vec<SocketAddr>> {
         if let Some((connection, path)) = self.kept.take()
             && let Ok(Ok(found)) = timeout(TIMEOUT, self.ask(connection, path, query)).await
         {

@@ -24,7 +24,7 @@ use crate::{
 const TIMEOUT: Duration = Duration::from_secs(3);
 const AT_ONCE: usize = 64;
 
-pub async fn check(survey: &Survey) -> Vec<Finding> {
+pub(super) async fn check(survey: &Survey) -> Vec<Finding> {
     let all = survey.sources.iter().flat_map(|owned| {
         owned.service.addresses().map(move |backend| examine(survey, owned, backend))
     });

@@ -38,12 +38,12 @@ const WITH_XDP: [&str; 22] = [
     "virtio_net",
 ];
 
-pub fn is_known_for_xdp(driver: &str) -> bool {
+pub(super) fn is_known_for_xdp(driver: &str) -> bool {
     WITH_XDP.contains(&driver)
 }
 
 /// The name of the driver, if it tells.
-pub fn of(interface: &str) -> Option<String> {
+pub(super) fn of(interface: &str) -> Option<String> {
     let mut info = [0_u8; INFO_BYTES];
     info[..4].copy_from_slice(&ETHTOOL_GDRVINFO.to_ne_bytes());
     let mut request = libc::ifreq {

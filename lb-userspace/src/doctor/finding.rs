@@ -17,7 +17,7 @@ enum Level {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Finding {
+pub(super) struct Finding {
     check: &'static str,
     level: Level,
     message: String,
@@ -26,36 +26,36 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub fn ok(check: &'static str, message: impl Display) -> Self {
+    pub(super) fn ok(check: &'static str, message: impl Display) -> Self {
         Self { check, level: Level::Ok, message: message.to_string(), fix: None }
     }
 
-    pub fn note(check: &'static str, message: impl Display, fix: impl Display) -> Self {
+    pub(super) fn note(check: &'static str, message: impl Display, fix: impl Display) -> Self {
         Self { level: Level::Note, fix: Some(fix.to_string()), ..Self::ok(check, message) }
     }
 
-    pub fn warning(check: &'static str, message: impl Display, fix: impl Display) -> Self {
+    pub(super) fn warning(check: &'static str, message: impl Display, fix: impl Display) -> Self {
         Self { level: Level::Warning, ..Self::note(check, message, fix) }
     }
 
-    pub fn error(check: &'static str, message: impl Display, fix: impl Display) -> Self {
+    pub(super) fn error(check: &'static str, message: impl Display, fix: impl Display) -> Self {
         Self { level: Level::Error, ..Self::note(check, message, fix) }
     }
 
     /// An error as a finding. Its own advice, if it has any, takes the place of `fix`.
-    pub fn failure(check: &'static str, error: &anyhow::Error, fix: &str) -> Self {
+    pub(super) fn failure(check: &'static str, error: &anyhow::Error, fix: &str) -> Self {
         let (cause, advice) = error::split(error);
         Self::error(check, cause, advice.as_deref().unwrap_or(fix))
     }
 }
 
 #[derive(Serialize)]
-pub struct Report {
+pub(crate) struct Report {
     pub(super) findings: Vec<Finding>,
 }
 
 impl Report {
-    pub fn errors(&self) -> usize {
+    pub(crate) fn errors(&self) -> usize {
         self.findings.iter().filter(|finding| finding.level == Level::Error).count()
     }
 }

@@ -11,7 +11,7 @@ use crate::host::machine::Machine;
 
 const CHECK: &str = "firewall";
 
-pub fn check(survey: &Survey, machine: &Machine) -> Vec<Finding> {
+pub(super) fn check(survey: &Survey, machine: &Machine) -> Vec<Finding> {
     let mut findings = Vec::new();
     for owned in survey.sources.iter() {
         let (name, frontends) = (&owned.service.name, survey.frontends(owned));

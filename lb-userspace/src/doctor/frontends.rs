@@ -8,7 +8,7 @@ use crate::{
     host::{Route, machine::Machine},
 };
 
-pub fn check(survey: &Survey, machine: &Machine) -> Vec<Finding> {
+pub(super) fn check(survey: &Survey, machine: &Machine) -> Vec<Finding> {
     let mut findings = Vec::new();
     for owned in survey.sources.iter() {
         for (frontend, is_local) in survey.frontends(owned) {

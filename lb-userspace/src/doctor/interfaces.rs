@@ -10,7 +10,7 @@ use crate::{
 const CHECK: &str = "interface";
 const USE_AUTO: &str = "set `datapath: auto`, which uses tc where XDP does not attach";
 
-pub fn check(survey: &Survey) -> Vec<Finding> {
+pub(super) fn check(survey: &Survey) -> Vec<Finding> {
     let mut findings = Vec::new();
     if let Err(error) = plan::check_names(&survey.settings, &survey.host) {
         findings.push(Finding::failure(CHECK, &error, "correct `interfaces`"));

@@ -16,13 +16,17 @@ use std::path::Path;
 
 use anyhow::{Context as _, Result};
 use finding::Finding;
-pub use finding::Report;
+pub(crate) use finding::Report;
 use survey::Survey;
 
 use crate::host::machine::Machine;
 
 /// Examines `config` if there is one, else the running agent, else the applied services.
-pub async fn examine(config: Option<&Path>, state_dir: &Path, pin_dir: &Path) -> Result<Report> {
+pub(crate) async fn examine(
+    config: Option<&Path>,
+    state_dir: &Path,
+    pin_dir: &Path,
+) -> Result<Report> {
     let mut findings = system::check(state_dir, pin_dir);
     let survey = Survey::take(config, state_dir, &mut findings).await?;
     let machine = Machine::inspect().context("cannot inspect this host")?;

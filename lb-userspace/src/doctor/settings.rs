@@ -8,7 +8,7 @@ use crate::{config::PortRange, error, host::Route, https::Credentials, replicati
 /// The permission bits of the group and of others.
 const NOT_OWNER: u32 = 0o077;
 
-pub fn check(survey: &Survey) -> Vec<Finding> {
+pub(super) fn check(survey: &Survey) -> Vec<Finding> {
     let settings = &survey.settings;
     let mut findings = vec![ports(settings.nat_ports, survey.host.ephemeral_ports)];
     findings.extend(settings.nat_addresses.iter().map(|&address| nat_address(survey, address)));

@@ -23,7 +23,7 @@ const CHECK: &str = "config";
 /// How long an API gets to list a service's endpoints.
 const SLICE_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub struct Survey {
+pub(super) struct Survey {
     pub settings: Settings,
     /// With every backend by its IP address.
     pub sources: Sources,
@@ -36,7 +36,7 @@ pub struct Survey {
 
 impl Survey {
     /// What goes wrong with the config or the state is a finding, and the rest is still examined.
-    pub async fn take(
+    pub(super) async fn take(
         config: Option<&Path>,
         state_dir: &Path,
         findings: &mut Vec<Finding>,
@@ -72,7 +72,7 @@ impl Survey {
     }
 
     /// A service's frontends with `:PORT` expanded, and whether the host has each address.
-    pub fn frontends(&self, owned: Owned) -> Vec<(SocketAddr, bool)> {
+    pub(super) fn frontends(&self, owned: Owned) -> Vec<(SocketAddr, bool)> {
         let id = owned.id();
         let own = self.plan.frontends.iter().filter(|(_, frontend)| frontend.service == id);
         own.map(|(&address, frontend)| (address, frontend.local)).collect()

@@ -9,7 +9,7 @@ use crate::datapath;
 
 const OLDEST_KERNEL: (u32, u32) = (5, 15);
 
-pub fn check(state_dir: &Path, pin_dir: &Path) -> Vec<Finding> {
+pub(super) fn check(state_dir: &Path, pin_dir: &Path) -> Vec<Finding> {
     let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
     vec![kernel(release.trim()), privileges(), pins(state_dir, pin_dir)]
 }

@@ -14,12 +14,12 @@ use crate::{config::ProbeKind, https::Connection};
 /// A longer body is not read to its end, at the price of a new connection for the next probe.
 const MAX_BODY: usize = 64 << 10;
 /// How long a late answer is still awaited. Without etcd, `/readyz` takes 2 s to say so.
-pub const LATE_ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+pub(super) const LATE_ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 /// Allows for one retransmitted SYN.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
 
 /// How an attempt ended.
-pub enum Outcome {
+pub(super) enum Outcome {
     /// The backend answered, perhaps on a connection that can be used again.
     Answer(Health, Option<Connection>),
     /// The probe cannot work, which says nothing about the backend.
@@ -31,7 +31,7 @@ pub enum Outcome {
 }
 
 /// Asks on a connection that an earlier attempt left, or else on a new one.
-pub async fn run(
+pub(super) async fn run(
     target: &Target,
     kept: Option<Connection>,
     liveness: &SharedLiveness,

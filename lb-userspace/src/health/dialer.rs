@@ -13,7 +13,7 @@ use crate::{config::PortRange, worker};
 
 /// Shared by all probes.
 #[derive(Clone, Default)]
-pub struct Dialer(Arc<Mutex<Option<PortRange>>>);
+pub(super) struct Dialer(Arc<Mutex<Option<PortRange>>>);
 
 impl Dialer {
     fn ports(&self) -> MutexGuard<'_, Option<PortRange>> {
@@ -21,12 +21,12 @@ impl Dialer {
     }
 
     /// `None` leaves the choice to the kernel.
-    pub fn set_ports(&self, ports: Option<PortRange>) {
+    pub(super) fn set_ports(&self, ports: Option<PortRange>) {
         *self.ports() = ports;
     }
 
     /// Starts at a random port, since the backend may remember the last one.
-    pub async fn connect(&self, to: SocketAddr) -> io::Result<TcpStream> {
+    pub(super) async fn connect(&self, to: SocketAddr) -> io::Result<TcpStream> {
         let (ports, [high, low, ..]) =
             (*self.ports(), RandomState::new().hash_one(()).to_be_bytes());
         let turn = u16::from_be_bytes([high, low]);

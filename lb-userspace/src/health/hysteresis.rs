@@ -3,7 +3,7 @@
 use crate::model::health::{Health, State};
 
 /// Lets a backend become, or cease to be, up only after enough probes in a row agree.
-pub struct Hysteresis {
+pub(super) struct Hysteresis {
     current: Health,
     contrary: u32,
     rise: u32,
@@ -11,12 +11,12 @@ pub struct Hysteresis {
 }
 
 impl Hysteresis {
-    pub fn new(initial: State, rise: u32, fall: u32) -> Self {
+    pub(super) fn new(initial: State, rise: u32, fall: u32) -> Self {
         Self { current: Health::new(initial, ""), contrary: 0, rise, fall }
     }
 
     /// Takes one probe's result, and returns the backend's health if that changed.
-    pub fn observe(&mut self, seen: Health) -> Option<Health> {
+    pub(super) fn observe(&mut self, seen: Health) -> Option<Health> {
         let needed = match (self.current.state, seen.state) {
             (State::Unknown, _) | (State::Up, State::Up) => 1,
             (State::Up, _) => self.fall,
@@ -30,12 +30,12 @@ impl Hysteresis {
         self.force(seen)
     }
 
-    pub fn state(&self) -> State {
+    pub(super) fn state(&self) -> State {
         self.current.state
     }
 
     /// Like [`observe`](Self::observe), for a finding that needs no second opinion.
-    pub fn force(&mut self, seen: Health) -> Option<Health> {
+    pub(super) fn force(&mut self, seen: Health) -> Option<Health> {
         self.contrary = 0;
         (seen != self.current).then(|| {
             self.current = seen.clone();

@@ -23,7 +23,7 @@ const CARRIER_HOLD_DOWN: Duration = Duration::from_secs(3);
 
 /// What is known of one backend of one service.
 #[derive(Clone, Copy, Debug)]
-pub struct Evidence {
+pub(crate) struct Evidence {
     pub key: BackendKey,
     pub listed: bool,
     pub egress: Egress,
@@ -33,7 +33,7 @@ pub struct Evidence {
 
 /// How the host reaches a backend.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Egress {
+pub(crate) enum Egress {
     Local,
     /// Through the interface with this index.
     Interface(u32),
@@ -42,7 +42,7 @@ pub enum Egress {
 }
 
 impl Egress {
-    pub fn of(reach: Reach, host: &Host, now: Instant) -> Self {
+    pub(crate) fn of(reach: Reach, host: &Host, now: Instant) -> Self {
         let is_steady = |index| {
             host.links.get(&index).is_some_and(|link| {
                 link.is_running
@@ -58,7 +58,12 @@ impl Egress {
 }
 
 /// Judges `suspect`, which may be silent for `limit`, among `all` the backends.
-pub fn judge(suspect: &Evidence, limit: Duration, all: &[Evidence], now: Instant) -> Option<Loss> {
+pub(crate) fn judge(
+    suspect: &Evidence,
+    limit: Duration,
+    all: &[Evidence],
+    now: Instant,
+) -> Option<Loss> {
     let others = || {
         let is_comparable =
             |other: &&Evidence| other.key.service == suspect.key.service || !suspect.listed;

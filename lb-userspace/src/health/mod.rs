@@ -4,7 +4,7 @@ mod attempt;
 mod dialer;
 mod hysteresis;
 mod liveness;
-pub mod loss;
+pub(crate) mod loss;
 mod probe;
 
 use std::{
@@ -28,7 +28,7 @@ use crate::{
 
 /// The backends to probe with each check, and the state that each starts in. Services that agree on
 /// a check share its probes.
-pub type Targets = HashMap<HealthCheck, HashMap<SocketAddr, State>>;
+pub(crate) type Targets = HashMap<HealthCheck, HashMap<SocketAddr, State>>;
 
 /// What one probe looks at.
 #[derive(Clone)]
@@ -39,7 +39,7 @@ struct Target {
 }
 
 /// A probe's new finding.
-pub struct Report {
+pub(crate) struct Report {
     target: Target,
     health: Health,
     pub sent: Instant,
@@ -47,7 +47,7 @@ pub struct Report {
 
 /// A backend's health, and when it last changed.
 #[derive(Clone)]
-pub struct Finding {
+pub(crate) struct Finding {
     pub health: Health,
     /// When the backend entered its state.
     pub since: SystemTime,
@@ -74,7 +74,7 @@ struct Check {
 }
 
 /// The running probes.
-pub struct Monitor {
+pub(crate) struct Monitor {
     checks: HashMap<HealthCheck, Check>,
     dialer: Dialer,
     reports: mpsc::UnboundedSender<Report>,
@@ -82,13 +82,13 @@ pub struct Monitor {
 
 impl Monitor {
     /// Pass what the receiver yields to [`record`](Self::record).
-    pub fn new() -> (Self, mpsc::UnboundedReceiver<Report>) {
+    pub(crate) fn new() -> (Self, mpsc::UnboundedReceiver<Report>) {
         let (reports, receiver) = mpsc::unbounded_channel();
         (Self { checks: HashMap::new(), dialer: Dialer::default(), reports }, receiver)
     }
 
     /// Probes these targets and no others. A new one is in the given state until its first probe.
-    pub fn watch(&mut self, targets: Targets, ports: Option<PortRange>) {
+    pub(crate) fn watch(&mut self, targets: Targets, ports: Option<PortRange>) {
         self.dialer.set_ports(ports);
         self.checks.retain(|check, _| targets.contains_key(check));
         for (check, backends) in targets {
@@ -126,7 +126,7 @@ impl Monitor {
         }
     }
 
-    pub fn record(
+    pub(crate) fn record(
         &mut self,
         Report { target: Target { backend, check, .. }, health, sent }: Report,
     ) {
@@ -143,7 +143,7 @@ impl Monitor {
     }
 
     /// The worst of what the service's checks found.
-    pub fn finding(&self, backend: SocketAddr, service: &Service) -> Finding {
+    pub(crate) fn finding(&self, backend: SocketAddr, service: &Service) -> Finding {
         let found = service.checks().map(|check| Some(&self.find(backend, check)?.finding));
         let all = found.collect::<Option<Vec<_>>>().unwrap_or_default();
         let Some(worst) = all.iter().rev().max_by_key(|found| found.health.state.severity()) else {
@@ -158,13 +158,17 @@ impl Monitor {
     }
 
     /// What one check found, and the signs of life behind that.
-    pub fn liveness(&self, backend: SocketAddr, check: &HealthCheck) -> Option<(State, Liveness)> {
+    pub(crate) fn liveness(
+        &self,
+        backend: SocketAddr,
+        check: &HealthCheck,
+    ) -> Option<(State, Liveness)> {
         let running = self.find(backend, check).filter(|_| check.kind != ProbeKind::None)?;
         Some((running.finding.health.state, *running.liveness.lock()))
     }
 
     /// The backends that leave a probe unanswered.
-    pub fn unresponsive(&self) -> impl Iterator<Item = SocketAddr> {
+    pub(crate) fn unresponsive(&self) -> impl Iterator<Item = SocketAddr> {
         let is_waiting = |running: &Running| {
             running.finding.health.state.has_failed() && running.liveness.lock().is_waiting()
         };
@@ -172,12 +176,12 @@ impl Monitor {
     }
 
     /// Whether any backend is hung or down.
-    pub fn has_failures(&self) -> bool {
+    pub(crate) fn has_failures(&self) -> bool {
         self.probes().any(|(_, running)| running.finding.health.state.has_failed())
     }
 
     /// Whether no backend's state is unknown.
-    pub fn is_settled(&self) -> bool {
+    pub(crate) fn is_settled(&self) -> bool {
         self.probes().all(|(_, running)| running.finding.health.state != State::Unknown)
     }
 

@@ -34,7 +34,7 @@ const OVERLOAD_RETRY_INTERVAL: Duration = Duration::from_millis(500);
 /// How old the credentials may get while a probe keeps its connection, so that the next has current ones.
 const CREDENTIALS_MAX_AGE: Duration = Duration::from_secs(10);
 
-pub struct Probe {
+pub(super) struct Probe {
     pub target: Target,
     pub hysteresis: Hysteresis,
     pub liveness: SharedLiveness,
@@ -43,7 +43,7 @@ pub struct Probe {
 }
 
 impl Probe {
-    pub async fn run(mut self) {
+    pub(super) async fn run(mut self) {
         let mut turns = ticks(self.target.check.interval.0);
         let mut is_early = false;
         let mut kept = None;

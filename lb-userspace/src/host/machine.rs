@@ -24,7 +24,7 @@ const RULE_LISTERS: [(&str, &[&str]); 7] = [
 const LISTEN: &str = "0A";
 
 #[derive(Default)]
-pub struct Machine {
+pub(crate) struct Machine {
     pub addresses: Vec<IpAddr>,
     pub listeners: Vec<SocketAddr>,
     pub redirects: Vec<Redirect>,
@@ -34,14 +34,14 @@ pub struct Machine {
 
 /// A firewall rule that sends TCP ports elsewhere, as a pod's `hostPort` does.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Redirect {
+pub(crate) struct Redirect {
     /// `None` for any of the machine's addresses.
     pub destination: Option<IpNet>,
     pub ports: Vec<RangeInclusive<u16>>,
 }
 
 impl Machine {
-    pub fn inspect() -> Result<Self> {
+    pub(crate) fn inspect() -> Result<Self> {
         let ip = |address: nix::sys::socket::SockaddrStorage| {
             address
                 .as_sockaddr_in()
@@ -72,7 +72,11 @@ impl Machine {
     }
 
     /// What would lose its clients to this frontend. A server on all addresses does not own a VIP.
-    pub fn user_of(&self, frontend: SocketAddr, is_own_address: bool) -> Option<&'static str> {
+    pub(crate) fn user_of(
+        &self,
+        frontend: SocketAddr,
+        is_own_address: bool,
+    ) -> Option<&'static str> {
         let (address, port) = (frontend.ip(), frontend.port());
         let listens = |listener: &SocketAddr| {
             let on_all =

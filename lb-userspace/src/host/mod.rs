@@ -1,6 +1,6 @@
 //! What the agent knows of the host's network. It only ever reads it.
 
-pub mod machine;
+pub(crate) mod machine;
 mod netlink;
 mod watcher;
 
@@ -16,18 +16,18 @@ use std::{
 use anyhow::{Context as _, Result};
 use ipnet::IpNet;
 use netlink::NeighbourState;
-pub use netlink::Netlink;
+pub(crate) use netlink::Netlink;
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
-pub use watcher::Watcher;
+pub(crate) use watcher::Watcher;
 
 use crate::{config::PortRange, error};
 
 /// What is waited for while the host is read.
-pub const NETLINK_WAIT: &str = "netlink, to read the host's interfaces and routes";
+pub(crate) const NETLINK_WAIT: &str = "netlink, to read the host's interfaces and routes";
 
 /// A network interface.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Link {
+pub(crate) struct Link {
     pub name: String,
     /// `None` unless it carries Ethernet frames.
     pub mac: Option<[u8; 6]>,
@@ -45,7 +45,7 @@ pub struct Link {
 
 /// What sort of device a link is, as far as that matters to us.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum LinkKind {
+pub(crate) enum LinkKind {
     Veth,
     Bond,
     /// A VLAN or macvlan device, on the link with this index.
@@ -56,7 +56,7 @@ pub enum LinkKind {
 
 /// How the host reaches an address.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Route {
+pub(crate) enum Route {
     /// The address is its own.
     Local,
     Remote {
@@ -68,14 +68,14 @@ pub enum Route {
 
 /// An address on one link.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
-pub struct Neighbour {
+pub(crate) struct Neighbour {
     pub interface: u32,
     pub address: IpAddr,
 }
 
 /// A snapshot.
 #[derive(Clone, Debug, Default)]
-pub struct Host {
+pub(crate) struct Host {
     /// By index.
     pub links: BTreeMap<u32, Link>,
     /// The links that have a default route.
@@ -94,23 +94,23 @@ pub struct Host {
 }
 
 impl Host {
-    pub fn route(&self, address: IpAddr) -> Option<Route> {
+    pub(crate) fn route(&self, address: IpAddr) -> Option<Route> {
         self.routes.get(&address).copied().flatten()
     }
 
     /// The index of the link with this name.
-    pub fn link_index(&self, name: &str) -> Option<u32> {
+    pub(crate) fn link_index(&self, name: &str) -> Option<u32> {
         self.links.iter().find(|(_, link)| link.name == name).map(|(&index, _)| index)
     }
 
     /// The links that have `address` in one of their subnets.
-    pub fn links_with_subnet(&self, address: IpAddr) -> impl Iterator<Item = u32> {
+    pub(crate) fn links_with_subnet(&self, address: IpAddr) -> impl Iterator<Item = u32> {
         let has = move |link: &Link| link.addresses.iter().any(|net| net.contains(&address));
         self.links.iter().filter(move |(_, link)| has(link)).map(|(&index, _)| index)
     }
 
     /// Whether a VLAN or macvlan device is stacked on the link.
-    pub fn is_parent(&self, index: u32) -> bool {
+    pub(crate) fn is_parent(&self, index: u32) -> bool {
         self.links.values().any(|link| link.kind == LinkKind::StackedOn(index))
     }
 
@@ -158,7 +158,7 @@ fn count_change(counts: &mut BTreeMap<u32, u32>, interface: u32) {
 }
 
 /// The number by which the programs know a cgroup, or 0 for the root, which has every socket.
-pub fn cgroup_id(directory: &Path) -> Result<u64> {
+pub(crate) fn cgroup_id(directory: &Path) -> Result<u64> {
     let context = || format!("cannot use --cgroup {}", directory.display());
     let metadata = fs::metadata(directory).with_context(context)?;
     if !metadata.is_dir()

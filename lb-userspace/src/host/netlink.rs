@@ -20,7 +20,7 @@ use rtnetlink::{
 use super::{Host, Link, LinkKind, Neighbour, Route};
 
 /// Something in the host's network changed.
-pub enum Change {
+pub(crate) enum Change {
     Neighbour(Neighbour, NeighbourState),
     /// An address came or went, perhaps a VIP: take a new snapshot at once.
     Address,
@@ -30,7 +30,7 @@ pub enum Change {
 
 /// What the kernel now knows of a neighbour.
 #[derive(Clone, Copy, PartialEq)]
-pub enum NeighbourState {
+pub(crate) enum NeighbourState {
     Reachable([u8; 6]),
     /// It does not answer.
     Failed,
@@ -39,11 +39,11 @@ pub enum NeighbourState {
 }
 
 /// A connection to the kernel's routing tables.
-pub struct Netlink(Handle);
+pub(crate) struct Netlink(Handle);
 
 impl Netlink {
     /// Connects, and subscribes to changes before anything is read, so that none is missed.
-    pub fn open() -> Result<(Self, impl Stream<Item = Change> + Unpin + Send + use<>)> {
+    pub(crate) fn open() -> Result<(Self, impl Stream<Item = Change> + Unpin + Send + use<>)> {
         let groups = [
             Group::Link,
             Group::Neigh,
@@ -81,7 +81,7 @@ impl Netlink {
     }
 
     /// Reads everything but [`Host::routes`].
-    pub async fn snapshot(&self) -> Result<Host> {
+    pub(crate) async fn snapshot(&self) -> Result<Host> {
         let mut host = Host { ephemeral_ports: super::ephemeral_ports(), ..Host::default() };
         let mut links = self.0.link().get().execute();
         while let Some(message) = links.try_next().await.context("cannot list the interfaces")? {
@@ -109,7 +109,7 @@ impl Netlink {
     }
 
     /// Asks the kernel how it would send to `address`.
-    pub async fn route(&self, address: IpAddr) -> Result<Option<Route>> {
+    pub(crate) async fn route(&self, address: IpAddr) -> Result<Option<Route>> {
         let length = IpNet::from(address).prefix_len();
         let question =
             RouteMessageBuilder::<IpAddr>::new().destination_prefix(address, length)?.build();

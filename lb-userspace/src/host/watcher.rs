@@ -26,11 +26,11 @@ struct Request {
     refreshes: u64,
 }
 
-pub struct Watcher(watch::Sender<Request>);
+pub(crate) struct Watcher(watch::Sender<Request>);
 
 impl Watcher {
     /// Calls `publish` with the host at first, and after each change that may matter.
-    pub fn start(publish: impl Fn(Result<Arc<Host>>) + Send + 'static) -> Result<Self> {
+    pub(crate) fn start(publish: impl Fn(Result<Arc<Host>>) + Send + 'static) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let (netlink, changes) = {
             let _context = runtime.enter();
@@ -44,7 +44,7 @@ impl Watcher {
     }
 
     /// Has later hosts carry the routes to these addresses, and to no others.
-    pub fn track_routes(&self, addresses: BTreeSet<IpAddr>) {
+    pub(crate) fn track_routes(&self, addresses: BTreeSet<IpAddr>) {
         self.0.send_if_modified(|request| {
             let is_new = request.addresses != addresses;
             request.addresses = addresses;
@@ -53,7 +53,7 @@ impl Watcher {
     }
 
     /// Has the host read anew. Returns the [`Host::refreshes`] of the first that is read after this call.
-    pub fn refresh(&self) -> u64 {
+    pub(crate) fn refresh(&self) -> u64 {
         self.0.send_modify(|request| request.refreshes += 1);
         self.0.borrow().refreshes
     }

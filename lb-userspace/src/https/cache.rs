@@ -15,7 +15,7 @@ type Reading = Result<Credentials, String>;
 
 /// The probes of one check share it. A file that blocks costs one thread, and the last reading stands.
 #[derive(Clone)]
-pub struct CredentialCache(Arc<Inner>);
+pub(crate) struct CredentialCache(Arc<Inner>);
 
 struct Inner {
     check: HealthCheck,
@@ -26,7 +26,7 @@ struct Inner {
 
 impl CredentialCache {
     /// Begins the first reading.
-    pub fn new(check: &HealthCheck) -> Self {
+    pub(crate) fn new(check: &HealthCheck) -> Self {
         let (last, read_at) = (watch::Sender::new(None), Mutex::new(None));
         let this = Self(Arc::new(Inner { check: check.clone(), last, read_at }));
         if check.names_files() {
@@ -39,7 +39,7 @@ impl CredentialCache {
 
     /// The last reading. Waits only for the first. If it is older than `max_age`, begins the next,
     /// so that files may be rotated.
-    pub async fn get(&self, max_age: Duration) -> Reading {
+    pub(crate) async fn get(&self, max_age: Duration) -> Reading {
         if worker::lock(&self.0.read_at).take_if(|time| time.elapsed() >= max_age).is_some() {
             self.read();
         }

@@ -10,11 +10,11 @@ use tokio_rustls::TlsConnector;
 use super::Credentials;
 
 /// A server's own certificate, whoever signed it.
-pub struct ServerCertificate(CertificateDer<'static>);
+pub(crate) struct ServerCertificate(CertificateDer<'static>);
 
 impl ServerCertificate {
     /// Shakes hands as a client that connects by address, and so sends no server name.
-    pub async fn fetch(stream: TcpStream) -> Result<Self> {
+    pub(crate) async fn fetch(stream: TcpStream) -> Result<Self> {
         let connector = TlsConnector::from(Credentials::new(None, None, None)?.tls);
         let address = stream.peer_addr()?.ip();
         let stream = connector.connect(address.into(), stream).await.context("TLS failed")?;
@@ -23,7 +23,7 @@ impl ServerCertificate {
     }
 
     /// Whether a client that connects to `address` finds it among the certificate's names.
-    pub fn names(&self, address: IpAddr) -> bool {
+    pub(crate) fn names(&self, address: IpAddr) -> bool {
         let parsed = ParsedCertificate::try_from(&self.0);
         parsed.and_then(|parsed| verify_server_name(&parsed, &address.into())).is_ok()
     }

@@ -18,18 +18,18 @@ use crate::config::HealthCheck;
     deprecated,
     reason = "ring has no post-quantum key exchange, but is far smaller than aws-lc"
 )]
-pub fn provider() -> Arc<crypto::CryptoProvider> {
+pub(crate) fn provider() -> Arc<crypto::CryptoProvider> {
     Arc::new(crypto::ring::default_provider())
 }
 
 /// Some secret or certificate, and what to call it in an error.
-pub struct Material {
+pub(crate) struct Material {
     pub origin: String,
     pub bytes: Vec<u8>,
 }
 
 impl Material {
-    pub fn read(path: &Path) -> Result<Self> {
+    pub(crate) fn read(path: &Path) -> Result<Self> {
         let origin = path.display().to_string();
         Ok(Self { bytes: fs::read(path).with_context(|| format!("cannot read {origin}"))?, origin })
     }
@@ -44,14 +44,14 @@ impl Material {
 }
 
 #[derive(Clone)]
-pub struct Credentials {
+pub(crate) struct Credentials {
     pub(super) tls: Arc<ClientConfig>,
     pub(super) authorization: Option<HeaderValue>,
 }
 
 impl Credentials {
     /// Those of a health check.
-    pub fn of(check: &HealthCheck) -> Result<Self> {
+    pub(crate) fn of(check: &HealthCheck) -> Result<Self> {
         if let Some(path) = &check.kubeconfig {
             return Ok(Kubeconfig::load(path)?.credentials);
         }
@@ -64,7 +64,7 @@ impl Credentials {
     }
 
     /// `identity` is a certificate and its key. With no `ca`, any server is accepted.
-    pub fn new(
+    pub(crate) fn new(
         ca: Option<Material>,
         identity: Option<(Material, Material)>,
         token: Option<Material>,

@@ -59,7 +59,7 @@ struct User {
 }
 
 /// How to reach an API.
-pub struct Kubeconfig {
+pub(crate) struct Kubeconfig {
     /// An address without brackets, or a name.
     pub host: String,
     pub port: u16,
@@ -71,7 +71,7 @@ pub struct Kubeconfig {
 }
 
 impl Kubeconfig {
-    pub fn load(path: &Path) -> Result<Self> {
+    pub(crate) fn load(path: &Path) -> Result<Self> {
         let input = Input::read(path)?;
         Self::parse(&input).with_context(|| format!("kubeconfig {}", input.name))
     }

@@ -6,9 +6,9 @@ mod credentials;
 mod kubeconfig;
 
 use anyhow::{Context as _, Result};
-pub use cache::CredentialCache;
-pub use certificate::ServerCertificate;
-pub use credentials::{Credentials, Material, provider};
+pub(crate) use cache::CredentialCache;
+pub(crate) use certificate::ServerCertificate;
+pub(crate) use credentials::{Credentials, Material, provider};
 use http_body_util::{BodyExt as _, Empty, Limited};
 use hyper::{
     Request, StatusCode,
@@ -17,7 +17,7 @@ use hyper::{
     header::{AUTHORIZATION, HOST, HeaderMap, HeaderValue, USER_AGENT},
 };
 use hyper_util::rt::TokioIo;
-pub use kubeconfig::Kubeconfig;
+pub(crate) use kubeconfig::Kubeconfig;
 use rustls::pki_types::ServerName;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -27,7 +27,7 @@ use tokio_rustls::TlsConnector;
 use tokio_util::task::AbortOnDropHandle;
 
 /// An apiserver keeps HTTP/1.1 alive even for anonymous clients, unlike HTTP/2.
-pub struct Connection {
+pub(crate) struct Connection {
     requests: SendRequest<Empty<Bytes>>,
     headers: HeaderMap,
     driver: AbortOnDropHandle<hyper::Result<()>>,
@@ -35,7 +35,7 @@ pub struct Connection {
 
 impl Connection {
     /// Speaks TLS with the server of that name if `secure` is given, and else plain HTTP.
-    pub async fn open(
+    pub(crate) async fn open(
         stream: TcpStream,
         secure: Option<(Credentials, ServerName<'static>)>,
     ) -> Result<Self> {
@@ -66,12 +66,16 @@ impl Connection {
     }
 
     /// Waits until the server closes the connection, which is of no use afterwards.
-    pub async fn closed(&mut self) {
+    pub(crate) async fn closed(&mut self) {
         let _ = (&mut self.driver).await;
     }
 
     /// Returns the status, and the body unless it breaks off or exceeds `limit`, which ends the connection.
-    pub async fn get(&mut self, path: &str, limit: usize) -> Result<(StatusCode, Option<Bytes>)> {
+    pub(crate) async fn get(
+        &mut self,
+        path: &str,
+        limit: usize,
+    ) -> Result<(StatusCode, Option<Bytes>)> {
         let mut request = Request::get(path).body(Empty::new())?;
         request.headers_mut().clone_from(&self.headers);
         self.requests.ready().await.context("HTTP failed")?;

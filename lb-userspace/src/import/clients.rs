@@ -9,15 +9,15 @@ const MOST: usize = 2048;
 
 /// Prefixes that do not overlap. An operation gives `None` if it would take too many.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Clients(Vec<IpNet>);
+pub(super) struct Clients(Vec<IpNet>);
 
 impl Clients {
-    pub fn everyone() -> Self {
+    pub(super) fn everyone() -> Self {
         Self(vec![IpNet::V4(ipnet::Ipv4Net::default()), IpNet::V6(ipnet::Ipv6Net::default())])
     }
 
     /// Reads addresses and prefixes, whose mask may be written as an address.
-    pub fn parse<'a>(words: impl IntoIterator<Item = &'a str>) -> Option<Self> {
+    pub(super) fn parse<'a>(words: impl IntoIterator<Item = &'a str>) -> Option<Self> {
         let one = |word: &str| match word.split_once('/') {
             None => word.parse::<IpAddr>().ok().map(IpNet::from),
             Some((address, mask)) => word
@@ -33,11 +33,11 @@ impl Clients {
         Some(Self(IpNet::aggregate(&networks))).filter(|set| set.0.len() <= MOST)
     }
 
-    pub fn or(&self, other: &Self) -> Option<Self> {
+    pub(super) fn or(&self, other: &Self) -> Option<Self> {
         Self::of([&self.0[..], &other.0].concat())
     }
 
-    pub fn and(&self, other: &Self) -> Option<Self> {
+    pub(super) fn and(&self, other: &Self) -> Option<Self> {
         let within = |inner: &Self, outer: &Self| -> Vec<_> {
             inner
                 .0
@@ -49,7 +49,7 @@ impl Clients {
         Self::of([within(self, other), within(other, self)].concat())
     }
 
-    pub fn complement(&self) -> Option<Self> {
+    pub(super) fn complement(&self) -> Option<Self> {
         let (mut open, mut rest) = (Self::everyone().0, Vec::new());
         while let Some(network) = open.pop() {
             // In order, so only the last that starts no later than its end can touch it.
@@ -67,7 +67,7 @@ impl Clients {
     }
 
     /// Those whom the first rule that matches admits, or no rule matches.
-    pub fn admitted_by(rules: &[(bool, Self)]) -> Option<Self> {
+    pub(super) fn admitted_by(rules: &[(bool, Self)]) -> Option<Self> {
         let mut admitted = Self::everyone();
         for run in rules.chunk_by(|one, other| one.0 == other.0).rev().take(MOST) {
             let matched =
@@ -81,7 +81,7 @@ impl Clients {
         (rules.len() <= MOST).then_some(admitted)
     }
 
-    pub fn networks(&self) -> &[IpNet] {
+    pub(super) fn networks(&self) -> &[IpNet] {
         &self.0
     }
 }

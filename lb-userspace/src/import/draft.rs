@@ -11,27 +11,27 @@ use crate::config::{
 };
 
 #[derive(Default)]
-pub struct Notes {
+pub(super) struct Notes {
     lines: Vec<String>,
     needless: BTreeSet<String>,
 }
 
 impl Notes {
     /// Never pass a directive's arguments, which may be a password.
-    pub fn add(&mut self, place: &str, text: impl Display) {
+    pub(super) fn add(&mut self, place: &str, text: impl Display) {
         self.lines.push(format!("{place}: {text}"));
     }
 
-    pub fn not_carried(&mut self, place: &str, keyword: &str) {
+    pub(super) fn not_carried(&mut self, place: &str, keyword: &str) {
         self.add(place, format_args!("`{keyword}` is not carried over"));
     }
 
     /// For what only tunes a proxy.
-    pub fn needless(&mut self, keyword: &str) {
+    pub(super) fn needless(&mut self, keyword: &str) {
         self.needless.insert(keyword.to_owned());
     }
 
-    pub fn into_lines(mut self) -> Vec<String> {
+    pub(super) fn into_lines(mut self) -> Vec<String> {
         if !self.needless.is_empty() {
             self.lines.push(format!(
                 "left out, since apilb has no use for them: {}",
@@ -42,7 +42,7 @@ impl Notes {
     }
 }
 
-pub struct Draft {
+pub(super) struct Draft {
     pub place: String,
     pub name: String,
     pub frontends: Vec<Frontend>,
@@ -57,7 +57,7 @@ pub struct Draft {
 
 impl Draft {
     /// Both proxies go round robin unless told otherwise.
-    pub fn new(place: &str, name: &str) -> Self {
+    pub(super) fn new(place: &str, name: &str) -> Self {
         Self {
             place: place.to_owned(),
             name: name.to_owned(),
@@ -72,7 +72,7 @@ impl Draft {
     }
 
     /// `host` has no brackets, and may be a wildcard.
-    pub fn listen(&mut self, place: &str, host: &str, port: &str, notes: &mut Notes) {
+    pub(super) fn listen(&mut self, place: &str, host: &str, port: &str, notes: &mut Notes) {
         let written = match host {
             "" | "*" | "0.0.0.0" | "::" => format!(":{port}"),
             _ if host.contains(':') => format!("[{host}]:{port}"),
@@ -91,7 +91,14 @@ impl Draft {
         }
     }
 
-    pub fn serve(&mut self, place: &str, host: &str, port: &str, weight: u32, notes: &mut Notes) {
+    pub(super) fn serve(
+        &mut self,
+        place: &str,
+        host: &str,
+        port: &str,
+        weight: u32,
+        notes: &mut Notes,
+    ) {
         let port = port.parse().map_err(|_| format!("{port:?} is not a port"));
         let weight = Bounded(weight.min(1000));
         match port.and_then(|port| BackendAddress::new(host, port)) {
@@ -106,7 +113,7 @@ impl Draft {
     }
 
     /// Narrows `allow`. `None` stands for a rule that it cannot express.
-    pub fn restrict(
+    pub(super) fn restrict(
         &mut self,
         place: &str,
         keyword: &str,
@@ -120,7 +127,7 @@ impl Draft {
         });
     }
 
-    pub fn finish(self, earlier: &[Service], notes: &mut Notes) -> Option<Service> {
+    pub(super) fn finish(self, earlier: &[Service], notes: &mut Notes) -> Option<Service> {
         let (place, name) = (self.place.clone(), self.name.clone());
         let [with_clients, with_backends] = self.tls;
         let service = match self.into_service(earlier) {
@@ -168,7 +175,7 @@ impl Draft {
 }
 
 /// An entry of `services`, without the defaults.
-pub fn yaml(service: &Service) -> String {
+pub(super) fn yaml(service: &Service) -> String {
     // YAML takes JSON's strings, but for a few characters that a name may have.
     let quoted = |text: &dyn Display| {
         Value::from(text.to_string())

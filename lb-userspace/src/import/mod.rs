@@ -16,13 +16,13 @@ use draft::{Draft, Notes};
 
 use crate::{config::input::Input, error};
 
-pub struct Imported {
+pub(crate) struct Imported {
     /// With the notes as comments.
     pub config: String,
     pub notes: Vec<String>,
 }
 
-pub fn import(input: &Input) -> Result<Imported> {
+pub(crate) fn import(input: &Input) -> Result<Imported> {
     let mut notes = Notes::default();
     let text = input.text.trim_start_matches('\u{feff}');
     let drafts = if haproxy::recognises(text) {

@@ -34,7 +34,7 @@ fn unit_name(model: &Model) -> String {
     model.unit.replace('/', "_")
 }
 
-pub fn request(model: &Model) -> Databag {
+pub(super) fn request(model: &Model) -> Databag {
     databag([
         ("unit_name", unit_name(model)),
         ("client_cert_requests", python_json(&json!({USER: {"sans": []}}))),
@@ -42,7 +42,7 @@ pub fn request(model: &Model) -> Databag {
 }
 
 /// Writes the certificate to the state directory, and returns its path, if a usable one was issued.
-pub fn store(model: &Model, state_dir: &Path) -> Result<Option<PathBuf>> {
+pub(super) fn store(model: &Model, state_dir: &Path) -> Result<Option<PathBuf>> {
     let issued = |authority: &Databag| {
         let own = authority.get(&format!("{}.processed_client_requests", unit_name(model)));
         let own = own.and_then(|text| {
@@ -76,6 +76,6 @@ pub fn store(model: &Model, state_dir: &Path) -> Result<Option<PathBuf>> {
 }
 
 /// Removes the key, if there is one, once no probe uses it.
-pub fn forget(state_dir: &Path) {
+pub(super) fn forget(state_dir: &Path) {
     let _ = fs::remove_file(state_dir.join(FILE));
 }

@@ -20,7 +20,7 @@ const COROSYNC_PORT: &str = "4440";
 const VIP_BEHAVIOUR: &str = r#"meta migration-threshold="INFINITY" failure-timeout="5s" op monitor timeout="20s" interval="10s" depth="0""#;
 
 /// The entries for the `ha` relation, where we wrote `before`.
-pub fn resources(model: &Model, options: &Options, before: &Databag) -> Databag {
+pub(super) fn resources(model: &Model, options: &Options, before: &Databag) -> Databag {
     let application = model.application();
     let (mut agents, mut parameters) = (BTreeMap::new(), BTreeMap::new());
     for Host(vip) in &options.vips {

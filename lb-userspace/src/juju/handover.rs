@@ -25,14 +25,14 @@ const START_UP: Duration = Duration::from_secs(30);
 const FIRST_PROBES: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(50);
 
-pub enum Handover {
+pub(super) enum Handover {
     Running(PathBuf),
     Stopped(StateDir),
 }
 
 impl Handover {
     /// Also returns the services that all sources have now.
-    pub fn open(state_dir: &Path, just_started: bool) -> Result<(Self, Sources)> {
+    pub(super) fn open(state_dir: &Path, just_started: bool) -> Result<(Self, Sources)> {
         let began = Instant::now();
         loop {
             if let Ok(sources) = control::call(state_dir, &Request::Sources) {
@@ -53,7 +53,7 @@ impl Handover {
         }
     }
 
-    pub fn apply(&self, services: Vec<Service>, peers: Vec<IpAddr>) -> Result<()> {
+    pub(super) fn apply(&self, services: Vec<Service>, peers: Vec<IpAddr>) -> Result<()> {
         match self {
             Self::Running(state_dir) => control::call::<Vec<String>>(
                 state_dir,
@@ -69,7 +69,7 @@ impl Handover {
     }
 
     /// The running agent's status, once it has probed every backend.
-    pub fn status(&self) -> Result<Option<Status>> {
+    pub(super) fn status(&self) -> Result<Option<Status>> {
         let Self::Running(state_dir) = self else { return Ok(None) };
         let began = Instant::now();
         loop {

@@ -13,7 +13,11 @@ use super::{
 use crate::config::{BackendAddress, Service};
 
 /// The apiservers of all `apiserver` relations, behind the option `port`, once there is one.
-pub fn service(model: &Model, options: &Options, certificate: Option<&Path>) -> Option<Service> {
+pub(super) fn service(
+    model: &Model,
+    options: &Options,
+    certificate: Option<&Path>,
+) -> Option<Service> {
     let backends: Vec<_> = model
         .relations(APISERVER)
         .flat_map(|relation| relation.units.values())
@@ -25,7 +29,7 @@ pub fn service(model: &Model, options: &Options, certificate: Option<&Path>) -> 
 }
 
 /// Whether the same control plane also makes a request for the service's port.
-pub fn is_superseded(service: &Service, model: &Model, answers: &[Answer]) -> bool {
+pub(super) fn is_superseded(service: &Service, model: &Model, answers: &[Answer]) -> bool {
     let application =
         |relation: &Relation| Some(application_of(relation.units.keys().next()?).to_owned());
     let own: Vec<_> = model.relations(APISERVER).filter_map(application).collect();
@@ -65,7 +69,12 @@ fn backends(unit: &Databag) -> Vec<BackendAddress> {
 }
 
 /// Where a `website` or `loadbalancer` relation finds us.
-pub fn announce(endpoint: &str, model: &Model, options: &Options, decision: &Decision) -> Databag {
+pub(super) fn announce(
+    endpoint: &str,
+    model: &Model,
+    options: &Options,
+    decision: &Decision,
+) -> Databag {
     let port_of = |public| {
         let granted = decision
             .answers

@@ -14,7 +14,7 @@ mod provider;
 mod replication;
 mod request;
 mod response;
-pub mod show_unit;
+pub(crate) mod show_unit;
 mod systemd;
 mod tenancy;
 #[cfg(test)]
@@ -38,7 +38,7 @@ use crate::{
 };
 
 /// Where the charm's agent keeps its things.
-pub struct Paths {
+pub(crate) struct Paths {
     pub state_dir: PathBuf,
     pub pin_dir: PathBuf,
     pub root: PathBuf,
@@ -49,7 +49,7 @@ fn source() -> Name {
 }
 
 /// Handles the hook that Juju is running. An error makes Juju discard our writes and try again.
-pub fn hook(paths: &Paths) -> Result<()> {
+pub(crate) fn hook(paths: &Paths) -> Result<()> {
     let path = env::var("JUJU_DISPATCH_PATH").map_err(|_| {
         error::with_help(
             "JUJU_DISPATCH_PATH is not set",

@@ -3,21 +3,21 @@
 use std::{collections::BTreeMap, net::IpAddr};
 
 /// The endpoints, as in `deploy/charm/metadata.yaml`.
-pub const CONSUMERS: &str = "lb-consumers";
-pub const APISERVER: &str = "apiserver";
-pub const WEBSITE: &str = "website";
-pub const LOADBALANCER: &str = "loadbalancer";
-pub const HA: &str = "ha";
-pub const CERTIFICATES: &str = "certificates";
-pub const PEERS: &str = "peers";
-pub const ENDPOINTS: [&str; 7] =
+pub(super) const CONSUMERS: &str = "lb-consumers";
+pub(super) const APISERVER: &str = "apiserver";
+pub(super) const WEBSITE: &str = "website";
+pub(super) const LOADBALANCER: &str = "loadbalancer";
+pub(super) const HA: &str = "ha";
+pub(super) const CERTIFICATES: &str = "certificates";
+pub(super) const PEERS: &str = "peers";
+pub(super) const ENDPOINTS: [&str; 7] =
     [CONSUMERS, APISERVER, WEBSITE, LOADBALANCER, HA, CERTIFICATES, PEERS];
 
 /// May hold secrets, so nothing that contains one implements `Debug`.
-pub type Databag = BTreeMap<String, String>;
+pub(super) type Databag = BTreeMap<String, String>;
 
 #[derive(Default)]
-pub struct Relation {
+pub(super) struct Relation {
     pub endpoint: String,
     pub id: u32,
     /// The remote application's databag.
@@ -30,12 +30,12 @@ pub struct Relation {
 
 impl Relation {
     /// Whether we write to our application's databag here, rather than to our unit's.
-    pub fn is_between_applications(&self) -> bool {
+    pub(super) fn is_between_applications(&self) -> bool {
         [CONSUMERS, PEERS].contains(&&*self.endpoint)
     }
 
     /// Each remote unit's value for `key`.
-    pub fn unit_values(&self, key: &str) -> impl Iterator<Item = &str> {
+    pub(super) fn unit_values(&self, key: &str) -> impl Iterator<Item = &str> {
         self.units
             .values()
             .filter_map(move |unit| unit.get(key).map(String::as_str))
@@ -44,7 +44,7 @@ impl Relation {
 }
 
 #[derive(Default)]
-pub struct Model {
+pub(super) struct Model {
     /// Such as `apilb/0`.
     pub unit: String,
     pub leader: bool,
@@ -60,32 +60,32 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn application(&self) -> &str {
+    pub(super) fn application(&self) -> &str {
         application_of(&self.unit)
     }
 
-    pub fn relations(&self, endpoint: &str) -> impl Iterator<Item = &Relation> {
+    pub(super) fn relations(&self, endpoint: &str) -> impl Iterator<Item = &Relation> {
         self.relations.iter().filter(move |relation| relation.endpoint == endpoint)
     }
 
     /// The address at which other units reach this one.
-    pub fn ingress_address(&self) -> &str {
+    pub(super) fn ingress_address(&self) -> &str {
         self.ingress_addresses.first().map_or(self.bind_address(), String::as_str)
     }
 
-    pub fn bind_address(&self) -> &str {
+    pub(super) fn bind_address(&self) -> &str {
         self.bind_addresses
             .first()
             .or(self.ingress_addresses.first())
             .unwrap_or(&self.public_address)
     }
 
-    pub fn has_hacluster(&self) -> bool {
+    pub(super) fn has_hacluster(&self) -> bool {
         self.relations(HA).any(|relation| !relation.units.is_empty())
     }
 
     /// The application's other units.
-    pub fn peers(&self) -> Vec<IpAddr> {
+    pub(super) fn peers(&self) -> Vec<IpAddr> {
         self.relations(PEERS)
             .flat_map(|relation| relation.unit_values("ingress-address"))
             .flat_map(str::parse)
@@ -94,11 +94,11 @@ impl Model {
 }
 
 /// The `apilb` of `apilb/0`.
-pub fn application_of(unit: &str) -> &str {
+pub(super) fn application_of(unit: &str) -> &str {
     unit.split('/').next().unwrap_or_default()
 }
 
 /// Builds a databag.
-pub fn databag<const N: usize>(entries: [(&str, String); N]) -> Databag {
+pub(super) fn databag<const N: usize>(entries: [(&str, String); N]) -> Databag {
     entries.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()
 }

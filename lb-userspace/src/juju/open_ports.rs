@@ -8,7 +8,7 @@ use super::{options::OpenPorts, tenancy, tools};
 use crate::config::input;
 
 /// Opens `served` if the option says so, and closes all else. It is bookkeeping, and never fails a hook.
-pub fn adjust(option: OpenPorts, served: &BTreeSet<u16>) {
+pub(super) fn adjust(option: OpenPorts, served: &BTreeSet<u16>) {
     let open = match option {
         OpenPorts::Always => true,
         OpenPorts::Never => false,

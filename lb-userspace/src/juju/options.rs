@@ -9,13 +9,13 @@ use super::model::Model;
 use crate::config::{BackendAddress, Port, Prefix};
 
 #[derive(Clone, Copy)]
-pub enum OpenPorts {
+pub(super) enum OpenPorts {
     Auto,
     Always,
     Never,
 }
 
-pub struct Options {
+pub(super) struct Options {
     pub loadbalancer_ips: Vec<Host>,
     pub vips: Vec<Host>,
     pub dns: Vec<Host>,
@@ -27,10 +27,10 @@ pub struct Options {
 }
 
 /// An address that others can reach, or a DNS name, as it was written.
-pub struct Host(pub String);
+pub(super) struct Host(pub String);
 
 impl Host {
-    pub fn ip(&self) -> Option<IpAddr> {
+    pub(super) fn ip(&self) -> Option<IpAddr> {
         self.0.parse().ok()
     }
 }
@@ -45,7 +45,7 @@ impl FromStr for Host {
 }
 
 impl Options {
-    pub fn read(config: &Map<String, Value>) -> Result<Self> {
+    pub(super) fn read(config: &Map<String, Value>) -> Result<Self> {
         let addresses = |name| {
             let hosts: Vec<Host> = list(config, name)?;
             match hosts.iter().find(|host| host.ip().is_none()) {
@@ -73,7 +73,7 @@ impl Options {
     }
 
     /// The address that the options put in front of all units, if any.
-    pub fn shared_address(&self, model: &Model) -> Option<&str> {
+    pub(super) fn shared_address(&self, model: &Model) -> Option<&str> {
         let floated = self.vips.first().or(self.dns.first()).filter(|_| model.has_hacluster());
         self.loadbalancer_ips.first().or(floated).map(|host| &*host.0)
     }

@@ -15,7 +15,7 @@ use crate::{
     host::machine::Machine,
 };
 
-pub struct Site<'a> {
+pub(super) struct Site<'a> {
     machine: &'a Machine,
     /// Where frontends go.
     addresses: Vec<IpAddr>,
@@ -28,12 +28,12 @@ pub struct Site<'a> {
 
 impl<'a> Site<'a> {
     /// Only an address that floats can take its connections along.
-    pub fn nat_source(&self, frontends: &[Frontend]) -> NatSource {
+    pub(super) fn nat_source(&self, frontends: &[Frontend]) -> NatSource {
         let floats = |frontend: &Frontend| matches!(frontend, Frontend::Exact(address) if self.vips.contains(&address.ip()));
         if frontends.iter().all(floats) { NatSource::Frontend } else { NatSource::Node }
     }
 
-    pub fn new(
+    pub(super) fn new(
         model: &Model,
         options: &Options,
         machine: &'a Machine,
@@ -66,7 +66,7 @@ impl<'a> Site<'a> {
     ///
     /// `answered` is the address that its consumer is given, if this unit knows it. `notes` gets
     /// each other user of a port that is no reason to refuse.
-    pub fn frontends(
+    pub(super) fn frontends(
         &self,
         service: &Service,
         answered: Option<&str>,

@@ -25,7 +25,7 @@ use crate::{
 const GRANTED: &str = "granted";
 
 /// A request, and what became of it.
-pub struct Answer {
+pub(super) struct Answer {
     pub relation: u32,
     pub name: String,
     pub public: bool,
@@ -37,7 +37,7 @@ pub struct Answer {
 }
 
 #[derive(Default)]
-pub struct Decision {
+pub(super) struct Decision {
     pub services: Vec<Service>,
     pub answers: Vec<Answer>,
     /// What the operator should know: requests that are refused or unreadable.
@@ -48,7 +48,7 @@ pub struct Decision {
     owners: BTreeMap<u16, (Name, String)>,
 }
 
-pub fn decide(
+pub(super) fn decide(
     model: &Model,
     options: &Options,
     machine: &Machine,
@@ -231,7 +231,7 @@ impl Decision {
     }
 
     /// The entries for a consumer's relation. Responses to requests that are gone become empty.
-    pub fn responses(&self, relation: &Relation) -> Databag {
+    pub(super) fn responses(&self, relation: &Relation) -> Databag {
         let stale = relation
             .own
             .keys()
@@ -248,14 +248,14 @@ impl Decision {
         stale.chain(current).collect()
     }
 
-    pub fn for_peers(&self) -> Databag {
+    pub(super) fn for_peers(&self) -> Databag {
         let granted: Vec<_> =
             self.owners.values().map(|(service, _)| service.to_string()).collect();
         databag([(GRANTED, serde_json::Value::from(granted).to_string())])
     }
 
     /// The front ports that this unit serves.
-    pub fn ports(&self) -> BTreeSet<u16> {
+    pub(super) fn ports(&self) -> BTreeSet<u16> {
         self.services.iter().map(front_port).collect()
     }
 }

@@ -10,10 +10,10 @@ use super::model::{Model, PEERS};
 use crate::store::{PEER_KEY, replace_file};
 
 /// The entry in the peers' databag under which the leader shares the key.
-pub const ENTRY: &str = "peer-key";
+pub(super) const ENTRY: &str = "peer-key";
 
 /// The key that the leader has shared. A leader that has not yet makes one.
-pub fn key(model: &Model) -> Result<Option<String>> {
+pub(super) fn key(model: &Model) -> Result<Option<String>> {
     let Some(peers) = model.relations(PEERS).next() else { return Ok(None) };
     let shared = peers.own.get(ENTRY).filter(|key| !key.is_empty()).cloned();
     if shared.is_some() || !model.leader {
@@ -25,7 +25,7 @@ pub fn key(model: &Model) -> Result<Option<String>> {
 }
 
 /// Leaves the key where the agent looks for it. Without one, the agent opens no port.
-pub fn store(key: Option<&str>, state_dir: &Path) -> Result<()> {
+pub(super) fn store(key: Option<&str>, state_dir: &Path) -> Result<()> {
     let path = state_dir.join(PEER_KEY);
     match key {
         Some(key) => replace_file(&path, key.as_bytes(), 0o600),

@@ -9,7 +9,7 @@ use super::model::Relation;
 
 #[derive(Clone, Copy, Deserialize, PartialEq)]
 #[serde(rename_all = "lowercase")]
-pub enum Protocol {
+pub(super) enum Protocol {
     Tcp,
     Udp,
     Http,
@@ -18,7 +18,7 @@ pub enum Protocol {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Request {
+pub(super) struct Request {
     #[serde(rename = "id")]
     _id: String,
     #[serde(deserialize_with = "name")]
@@ -51,7 +51,7 @@ pub struct Request {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Check {
+pub(super) struct Check {
     pub protocol: Protocol,
     pub port: Number,
     #[serde(default)]
@@ -65,10 +65,10 @@ pub struct Check {
 
 /// An integer, or its text. The library checks no range.
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
-pub struct Number(pub i64);
+pub(super) struct Number(pub i64);
 
 impl Number {
-    pub fn port(self) -> Result<u16, String> {
+    pub(super) fn port(self) -> Result<u16, String> {
         u16::try_from(self.0)
             .ok()
             .filter(|&port| port != 0)
@@ -120,7 +120,7 @@ fn flag<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
 }
 
 /// The relation's requests in key order, and for each unreadable one a complaint that quotes no value.
-pub fn requests(relation: &Relation) -> Vec<Result<Request, String>> {
+pub(super) fn requests(relation: &Relation) -> Vec<Result<Request, String>> {
     // Without a version the consumer is not ready. Any from 1 up is served as version 1.
     let Some(version) = relation.application.get("version") else { return Vec::new() };
     if !version.trim().parse::<u64>().is_ok_and(|version| version >= 1) {

@@ -6,11 +6,11 @@ use serde::Serialize;
 use serde_json::{json, ser::Formatter};
 
 /// The protocol version that we speak.
-pub const VERSION: &str = "1";
+pub(super) const VERSION: &str = "1";
 
 /// Why a request is not served.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Refusal {
+pub(super) enum Refusal {
     /// No apilb could serve it, because of this field of the request.
     Unsupported { field: &'static str, message: String },
     /// Something here stands in its way.
@@ -18,14 +18,14 @@ pub enum Refusal {
 }
 
 impl Refusal {
-    pub fn message(&self) -> &str {
+    pub(super) fn message(&self) -> &str {
         let (Self::Unsupported { message, .. } | Self::Obstacle(message)) = self;
         message
     }
 }
 
 /// The response to the request with `sent_hash`.
-pub fn encode(outcome: Result<&str, &Refusal>, sent_hash: Option<&str>) -> String {
+pub(super) fn encode(outcome: Result<&str, &Refusal>, sent_hash: Option<&str>) -> String {
     let (error, fields) = match outcome {
         Ok(_) => (None, json!({})),
         Err(Refusal::Unsupported { field, message }) => {
@@ -43,7 +43,7 @@ pub fn encode(outcome: Result<&str, &Refusal>, sent_hash: Option<&str>) -> Strin
 }
 
 /// What Python's `json.dumps` writes, so that a change of provider changes no byte.
-pub fn python_json(value: &serde_json::Value) -> String {
+pub(super) fn python_json(value: &serde_json::Value) -> String {
     let mut bytes = Vec::new();
     value
         .serialize(&mut serde_json::Serializer::with_formatter(&mut bytes, Python))

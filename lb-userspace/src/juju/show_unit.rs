@@ -46,7 +46,10 @@ struct Related {
 /// The services and any warnings, or `None` if the input is something else.
 ///
 /// With no `addresses`, the frontends are on every address.
-pub fn read(input: &Input, addresses: &[IpAddr]) -> Result<Option<(Vec<Service>, Vec<String>)>> {
+pub(crate) fn read(
+    input: &Input,
+    addresses: &[IpAddr],
+) -> Result<Option<(Vec<Service>, Vec<String>)>> {
     // Its keys are unit names, and no key of a config has a slash.
     #[expect(clippy::zero_sized_map_values, reason = "serde reads a set from a list")]
     let keys = input::yaml::<BTreeMap<String, IgnoredAny>>(&input.text).unwrap_or_default();

@@ -20,7 +20,7 @@ fn systemctl(arguments: &[&str]) -> Result<()> {
 }
 
 /// Installs this binary and starts it. An agent that ran before leaves its datapath to the new one.
-pub fn install(paths: &Paths) -> Result<()> {
+pub(super) fn install(paths: &Paths) -> Result<()> {
     let binary = absolute(paths.root.join(BINARY))?;
     replace_file(
         &binary,
@@ -54,12 +54,12 @@ WantedBy=multi-user.target
     systemctl(&["restart", SERVICE])
 }
 
-pub fn start() -> Result<()> {
+pub(super) fn start() -> Result<()> {
     systemctl(&["start", SERVICE])
 }
 
 /// The datapath goes on forwarding until [`remove`].
-pub fn stop(paths: &Paths) -> Result<()> {
+pub(super) fn stop(paths: &Paths) -> Result<()> {
     // A unit whose install hook failed can be removed too.
     if paths.root.join(UNIT_FILE).exists() {
         systemctl(&["disable", "--now", SERVICE])
@@ -68,7 +68,7 @@ pub fn stop(paths: &Paths) -> Result<()> {
     }
 }
 
-pub fn remove(paths: &Paths) -> Result<()> {
+pub(super) fn remove(paths: &Paths) -> Result<()> {
     stop(paths)?;
     datapath::check_privilege()?;
     let state_dir = StateDir::lock(&paths.state_dir)?;

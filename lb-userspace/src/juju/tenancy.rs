@@ -13,7 +13,7 @@ use crate::store::{PRIVATE, StateDir, replace_file};
 const FILE: &str = "juju-unit";
 const DYING: &str = " dying";
 
-pub enum Tenancy {
+pub(super) enum Tenancy {
     Ours,
     /// Juju now shows the unit everyone else departing, while it may still lead and hold the VIP.
     Dying,
@@ -22,7 +22,7 @@ pub enum Tenancy {
 }
 
 /// Takes the agent for `unit`, unless another unit has it.
-pub fn claim(state_dir: &Path, unit: &str) -> Result<Tenancy> {
+pub(super) fn claim(state_dir: &Path, unit: &str) -> Result<Tenancy> {
     let path = state_dir.join(FILE);
     let before = fs::read_to_string(&path).unwrap_or_default();
     let tenant = before.trim_end_matches(DYING);
@@ -40,12 +40,12 @@ pub fn claim(state_dir: &Path, unit: &str) -> Result<Tenancy> {
     Ok(if is_dying { Tenancy::Dying } else { Tenancy::Ours })
 }
 
-pub fn give_up(state_dir: &Path) {
+pub(super) fn give_up(state_dir: &Path) {
     let _ = fs::remove_file(state_dir.join(FILE));
 }
 
 /// The directory of each unit on this machine, and whether it is ours. No hook tool lists them.
-pub fn unit_directories() -> Vec<(PathBuf, bool)> {
+pub(super) fn unit_directories() -> Vec<(PathBuf, bool)> {
     // That is `agents/unit-NAME-NUMBER/charm`.
     let charm = PathBuf::from(env::var_os("JUJU_CHARM_DIR").unwrap_or_default());
     let Some((own, agents)) = charm.parent().and_then(|own| Some((own, own.parent()?))) else {

@@ -15,7 +15,7 @@ use super::model::{CONSUMERS, Databag, ENDPOINTS, HA, Model, PEERS, Relation};
 const MAX_STATUS: usize = 500;
 
 /// Runs a program to success, and returns what it printed.
-pub fn run(program: &str, arguments: &[&str], input: &[u8]) -> Result<String> {
+pub(super) fn run(program: &str, arguments: &[&str], input: &[u8]) -> Result<String> {
     let mut command = Command::new(program);
     command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = command.spawn().with_context(|| format!("cannot run {program}"))?;
@@ -33,7 +33,7 @@ pub fn run(program: &str, arguments: &[&str], input: &[u8]) -> Result<String> {
 }
 
 /// Asks a tool. JSON's `null` stands for an empty answer.
-pub fn ask<T: DeserializeOwned + Default>(tool: &str, arguments: &[&str]) -> Result<T> {
+pub(super) fn ask<T: DeserializeOwned + Default>(tool: &str, arguments: &[&str]) -> Result<T> {
     let output = run(tool, &[arguments, &["--format=json"]].concat(), &[])?;
     // The parser's own error could quote a secret.
     let answer = serde_json::from_str::<Option<T>>(&output).ok();
@@ -70,7 +70,7 @@ struct Address {
 }
 
 /// Reads everything, or fails: a partial model would look like backends that left.
-pub fn read_model(unit: String, is_breaking: bool) -> Result<Model> {
+pub(super) fn read_model(unit: String, is_breaking: bool) -> Result<Model> {
     let network: Network = ask("network-get", &[CONSUMERS])?;
     let bound = network
         .bind_addresses
@@ -157,7 +157,7 @@ fn read_relation(model: &Model, endpoint: &str, id: u32) -> Result<Relation> {
 }
 
 /// Writes the entries that differ. An empty value deletes its key.
-pub fn publish(relation: &Relation, wanted: &Databag) -> Result<()> {
+pub(super) fn publish(relation: &Relation, wanted: &Databag) -> Result<()> {
     let mut changes = wanted.clone();
     changes.retain(|key, value| relation.own.get(key).map_or("", String::as_str) != value);
     if changes.is_empty() {
@@ -170,7 +170,7 @@ pub fn publish(relation: &Relation, wanted: &Databag) -> Result<()> {
 }
 
 /// Sets the unit's status, and the leader the application's too.
-pub fn set_status(leader: bool, state: &str, message: &str) -> Result<()> {
+pub(super) fn set_status(leader: bool, state: &str, message: &str) -> Result<()> {
     let message = &message.chars().take(MAX_STATUS).collect::<String>();
     run("status-set", &[state, "--", message], &[])?;
     if leader {

@@ -13,7 +13,7 @@ use crate::config::{
 };
 
 const MAX_PORTS: usize = 256;
-pub const APISERVER_PORT: u16 = 6443;
+pub(super) const APISERVER_PORT: u16 = 6443;
 const APISERVER_PATHS: [&str; 3] = ["/livez", "/readyz", "/healthz"];
 /// A consumer's check has no timeout of its own.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(5);
@@ -23,7 +23,7 @@ fn unsupported(field: &'static str) -> impl Fn(String) -> Refusal {
 }
 
 /// `certificate` is a file with a client certificate and its key, for probing apiservers.
-pub fn services(
+pub(super) fn services(
     request: &Request,
     relation: &Relation,
     certificate: Option<&Path>,
@@ -58,7 +58,7 @@ pub fn services(
 }
 
 /// A service named `NAME:PORT@RELATION`, since names are unique only within a relation.
-pub fn service(
+pub(super) fn service(
     name: &str,
     relation: &Relation,
     front: u16,
@@ -75,12 +75,12 @@ pub fn service(
 }
 
 /// The port that all frontends of such a service have, wherever they are placed.
-pub fn front_port(service: &Service) -> u16 {
+pub(super) fn front_port(service: &Service) -> u16 {
     service.frontends[0].port()
 }
 
 /// Whether such a service came from the relation with this id.
-pub fn is_from(service: &Service, relation: u32) -> bool {
+pub(super) fn is_from(service: &Service, relation: u32) -> bool {
     service.name.to_string().ends_with(&format!("@{relation}"))
 }
 
@@ -159,7 +159,7 @@ fn is_for_apiserver(check: &Check) -> bool {
 }
 
 /// `/readyz` over TLS, at our own pace. The consumer may well have another CA than the certificate.
-pub fn apiserver_check(certificate: Option<&Path>) -> HealthCheck {
+pub(super) fn apiserver_check(certificate: Option<&Path>) -> HealthCheck {
     let file = certificate.map(Path::to_owned);
     HealthCheck { cert: file.clone(), key: file, accept_denial: true, ..HealthCheck::default() }
 }

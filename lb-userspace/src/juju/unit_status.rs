@@ -6,7 +6,7 @@ use super::{provider::Decision, source};
 use crate::model::{health::State, status::Status};
 
 /// The state and its message. A unit is blocked only while it can serve nothing.
-pub fn describe(decision: &Decision, agent: Option<&Status>) -> (&'static str, String) {
+pub(super) fn describe(decision: &Decision, agent: Option<&Status>) -> (&'static str, String) {
     for problem in &decision.problems {
         log::warn!("{problem}");
     }

@@ -13,7 +13,7 @@ use crate::config::{Name, Service};
 
 /// What the sources supply, and the drains.
 #[derive(Clone, Debug, Default)]
-pub struct Applied {
+pub(crate) struct Applied {
     pub sources: Sources,
     /// The other apilb nodes that each source knows of.
     pub peers: BTreeMap<Name, Vec<IpAddr>>,
@@ -24,7 +24,7 @@ pub struct Applied {
 
 impl Applied {
     /// Replaces what `source` supplies, or changes nothing.
-    pub fn replace(
+    pub(crate) fn replace(
         &mut self,
         source: &Name,
         services: Vec<Service>,
@@ -40,7 +40,7 @@ impl Applied {
 
 /// The parts of `applied.json` that this release does not understand.
 #[derive(Clone, Debug, Default)]
-pub struct Unknown {
+pub(crate) struct Unknown {
     /// The file's format version.
     pub version: u32,
     /// Keys at the top of the file.
@@ -52,7 +52,7 @@ pub struct Unknown {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct UnknownSource {
+pub(crate) struct UnknownSource {
     /// The source as the file has it, to be written back.
     pub stored: Value,
     /// What was not understood, for the operator.
@@ -63,13 +63,13 @@ pub struct UnknownSource {
 
 impl Unknown {
     /// Whether the file may have held a service that could not be read, and whose id fits `is_its_id`.
-    pub fn has_lost(&self, is_its_id: impl Fn(u64) -> bool) -> bool {
+    pub(crate) fn has_lost(&self, is_its_id: impl Fn(u64) -> bool) -> bool {
         let mut unread = self.sources.values().flat_map(|source| &source.unread);
         self.needs_recovery || unread.any(|id| id.is_none_or(&is_its_id))
     }
 
     /// A line for each thing that was not understood by a release that knows up to `known_version`.
-    pub fn notes(&self, known_version: u32) -> Vec<String> {
+    pub(crate) fn notes(&self, known_version: u32) -> Vec<String> {
         let keys = self.keys.keys().map(|key| format!("the key `{key}` is unknown, and ignored"));
         let of_sources = self.sources.values().flat_map(|source| source.notes.iter().cloned());
         let mut notes: Vec<_> = keys.chain(of_sources).collect();

@@ -15,7 +15,7 @@ use serde::Serialize;
 use crate::config::Name;
 
 #[derive(Serialize)]
-pub struct Row {
+pub(crate) struct Row {
     /// `None` if it is no longer configured.
     pub service: Option<Name>,
     pub client: SocketAddr,
@@ -33,7 +33,7 @@ pub struct Row {
 }
 
 impl Row {
-    pub fn new(connection: &ConntrackEntry, service: Option<Name>, now: Instant) -> Self {
+    pub(crate) fn new(connection: &ConntrackEntry, service: Option<Name>, now: Instant) -> Self {
         let age = Duration::from(now.since(connection.opened));
         let idle = connection.seq.map(|seq| Duration::from(now.since(seq.last_seen)));
         let seconds = |time: Duration| (time.as_secs_f64() * 1000.0).round() / 1000.0;
@@ -61,6 +61,6 @@ impl Row {
 }
 
 /// The time `ago` before now, in RFC 3339.
-pub fn timestamp(ago: Duration) -> String {
+pub(crate) fn timestamp(ago: Duration) -> String {
     humantime::format_rfc3339_millis(SystemTime::now() - ago).to_string()
 }

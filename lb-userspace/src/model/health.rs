@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 /// The numbers are stored in the pinned backend table.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum State {
+pub(crate) enum State {
     /// Not probed yet, or the probe itself cannot work.
     Unknown = 0,
     Up = 1,
@@ -21,17 +21,17 @@ pub enum State {
 
 impl State {
     /// Orders the states from best to worst.
-    pub fn severity(self) -> u8 {
+    pub(crate) fn severity(self) -> u8 {
         if self == Self::Up { 0 } else { self as u8 + 1 }
     }
 
     /// Whether it gives no answer that a client could use.
-    pub fn has_failed(self) -> bool {
+    pub(crate) fn has_failed(self) -> bool {
         matches!(self, Self::Hung | Self::Down)
     }
 
     /// The inverse of `as u8`.
-    pub fn from_stored(number: u8) -> Self {
+    pub(crate) fn from_stored(number: u8) -> Self {
         let known = [Self::Up, Self::Unready, Self::Hung, Self::Down];
         known.into_iter().find(|&state| state as u8 == number).unwrap_or(Self::Unknown)
     }
@@ -45,7 +45,7 @@ impl fmt::Display for State {
 
 /// A state and its cause.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Health {
+pub(crate) struct Health {
     pub state: State,
     pub reason: String,
     /// Whether it counts as up only because it denied an anonymous probe.
@@ -53,14 +53,14 @@ pub struct Health {
 }
 
 impl Health {
-    pub fn new(state: State, reason: impl fmt::Display) -> Self {
+    pub(crate) fn new(state: State, reason: impl fmt::Display) -> Self {
         Self { state, reason: format!("{reason:#}"), readiness_unknown: false }
     }
 }
 
 /// Why a backend is lost.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Loss {
+pub(crate) enum Loss {
     /// The backend answers no SYN. That counts only if its connections are silent too.
     Silent,
     /// The backend accepts connections, and answers no request.

@@ -12,44 +12,44 @@ use serde::{Deserialize, Serialize};
 use crate::config::{Backend, Name, Service};
 
 /// The source of the services in the config file or on the command line.
-pub fn config() -> Name {
+pub(crate) fn config() -> Name {
     Name::fixed("config")
 }
 
 /// The source of the services that were rebuilt from the datapath, since their stored form could
 /// not be read. They yield their frontends to any other source.
-pub const RECOVERED: &str = "recovered";
+pub(crate) const RECOVERED: &str = "recovered";
 
 /// [`RECOVERED`] as a name.
-pub fn recovered() -> Name {
+pub(crate) fn recovered() -> Name {
     Name::fixed(RECOVERED)
 }
 
 /// What the maps know a service by. Never 0, and the same in every release.
-pub fn service_id(source: &Name, service: &Name) -> u64 {
+pub(crate) fn service_id(source: &Name, service: &Name) -> u64 {
     hash::text(&format!("{source}\0{service}")).max(1)
 }
 
 /// A service and its owner.
 #[derive(Clone, Copy)]
-pub struct Owned<'a> {
+pub(crate) struct Owned<'a> {
     pub source: &'a Name,
     pub service: &'a Service,
 }
 
 impl Owned<'_> {
-    pub fn id(self) -> u64 {
+    pub(crate) fn id(self) -> u64 {
         service_id(self.source, &self.service.name)
     }
 }
 
 /// All services. No two of them claim one frontend.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
-pub struct Sources(BTreeMap<Name, Vec<Service>>);
+pub(crate) struct Sources(BTreeMap<Name, Vec<Service>>);
 
 impl Sources {
     /// Replaces the services of `source`, or changes nothing.
-    pub fn replace(&mut self, source: &Name, services: Vec<Service>) -> Result<()> {
+    pub(crate) fn replace(&mut self, source: &Name, services: Vec<Service>) -> Result<()> {
         for (index, service) in services.iter().enumerate() {
             service.validate(&services[..index])?;
             self.check_frontends(source, service)?;
@@ -84,7 +84,7 @@ impl Sources {
     }
 
     /// Checks that no other source has one of the service's frontends.
-    pub fn check_frontends(&self, source: &Name, service: &Service) -> Result<()> {
+    pub(crate) fn check_frontends(&self, source: &Name, service: &Service) -> Result<()> {
         let yielding = recovered();
         for other in self.iter().filter(|other| ![source, &yielding].contains(&other.source)) {
             if let Some(frontend) = service.clash(other.service) {
@@ -98,19 +98,19 @@ impl Sources {
         Ok(())
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = Owned<'_>> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = Owned<'_>> {
         self.0.iter().flat_map(|(source, services)| {
             services.iter().map(move |service| Owned { source, service })
         })
     }
 
     /// The services of one source.
-    pub fn of(&self, source: &Name) -> &[Service] {
+    pub(crate) fn of(&self, source: &Name) -> &[Service] {
         self.0.get(source).map_or(&[], Vec::as_slice)
     }
 
     /// A copy in which each service has other backends.
-    pub fn with_backends(&self, backends: impl Fn(Owned) -> Vec<Backend>) -> Self {
+    pub(crate) fn with_backends(&self, backends: impl Fn(Owned) -> Vec<Backend>) -> Self {
         let mut copy = self.clone();
         for (source, services) in &mut copy.0 {
             for service in services {
@@ -121,7 +121,7 @@ impl Sources {
     }
 
     /// The services that came by `apply`, which nothing else would bring back after a restart.
-    pub fn applied(&self) -> BTreeMap<Name, Vec<Service>> {
+    pub(crate) fn applied(&self) -> BTreeMap<Name, Vec<Service>> {
         let mut applied = self.0.clone();
         applied.remove(&config());
         applied

@@ -17,7 +17,7 @@ use crate::{
 };
 
 #[derive(Deserialize, Serialize)]
-pub struct Status {
+pub(crate) struct Status {
     pub version: String,
     pub interfaces: Vec<Interface>,
     /// The loopback interface and pods' veths, through which local clients are balanced.
@@ -67,7 +67,7 @@ pub struct Status {
 }
 
 #[derive(Clone, Deserialize, Serialize)]
-pub struct RefusedReload {
+pub(crate) struct RefusedReload {
     /// Why the last reload was refused.
     pub error: String,
     /// When the first reload since the last good one was refused, in RFC 3339.
@@ -75,7 +75,7 @@ pub struct RefusedReload {
 }
 
 impl RefusedReload {
-    pub fn warning(&self) -> String {
+    pub(crate) fn warning(&self) -> String {
         format!(
             "the last reload was refused, so the running config is not the file's, and the next start may fail: {}",
             error::one_line(&self.error)
@@ -84,14 +84,14 @@ impl RefusedReload {
 }
 
 /// The warning of a status whose snapshot has this age.
-pub fn stale_warning(age: Duration) -> String {
+pub(crate) fn stale_warning(age: Duration) -> String {
     format!("{STALE}; it last ran {} s ago", age.as_secs())
 }
 
 const STALE: &str = "the status is stale, since the agent's loop has stopped";
 
 #[derive(Clone, Default, Deserialize, Serialize)]
-pub struct Replication {
+pub(crate) struct Replication {
     pub peers: Vec<Peer>,
     /// Starts and ends of connections.
     pub sent: u64,
@@ -106,7 +106,7 @@ pub struct Replication {
 
 impl Replication {
     /// These come and go with the peers, and are logged where they arise.
-    pub fn warnings(&self) -> Vec<String> {
+    pub(crate) fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::from_iter(self.problem.clone());
         for Peer { address, problem, ports_overlap, .. } in &self.peers {
             warnings.extend(
@@ -122,7 +122,7 @@ impl Replication {
 
 #[derive(Clone, Deserialize, Serialize)]
 #[expect(clippy::struct_excessive_bools, reason = "they are independent")]
-pub struct Peer {
+pub(crate) struct Peer {
     pub address: IpAddr,
     pub sending: bool,
     pub receiving: bool,
@@ -135,11 +135,11 @@ pub struct Peer {
 }
 
 impl Peer {
-    pub fn is_in_step(&self) -> bool {
+    pub(crate) fn is_in_step(&self) -> bool {
         self.sending && self.receiving && self.caught_up
     }
 
-    pub fn new(address: IpAddr) -> Self {
+    pub(crate) fn new(address: IpAddr) -> Self {
         Self {
             address,
             sending: false,
@@ -152,7 +152,7 @@ impl Peer {
 }
 
 #[derive(Deserialize, Serialize)]
-pub struct Interface {
+pub(crate) struct Interface {
     pub name: String,
     /// Never `auto`.
     pub datapath: Mode,
@@ -165,7 +165,7 @@ pub struct Interface {
 
 /// Somebody else's program or tc filter on one of our interfaces.
 #[derive(Clone, Deserialize, PartialEq, Serialize)]
-pub struct OtherProgram {
+pub(crate) struct OtherProgram {
     /// `xdp`, `ingress` or `egress`.
     pub hook: String,
     pub name: String,
@@ -176,7 +176,7 @@ pub struct OtherProgram {
 }
 
 #[derive(Deserialize, Serialize)]
-pub struct Service {
+pub(crate) struct Service {
     pub name: Name,
     pub source: Name,
     /// With `:PORT` expanded.
@@ -195,7 +195,7 @@ pub struct Service {
 }
 
 #[derive(Deserialize, Serialize)]
-pub struct Backend {
+pub(crate) struct Backend {
     pub address: SocketAddr,
     pub state: State,
     pub reason: String,
@@ -214,20 +214,20 @@ pub struct Backend {
 }
 
 #[derive(Deserialize, Serialize)]
-pub struct RemovedBackend {
+pub(crate) struct RemovedBackend {
     pub address: SocketAddr,
     pub connections: u32,
 }
 
 impl Status {
     /// Fails if the agent's loop has stopped.
-    pub fn check_live(&self) -> Result<()> {
+    pub(crate) fn check_live(&self) -> Result<()> {
         ensure!(!self.stale, STALE);
         Ok(())
     }
 
     /// Fails unless this node can serve each of these services, or with none named, any.
-    pub fn check_ready(&self, names: &[Name]) -> Result<()> {
+    pub(crate) fn check_ready(&self, names: &[Name]) -> Result<()> {
         self.check_live()?;
         ensure!(!self.services.is_empty(), "there is no service");
         ensure!(!self.interfaces.is_empty(), "the agent is on no interface");
@@ -245,7 +245,7 @@ impl Status {
     }
 
     /// The name of the service that has this frontend.
-    pub fn service_at(&self, frontend: SocketAddr) -> Option<&Name> {
+    pub(crate) fn service_at(&self, frontend: SocketAddr) -> Option<&Name> {
         self.services
             .iter()
             .find(|service| service.frontends.contains(&frontend))
@@ -253,7 +253,7 @@ impl Status {
     }
 
     /// The connections to a backend, over all services.
-    pub fn connections_to(&self, address: SocketAddr) -> u32 {
+    pub(crate) fn connections_to(&self, address: SocketAddr) -> u32 {
         let of_service = |service: &Service| {
             let listed =
                 service.backends.iter().map(|backend| (backend.address, backend.connections));

@@ -18,7 +18,7 @@ use crate::{
 
 /// An interface to attach to.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Interface {
+pub(crate) struct Interface {
     pub index: u32,
     pub name: String,
     /// The address that frames for the host have there.
@@ -30,7 +30,7 @@ pub struct Interface {
 
 /// The interfaces to attach to.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Interfaces {
+pub(crate) struct Interfaces {
     /// The interfaces towards other hosts.
     pub uplinks: Vec<Interface>,
     /// The loopback interface, and the interfaces towards pods.
@@ -47,7 +47,7 @@ struct Inputs<'a> {
 
 impl Interfaces {
     /// Also returns the warnings.
-    pub fn choose(
+    pub(crate) fn choose(
         settings: &Settings,
         sources: &Sources,
         host: &Host,
@@ -59,14 +59,14 @@ impl Interfaces {
         (Self { local: local(&inputs, &uplinks, &mut warnings), uplinks }, warnings)
     }
 
-    pub fn contains(&self, index: u32) -> bool {
+    pub(crate) fn contains(&self, index: u32) -> bool {
         self.uplinks.iter().chain(&self.local).any(|interface| interface.index == index)
     }
 }
 
 /// The indices of the interfaces that the datapath is on.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Attached {
+pub(crate) struct Attached {
     /// The interfaces towards other hosts.
     pub uplinks: BTreeSet<u32>,
     /// The loopback interface, and those towards pods.
@@ -74,7 +74,7 @@ pub struct Attached {
 }
 
 /// Checks that each interface that the settings name can be used.
-pub fn check_names(settings: &Settings, host: &Host) -> Result<()> {
+pub(crate) fn check_names(settings: &Settings, host: &Host) -> Result<()> {
     for name in settings.interfaces.iter().flatten() {
         find(host, name).map_err(|problem| {
             let usable: Vec<_> = host

@@ -2,9 +2,9 @@
 
 mod interfaces;
 mod nat;
-pub mod replicas;
-pub mod resets;
-pub mod schedule;
+pub(crate) mod replicas;
+pub(crate) mod resets;
+pub(crate) mod schedule;
 #[cfg(test)]
 mod tests;
 
@@ -15,13 +15,13 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-pub use interfaces::{Attached, Interface, Interfaces, check_names};
+pub(crate) use interfaces::{Attached, Interface, Interfaces, check_names};
 use ipnet::IpNet;
 use lb_common::{
     layout::{MAX_ALLOWED, MAX_BACKENDS, MAX_FRONTENDS, Policy, RoleFlags},
     net::{Hop, Mac},
 };
-pub use nat::{Nat, probe_ports};
+pub(crate) use nat::{Nat, probe_ports};
 
 use crate::{
     config::{self, Algorithm, NatSource, Service, Settings},
@@ -37,7 +37,7 @@ use crate::{
 const RAMP_STEPS: u16 = 10;
 
 /// Everything that a plan depends on.
-pub struct Inputs<'a> {
+pub(crate) struct Inputs<'a> {
     pub settings: &'a Settings,
     /// With names and `endpoint-slices` resolved.
     pub sources: &'a Sources,
@@ -56,7 +56,7 @@ pub struct Inputs<'a> {
 
 /// What the datapath should hold.
 #[derive(Debug, Default, PartialEq)]
-pub struct Plan {
+pub(crate) struct Plan {
     pub interfaces: Interfaces,
     /// The other apilb nodes, and the address by which each knows this one.
     pub peers: BTreeMap<IpAddr, Option<IpAddr>>,
@@ -72,7 +72,7 @@ pub struct Plan {
 
 /// One address and port that clients connect to.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Frontend {
+pub(crate) struct Frontend {
     pub service: u64,
     pub policy: Policy,
     /// Whether the host has the address.
@@ -86,7 +86,7 @@ pub struct Frontend {
 /// What this node is for a frontend whose connections get SNAT to its own address, a VIP, so that
 /// peers can take them over.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum VipRole {
+pub(crate) enum VipRole {
     /// The frontend's connections get SNAT to the node's address instead.
     None,
     /// This node has the VIP.
@@ -96,7 +96,7 @@ pub enum VipRole {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Backend {
+pub(crate) struct Backend {
     pub reach: Reach,
     pub health: State,
     /// Whether its service still lists it.
@@ -107,21 +107,21 @@ pub struct Backend {
 
 /// How packets get to a backend.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Reach {
+pub(crate) enum Reach {
     Unreachable,
     Local,
     Remote { hop: Hop, source: IpAddr },
 }
 
 /// The addresses whose routes [`plan`] needs in [`Host::routes`], besides those of installed backends.
-pub fn routes_needed(sources: &Sources, peers: &BTreeSet<IpAddr>) -> BTreeSet<IpAddr> {
+pub(crate) fn routes_needed(sources: &Sources, peers: &BTreeSet<IpAddr>) -> BTreeSet<IpAddr> {
     let of_services = sources
         .iter()
         .flat_map(|owned| exact_frontends(owned.service).chain(owned.service.addresses()));
     of_services.map(|address| address.ip()).chain(peers.iter().copied()).collect()
 }
 
-pub fn plan(inputs: &Inputs) -> Plan {
+pub(crate) fn plan(inputs: &Inputs) -> Plan {
     let (interfaces, warnings) =
         Interfaces::choose(inputs.settings, inputs.sources, inputs.host, inputs.attached);
     let vips = nat::vips(inputs.sources);
@@ -148,7 +148,7 @@ pub fn plan(inputs: &Inputs) -> Plan {
 
 impl Plan {
     /// Checks that the plan fits the maps.
-    pub fn check_limits(&self) -> Result<()> {
+    pub(crate) fn check_limits(&self) -> Result<()> {
         let frontends = self.frontends.len();
         ensure!(
             frontends <= MAX_FRONTENDS as usize,

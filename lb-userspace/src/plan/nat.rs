@@ -21,7 +21,7 @@ const PROBE_PORTS: u16 = 64;
 const SMALLEST_WITH_PROBES: u16 = 1024;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Nat {
+pub(crate) struct Nat {
     /// All of `nat-ports`.
     pub all_ports: Ports,
     /// The ports for SNAT to the node's addresses: those that probes do not use.
@@ -32,7 +32,7 @@ pub struct Nat {
 }
 
 /// The ports that probes come from, unless they are left to the kernel.
-pub fn probe_ports(all: PortRange) -> Option<PortRange> {
+pub(crate) fn probe_ports(all: PortRange) -> Option<PortRange> {
     (all.count() >= SMALLEST_WITH_PROBES)
         .then(|| PortRange { first: all.last - (PROBE_PORTS - 1), last: all.last })
 }

@@ -23,7 +23,7 @@ use crate::{host::Host, model::BackendKey};
 
 /// What to do with an entry that has one of a reported connection's tuples.
 #[derive(Debug, PartialEq)]
-pub enum Merge {
+pub(crate) enum Merge {
     /// It is that connection, and stays as it is.
     Keep,
     /// It is that connection, which the peer now carries.
@@ -35,29 +35,29 @@ pub enum Merge {
 }
 
 impl Plan {
-    pub fn vip_role(&self, frontend: SocketAddr) -> VipRole {
+    pub(crate) fn vip_role(&self, frontend: SocketAddr) -> VipRole {
         self.frontends.get(&frontend).map_or(VipRole::None, |frontend| frontend.vip_role)
     }
 
     /// The frontends that have one of these roles.
-    pub fn frontends_in(&self, roles: &[VipRole]) -> BTreeSet<SocketAddr> {
+    pub(crate) fn frontends_in(&self, roles: &[VipRole]) -> BTreeSet<SocketAddr> {
         let chosen =
             self.frontends.iter().filter(|(_, frontend)| roles.contains(&frontend.vip_role));
         chosen.map(|(&address, _)| address).collect()
     }
 
     /// Whether the connection is another node's to carry, and to end.
-    pub fn is_standby_for(&self, entry: &ConntrackEntry) -> bool {
+    pub(crate) fn is_standby_for(&self, entry: &ConntrackEntry) -> bool {
         entry.state.mode() == Mode::SnatToVip && self.vip_role(entry.frontend()) == VipRole::Standby
     }
 
     /// Whether a peer's word counts for more than this entry.
-    pub fn yields_to_peers(&self, entry: &ConntrackEntry) -> bool {
+    pub(crate) fn yields_to_peers(&self, entry: &ConntrackEntry) -> bool {
         self.is_standby_for(entry) || entry.state.contains(StateFlags::REPLICA)
     }
 
     /// The entry for a connection that a peer reports, and its backend, unless no frontend here takes it.
-    pub fn replica(
+    pub(crate) fn replica(
         &self,
         host: &Host,
         tuples: [Tuple; 2],
@@ -83,7 +83,7 @@ impl Plan {
     }
 
     /// Judges `found`, which has a tuple of `replica`. `from_active` if the peer has the frontend's address.
-    pub fn merge(
+    pub(crate) fn merge(
         &self,
         found: &ConntrackEntry,
         replica: &ConntrackEntry,
@@ -102,7 +102,7 @@ impl Plan {
     }
 
     /// Whether a full sync that `began` then, from the node that is active for `frontends`, left the entry out.
-    pub fn was_left_out(
+    pub(crate) fn was_left_out(
         &self,
         entry: &ConntrackEntry,
         frontends: &BTreeSet<SocketAddr>,
@@ -141,7 +141,7 @@ pub(super) mod tests {
     const VIP: &str = "192.0.2.100:6443";
 
     /// A plan whose only frontend has this role.
-    pub fn plan_with(vip_role: VipRole) -> Plan {
+    pub(crate) fn plan_with(vip_role: VipRole) -> Plan {
         let (policy, candidates) = (Policy::ROUND_ROBIN, Vec::new());
         let frontend =
             Frontend { service: 1, policy, local: true, vip_role, allow: None, candidates };
@@ -149,7 +149,7 @@ pub(super) mod tests {
     }
 
     /// A connection through that frontend.
-    pub fn entry(phase: Phase) -> ConntrackEntry {
+    pub(crate) fn entry(phase: Phase) -> ConntrackEntry {
         let endpoint = |text: &str| text.parse::<SocketAddr>().unwrap().into();
         let tuples = [("192.0.2.10:40000", VIP), ("192.0.2.11:6443", "192.0.2.100:1024")]
             .map(|(from, to)| Tuple::new(&endpoint(from), &endpoint(to)));

@@ -13,7 +13,7 @@ use crate::model::{BackendKey, health::Loss};
 
 /// A backend that its probes show to be lost.
 #[derive(Clone, Copy, Debug)]
-pub struct LostBackend {
+pub(crate) struct LostBackend {
     pub key: BackendKey,
     /// The index by which its connections refer to it.
     pub index: u16,
@@ -23,7 +23,7 @@ pub struct LostBackend {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Action {
+pub(crate) enum Action {
     /// The backend spoke on a connection too recently to count as silent. Look again after this long.
     Wait(Duration),
     /// Reset the connections in these slots, each if it still has that generation.
@@ -31,7 +31,7 @@ pub enum Action {
 }
 
 /// What to do about each of `lost`, given all `entries` of the table with their slots.
-pub fn decide(
+pub(crate) fn decide(
     lost: &[LostBackend],
     plan: &Plan,
     entries: impl Iterator<Item = (u32, ConntrackEntry)>,
@@ -60,7 +60,7 @@ pub fn decide(
 }
 
 /// How long ago the backend last sent a segment on the connection.
-pub fn backend_silence(entry: &ConntrackEntry, now: Instant) -> Duration {
+pub(crate) fn backend_silence(entry: &ConntrackEntry, now: Instant) -> Duration {
     now.since(entry.seq[Side::Backend as usize].last_seen).into()
 }
 

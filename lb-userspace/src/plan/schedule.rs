@@ -9,7 +9,7 @@ use lb_common::{
 };
 
 /// Indices into `candidates`, of which there are at most 256, each with a weight above 0.
-pub fn schedule(policy: Policy, candidates: &[(SocketAddr, u16)]) -> Vec<u8> {
+pub(crate) fn schedule(policy: Policy, candidates: &[(SocketAddr, u16)]) -> Vec<u8> {
     if candidates.is_empty() {
         Vec::new()
     } else if policy == Policy::MAGLEV || policy == Policy::STICKY {

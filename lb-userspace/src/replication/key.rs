@@ -38,11 +38,11 @@ const PKCS8_PREFIX: [u8; 16] =
 
 /// The seed of the key pair.
 #[derive(Clone, PartialEq)]
-pub struct Key(Vec<u8>);
+pub(crate) struct Key(Vec<u8>);
 
 impl Key {
     /// Spaces and line ends around the secret do not count, nor does a byte order mark.
-    pub fn read(path: &Path) -> Result<Self> {
+    pub(crate) fn read(path: &Path) -> Result<Self> {
         let mut bytes = Vec::new();
         File::open(path)
             .and_then(|file| file.take(LONGEST).read_to_end(&mut bytes))

@@ -7,11 +7,11 @@ use bytemuck::{Pod, Zeroable};
 use lb_common::{layout::ConntrackEntry, net::Tuple, ports::Ports, time::Instant};
 
 /// The version, as TLS negotiates it.
-pub const PROTOCOL: &[u8] = b"apilb-peers/1";
-pub const SIZE: usize = 80;
+pub(super) const PROTOCOL: &[u8] = b"apilb-peers/1";
+pub(super) const SIZE: usize = 80;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Message {
+pub(crate) enum Message {
     /// The first message. `node` is random, by which a node knows its own messages.
     Hello {
         node: u32,
@@ -46,11 +46,11 @@ struct Record {
 }
 
 impl Message {
-    pub fn open(connection: &ConntrackEntry, now: Instant, active: bool) -> Self {
+    pub(crate) fn open(connection: &ConntrackEntry, now: Instant, active: bool) -> Self {
         Self::Open { tuples: connection.tuples, age: now.since(connection.opened).into(), active }
     }
 
-    pub fn encode(self) -> [u8; SIZE] {
+    pub(crate) fn encode(self) -> [u8; SIZE] {
         let of = |kind| Record { kind, ..Record::zeroed() };
         let first = |tuple| [tuple, Tuple::zeroed()];
         bytemuck::must_cast(match self {
@@ -82,7 +82,7 @@ impl Message {
         })
     }
 
-    pub fn decode(bytes: &[u8; SIZE]) -> Result<Self> {
+    pub(crate) fn decode(bytes: &[u8; SIZE]) -> Result<Self> {
         let Record { kind, active, number, tuples, .. } = bytemuck::pod_read_unaligned(bytes);
         let (number, [first, _]) = (u32::from_be_bytes(number), tuples);
         Ok(match kind {

@@ -15,9 +15,9 @@ use std::{
 };
 
 use anyhow::Result;
-pub use key::Key;
+pub(crate) use key::Key;
 use lb_common::ports::Ports;
-pub use message::Message;
+pub(crate) use message::Message;
 use tokio::{
     sync::{broadcast, mpsc},
     task::JoinSet,
@@ -39,7 +39,7 @@ const BACKLOG: usize = 512;
 
 /// Whom to talk with, and about what. Any change starts all sessions anew.
 #[derive(Clone, PartialEq)]
-pub struct Setup {
+pub(crate) struct Setup {
     /// With the address from which to connect to each.
     pub peers: BTreeMap<IpAddr, Option<IpAddr>>,
     pub port: u16,
@@ -50,7 +50,7 @@ pub struct Setup {
 }
 
 /// What the sessions need from the agent.
-pub enum PeerEvent {
+pub(crate) enum PeerEvent {
     /// A batch of a peer's messages.
     Received(IpAddr, Vec<Message>),
     /// Answered with the messages of a full sync in batches, from `Begin` to `End`.
@@ -86,14 +86,14 @@ impl Common {
     }
 }
 
-pub struct Peers {
+pub(crate) struct Peers {
     common: Arc<Common>,
     setup: Option<Setup>,
     tasks: JoinSet<()>,
 }
 
 impl Peers {
-    pub fn new() -> (Self, mpsc::Receiver<PeerEvent>) {
+    pub(crate) fn new() -> (Self, mpsc::Receiver<PeerEvent>) {
         let (events, receiver) = mpsc::channel(4);
         let node = (RandomState::new().hash_one(()) >> 32) as u32;
         let common = Common {
@@ -107,7 +107,7 @@ impl Peers {
     }
 
     /// Starts, changes or, with `None`, ends replication.
-    pub fn set_up(&mut self, setup: Option<Setup>) -> Result<()> {
+    pub(crate) fn set_up(&mut self, setup: Option<Setup>) -> Result<()> {
         if self.setup == setup {
             return Ok(());
         }
@@ -135,7 +135,7 @@ impl Peers {
         Ok(())
     }
 
-    pub fn tell(&self, messages: &[Message]) {
+    pub(crate) fn tell(&self, messages: &[Message]) {
         for batch in messages.chunks(BATCH) {
             // It fails while no peer is connected, and each gets a full sync when it is.
             let _ = self
@@ -146,34 +146,34 @@ impl Peers {
     }
 
     /// Has a full sync sent to every peer soon.
-    pub fn request_full_sync(&self) {
+    pub(crate) fn request_full_sync(&self) {
         let _ = self.common.outbound.send(Outbound::FullSync);
     }
 
-    pub fn count_skipped(&self, count: u64) {
+    pub(crate) fn count_skipped(&self, count: u64) {
         self.common.status().skipped += count;
     }
 
-    pub fn note_caught_up(&self, peer: IpAddr) {
+    pub(crate) fn note_caught_up(&self, peer: IpAddr) {
         self.common.note(peer, |peer| peer.caught_up = true);
     }
 
     /// Notes that the table is new, so that the peers may know of connections that it lacks.
-    pub fn start_as_newcomer(&self, now: Instant) {
+    pub(crate) fn start_as_newcomer(&self, now: Instant) {
         let _ = self.common.newcomer_since.set(now);
     }
 
-    pub fn status(&self) -> PeerStatus {
+    pub(crate) fn status(&self) -> PeerStatus {
         PeerStatus(self.common.clone())
     }
 }
 
 /// Shows the state of replication to any thread.
-pub struct PeerStatus(Arc<Common>);
+pub(crate) struct PeerStatus(Arc<Common>);
 
 impl PeerStatus {
     /// The state unless replication is off, and whether this node still waits for a peer's full sync.
-    pub fn read(&self, now: Instant) -> (Option<Replication>, bool) {
+    pub(crate) fn read(&self, now: Instant) -> (Option<Replication>, bool) {
         let status = Some(self.0.status().clone()).filter(|status| !status.peers.is_empty());
         let age = self.0.newcomer_since.get().map(|&since| now - since);
         let mut peers = status.iter().flat_map(|status| &status.peers);

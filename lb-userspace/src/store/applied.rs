@@ -19,10 +19,10 @@ use crate::{
 
 /// Marks a file that took the place of a damaged one, until an agent has looked in the datapath for
 /// the services that were lost. Version 1 ignores the key.
-pub const DAMAGED: &str = "damaged";
+pub(super) const DAMAGED: &str = "damaged";
 
 /// Also returns why the file is damaged, if a part of it can neither be read nor be written back.
-pub fn decode(bytes: &[u8]) -> (Applied, Option<String>) {
+pub(super) fn decode(bytes: &[u8]) -> (Applied, Option<String>) {
     let mut file: Map<String, Value> = match serde_json::from_slice(bytes) {
         Ok(file) => file,
         Err(error) => return (Applied::default(), Some(error.to_string())),
@@ -53,7 +53,7 @@ pub fn decode(bytes: &[u8]) -> (Applied, Option<String>) {
 }
 
 /// The file, with the lowest version that describes it.
-pub fn encode(Applied { sources, peers, drained, unknown }: &Applied) -> Result<Value> {
+pub(super) fn encode(Applied { sources, peers, drained, unknown }: &Applied) -> Result<Value> {
     let mut file = Value::Object(unknown.keys.clone());
     file["sources"] = serde_json::to_value(sources.applied())?;
     for (source, UnknownSource { stored, .. }) in &unknown.sources {

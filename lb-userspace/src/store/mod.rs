@@ -14,7 +14,7 @@ use std::{
 use anyhow::{Context as _, Result};
 use serde::Deserialize;
 use serde_json::{Value, json};
-pub use version::KNOWN as KNOWN_VERSION;
+pub(crate) use version::KNOWN as KNOWN_VERSION;
 
 use crate::{
     error,
@@ -23,12 +23,12 @@ use crate::{
 };
 
 /// The key that peers share, unless the config names another file.
-pub const PEER_KEY: &str = "peer.key";
+pub(crate) const PEER_KEY: &str = "peer.key";
 const APPLIED: &str = "applied.json";
 const ANSWERS: &str = "answers.json";
 const ANSWERS_VERSION: u32 = 1;
 /// The mode of a file that only we may read.
-pub const PRIVATE: u32 = 0o600;
+pub(crate) const PRIVATE: u32 = 0o600;
 
 #[derive(Deserialize)]
 struct AnswersFile {
@@ -36,20 +36,20 @@ struct AnswersFile {
 }
 
 /// A state directory that this process alone uses, until it ends.
-pub struct StateDir {
+pub(crate) struct StateDir {
     path: PathBuf,
     _lock: File,
 }
 
 impl StateDir {
     /// Creates the directory, for us alone, if need be.
-    pub fn create(path: &Path) -> Result<()> {
+    pub(crate) fn create(path: &Path) -> Result<()> {
         let created = DirBuilder::new().recursive(true).mode(0o700).create(path);
         created.with_context(|| format!("cannot create the state directory {}", path.display()))
     }
 
     /// Creates the directory if need be, and locks it.
-    pub fn lock(path: &Path) -> Result<Self> {
+    pub(crate) fn lock(path: &Path) -> Result<Self> {
         let context = || format!("cannot use the state directory {}", path.display());
         Self::create(path)?;
         let path = path.canonicalize().with_context(context)?;
@@ -80,12 +80,12 @@ impl StateDir {
         Ok(Self { path, _lock: lock })
     }
 
-    pub fn path(&self) -> &Path {
+    pub(crate) fn path(&self) -> &Path {
         &self.path
     }
 
     /// Reads what was applied. Also says so if the file is damaged, of which it then keeps a copy.
-    pub fn load(&self) -> Result<(Applied, Option<String>)> {
+    pub(crate) fn load(&self) -> Result<(Applied, Option<String>)> {
         let Some(bytes) = read(&self.path.join(APPLIED))? else { return Ok(Default::default()) };
         let (mut applied, damage) = applied::decode(&bytes);
         applied.unknown.needs_recovery |= damage.is_some();
@@ -93,12 +93,12 @@ impl StateDir {
     }
 
     /// Stores what was applied.
-    pub fn save(&self, applied: &Applied) -> Result<()> {
+    pub(crate) fn save(&self, applied: &Applied) -> Result<()> {
         self.write(APPLIED, &applied::encode(applied)?)
     }
 
     /// Reads what each look-up last found. Treats damage as [`load`](Self::load) does.
-    pub fn load_answers(&self) -> Result<(Answers, Option<String>)> {
+    pub(crate) fn load_answers(&self) -> Result<(Answers, Option<String>)> {
         let Some(bytes) = read(&self.path.join(ANSWERS))? else { return Ok(Default::default()) };
         Ok(match serde_json::from_slice(&bytes) {
             Ok(AnswersFile { answers }) => (answers, None),
@@ -108,7 +108,7 @@ impl StateDir {
         })
     }
 
-    pub fn save_answers(&self, answers: &Answers) -> Result<()> {
+    pub(crate) fn save_answers(&self, answers: &Answers) -> Result<()> {
         self.write(ANSWERS, &json!({"version": ANSWERS_VERSION, "answers": answers}))
     }
 
@@ -133,7 +133,7 @@ impl StateDir {
 
 /// The applied services, for one who must not lock or change the directory. Also returns a line for
 /// each thing that was not understood.
-pub fn peek_sources(directory: &Path) -> Result<(Sources, Vec<String>)> {
+pub(crate) fn peek_sources(directory: &Path) -> Result<(Sources, Vec<String>)> {
     let path = directory.join(APPLIED);
     let Some(bytes) = read(&path)? else { return Ok(Default::default()) };
     match applied::decode(&bytes) {
@@ -143,7 +143,7 @@ pub fn peek_sources(directory: &Path) -> Result<(Sources, Vec<String>)> {
 }
 
 /// The same for what each look-up last found, if that can be read.
-pub fn peek_answers(directory: &Path) -> Option<Answers> {
+pub(crate) fn peek_answers(directory: &Path) -> Option<Answers> {
     let bytes = read(&directory.join(ANSWERS)).ok()??;
     serde_json::from_slice(&bytes).ok().map(|AnswersFile { answers }| answers)
 }
@@ -157,7 +157,7 @@ fn read(path: &Path) -> Result<Option<Vec<u8>>> {
 }
 
 /// Writes a file so that, after a crash, it is the old one or the new one, whole.
-pub fn replace_file(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
+pub(crate) fn replace_file(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
     let write = || {
         let (directory, draft) =
             (path.parent().unwrap_or(Path::new("/")), path.with_extension("new"));

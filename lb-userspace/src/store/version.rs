@@ -7,7 +7,7 @@
 use serde_json::Value;
 
 /// The highest version that this release understands whole.
-pub const KNOWN: u32 = 1;
+pub(crate) const KNOWN: u32 = 1;
 
 /// The keys of version 1. These lists never change.
 const TOP: [&str; 5] = ["version", "sources", "peers", "drained", super::applied::DAMAGED];
@@ -44,7 +44,7 @@ const HEALTH: [&str; 14] = [
 const SLICES: [&str; 3] = ["kubeconfig", "service", "port"];
 
 /// The lowest version that describes `file`.
-pub fn lowest_for(file: &Value) -> u32 {
+pub(super) fn lowest_for(file: &Value) -> u32 {
     let sources = file["sources"].as_object().into_iter().flat_map(serde_json::Map::values);
     if has_only(file, &TOP) && sources.flat_map(items).all(is_version_1) { 1 } else { 2 }
 }

@@ -7,20 +7,20 @@ use etherparse::{
     TcpHeader, TransportSlice,
 };
 
-pub const FIN: u8 = 0x01;
-pub const SYN: u8 = 0x02;
-pub const RST: u8 = 0x04;
-pub const ACK: u8 = 0x10;
+pub(crate) const FIN: u8 = 0x01;
+pub(crate) const SYN: u8 = 0x02;
+pub(crate) const RST: u8 = 0x04;
+pub(crate) const ACK: u8 = 0x10;
 
-pub const ETHERNET: usize = Ethernet2Header::LEN;
+pub(crate) const ETHERNET: usize = Ethernet2Header::LEN;
 
 /// The MAC address of the lab's host with this number.
-pub const fn mac(number: u8) -> [u8; 6] {
+pub(crate) const fn mac(number: u8) -> [u8; 6] {
     [2, 0, 0, 0, 0, number]
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Frame {
+pub(crate) struct Frame {
     pub from_mac: [u8; 6],
     pub to_mac: [u8; 6],
     pub from: SocketAddr,
@@ -39,7 +39,7 @@ pub struct Frame {
 
 impl Frame {
     /// A SYN as it reaches the balancer from the lab's client.
-    pub fn syn(from: SocketAddr, to: SocketAddr) -> Self {
+    pub(crate) fn syn(from: SocketAddr, to: SocketAddr) -> Self {
         Self {
             from_mac: mac(10),
             to_mac: mac(1),
@@ -56,7 +56,7 @@ impl Frame {
     }
 
     /// The receiver's answer, which acknowledges this segment.
-    pub fn answer(&self, flags: u8) -> Self {
+    pub(crate) fn answer(&self, flags: u8) -> Self {
         let length =
             u32::try_from(self.payload.len()).unwrap() + u32::from(self.flags & (SYN | FIN) != 0);
         Self {
@@ -71,16 +71,16 @@ impl Frame {
     }
 
     /// The same with other flags.
-    pub fn with(&self, flags: u8) -> Self {
+    pub(crate) fn with(&self, flags: u8) -> Self {
         Self { flags, ..self.clone() }
     }
 
     /// Where the TCP header starts.
-    pub fn tcp_offset(&self) -> usize {
+    pub(crate) fn tcp_offset(&self) -> usize {
         ETHERNET + if self.from.is_ipv4() { 20 } else { 40 } + 8 * usize::from(self.ip_options)
     }
 
-    pub fn bytes(&self) -> Vec<u8> {
+    pub(crate) fn bytes(&self) -> Vec<u8> {
         let mut tcp = TcpHeader::new(self.from.port(), self.to.port(), self.seq, 0);
         [tcp.fin, tcp.syn, tcp.rst, tcp.ack] =
             [FIN, SYN, RST, ACK].map(|flag| self.flags & flag != 0);
@@ -127,7 +127,7 @@ impl Frame {
     }
 
     /// Reads a frame without looking at its checksums. `None` unless it is a whole TCP segment.
-    pub fn read(bytes: &[u8]) -> Option<Self> {
+    pub(crate) fn read(bytes: &[u8]) -> Option<Self> {
         let packet = SlicedPacket::from_ethernet(bytes).ok()?;
         let Some(TransportSlice::Tcp(tcp)) = packet.transport else { return None };
         let (from, to, ttl, ip_options): (IpAddr, IpAddr, _, _) = match packet.net? {
@@ -163,7 +163,7 @@ impl Frame {
 
     /// Reads a frame that must be, byte for byte and checksums included, what we would build.
     #[track_caller]
-    pub fn read_exactly(bytes: &[u8]) -> Self {
+    pub(crate) fn read_exactly(bytes: &[u8]) -> Self {
         let frame = Self::read(bytes).expect("the frame is not a TCP segment");
         assert_eq!(bytes, frame.bytes(), "a checksum or another field is wrong in {frame:?}");
         frame
@@ -171,7 +171,7 @@ impl Frame {
 }
 
 /// Whether a receiver would accept the frame's checksums.
-pub fn checksums_hold(bytes: &[u8]) -> bool {
+pub(crate) fn checksums_hold(bytes: &[u8]) -> bool {
     let packet = SlicedPacket::from_ethernet(bytes).unwrap();
     let Some(TransportSlice::Tcp(tcp)) = packet.transport else {
         panic!("the frame is not a TCP segment")

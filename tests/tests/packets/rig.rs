@@ -18,7 +18,7 @@ use crate::frame::{ACK, FIN, Frame, RST, SYN};
 
 /// What became of a frame.
 #[derive(Debug, PartialEq)]
-pub enum Fate {
+pub(crate) enum Fate {
     /// It went on to the next program and the stack, as these bytes.
     Passed(Vec<u8>),
     /// It left again.
@@ -26,7 +26,7 @@ pub enum Fate {
     Dropped,
 }
 
-pub struct Rig {
+pub(crate) struct Rig {
     pub agent: Agent,
     pub lab: Lab,
     interface: u32,
@@ -37,14 +37,14 @@ pub struct Rig {
 }
 
 /// An established connection, by the client's last ACK as it reached us and the backend.
-pub struct Flow {
+pub(crate) struct Flow {
     pub sent: Frame,
     pub received: Frame,
 }
 
 impl Rig {
     /// Port 6443 leads to host 11, port 443 to the balancer's own port 7443, and a routed address to host 11.
-    pub fn new(wire: Wire, family: Family, settings: &str) -> Self {
+    pub(crate) fn new(wire: Wire, family: Family, settings: &str) -> Self {
         let lab = Lab::new(wire, family);
         lab.balancer.run(&format!(
             "ip neighbour add {} lladdr 02:00:00:00:00:0b dev eth0",
@@ -84,21 +84,21 @@ impl Rig {
         Self { agent, lab, interface, xdp, ingress, egress, tc_flags }
     }
 
-    pub fn backend(&self) -> SocketAddr {
+    pub(crate) fn backend(&self) -> SocketAddr {
         SocketAddr::new(self.lab.address(11), 6443)
     }
 
-    pub fn routed_frontend(&self) -> SocketAddr {
+    pub(crate) fn routed_frontend(&self) -> SocketAddr {
         SocketAddr::new(Subnet::Routed.address(self.lab.family, 100), 6443)
     }
 
     /// A SYN from this port of the client to the remote backend's frontend.
-    pub fn syn(&self, port: u16) -> Frame {
+    pub(crate) fn syn(&self, port: u16) -> Frame {
         Frame::syn(SocketAddr::new(self.lab.client_address(), port), self.lab.frontend())
     }
 
     /// Runs the XDP program alone.
-    pub fn at_xdp(&self, bytes: &[u8]) -> Fate {
+    pub(crate) fn at_xdp(&self, bytes: &[u8]) -> Fate {
         let context = [0, bytes.len().try_into().unwrap(), 0, self.interface, 0, 0];
         match self.xdp.run(bytes, &context, 0).unwrap() {
             (1, _) => Fate::Dropped,
@@ -121,7 +121,7 @@ impl Rig {
     }
 
     /// Takes a frame along the hooks that the interface has.
-    pub fn receive(&self, bytes: &[u8]) -> Fate {
+    pub(crate) fn receive(&self, bytes: &[u8]) -> Fate {
         if self.lab.wire == Wire::Xdp {
             match self.at_xdp(bytes) {
                 Fate::Passed(passed) => {
@@ -134,7 +134,7 @@ impl Rig {
     }
 
     /// Runs tc egress on a frame from the host itself, or on one that was redirected.
-    pub fn transmit(&self, frame: &Frame, from_host: bool) -> Frame {
+    pub(crate) fn transmit(&self, frame: &Frame, from_host: bool) -> Frame {
         let Fate::Passed(bytes) = self.at_tc(&self.egress, &frame.bytes(), !from_host) else {
             panic!("egress took {frame:?}")
         };
@@ -143,7 +143,7 @@ impl Rig {
 
     /// The frame that leaves for one that must be forwarded or refused.
     #[track_caller]
-    pub fn forward(&self, frame: &Frame) -> Frame {
+    pub(crate) fn forward(&self, frame: &Frame) -> Frame {
         match self.receive(&frame.bytes()) {
             Fate::Sent(bytes) => Frame::read_exactly(&bytes),
             fate => panic!("{frame:?} was not sent on: {fate:?}"),
@@ -152,7 +152,7 @@ impl Rig {
 
     /// The frame that the host's stack gets.
     #[track_caller]
-    pub fn deliver(&self, frame: &Frame) -> Frame {
+    pub(crate) fn deliver(&self, frame: &Frame) -> Frame {
         match self.receive(&frame.bytes()) {
             Fate::Passed(bytes) => Frame::read_exactly(&bytes),
             fate => panic!("{frame:?} was not delivered: {fate:?}"),
@@ -161,7 +161,7 @@ impl Rig {
 
     /// Takes a SYN through its handshake.
     #[track_caller]
-    pub fn connect(&self, syn: &Frame) -> Flow {
+    pub(crate) fn connect(&self, syn: &Frame) -> Flow {
         let forwarded = self.forward(syn);
         assert_eq!(forwarded.flags, SYN, "the SYN was refused");
         let sent = self.forward(&forwarded.answer(SYN | ACK)).answer(ACK);
@@ -171,21 +171,21 @@ impl Rig {
     }
 
     /// Closes a connection from the client's side.
-    pub fn close(&self, flow: &Flow) {
+    pub(crate) fn close(&self, flow: &Flow) {
         let fin = self.forward(&flow.sent.with(FIN | ACK));
         self.forward(&self.forward(&fin.answer(FIN | ACK)).answer(ACK));
     }
 
     /// Asserts that both directions are still translated as before.
     #[track_caller]
-    pub fn assert_alive(&self, flow: &Flow) {
+    pub(crate) fn assert_alive(&self, flow: &Flow) {
         assert_eq!(self.forward(&flow.sent), flow.received);
         assert_eq!(self.forward(&flow.received.answer(ACK)).to, flow.sent.from);
     }
 
     /// Asserts that the frame is answered as by a closed port, and that this is counted once.
     #[track_caller]
-    pub fn assert_refuses(&self, frame: &Frame, reason: &str) {
+    pub(crate) fn assert_refuses(&self, frame: &Frame, reason: &str) {
         let before = self.agent.counter(&format!("refused/{reason}"));
         let expected = if frame.flags & ACK == 0 {
             frame.answer(RST | ACK)
@@ -198,14 +198,14 @@ impl Rig {
 
     /// Asserts that the frame is dropped, and that this is counted once.
     #[track_caller]
-    pub fn assert_drops(&self, bytes: &[u8], reason: &str) {
+    pub(crate) fn assert_drops(&self, bytes: &[u8], reason: &str) {
         let before = self.agent.counter(&format!("dropped/{reason}"));
         assert_eq!(self.receive(bytes), Fate::Dropped, "expected {reason}");
         assert_eq!(self.agent.counter(&format!("dropped/{reason}")), before + 1, "{reason}");
     }
 
     /// The pinned map with this name.
-    pub fn map(&self, name: &str) -> Map {
+    pub(crate) fn map(&self, name: &str) -> Map {
         Map::from_map_data(
             MapData::from_pin(self.lab.sandbox.path(&format!("bpf/lb/apilb_{name}"))).unwrap(),
         )
@@ -217,7 +217,7 @@ impl Rig {
     }
 
     /// The connections in the table, in any phase.
-    pub fn entries(&self) -> usize {
+    pub(crate) fn entries(&self) -> usize {
         let keys = self.index().keys().count();
         keys.div_ceil(2)
     }
@@ -227,14 +227,14 @@ impl Rig {
     }
 
     /// The conntrack entry that a client's frame belongs to, and its slot.
-    pub fn entry(&self, frame: &Frame) -> (u32, ConntrackEntry) {
+    pub(crate) fn entry(&self, frame: &Frame) -> (u32, ConntrackEntry) {
         let tuple = Tuple::new(&frame.from.into(), &frame.to.into());
         let slot = self.index().get(&tuple, 0).unwrap().slot();
         (slot, self.table().get(&slot, 0).unwrap())
     }
 
     /// Makes the connection of a client's frame look as if it had been idle for this much longer.
-    pub fn age(&self, frame: &Frame, seconds: u32) {
+    pub(crate) fn age(&self, frame: &Frame, seconds: u32) {
         let (slot, mut entry) = self.entry(frame);
         for seq in &mut entry.seq {
             seq.last_seen = seq.last_seen.before(Ticks::seconds(seconds));
@@ -244,7 +244,7 @@ impl Rig {
 }
 
 /// Checks a property on the same `cases` values in every run.
-pub fn for_all<T: Debug>(cases: u32, values: impl Strategy<Value = T>, check: impl Fn(T)) {
+pub(crate) fn for_all<T: Debug>(cases: u32, values: impl Strategy<Value = T>, check: impl Fn(T)) {
     // The table remembers earlier cases, so a failure cannot be shrunk by running it again.
     let config = Config {
         cases,

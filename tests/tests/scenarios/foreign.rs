@@ -13,35 +13,35 @@ use aya::{
 use testbed::{Host, Lab, Program, Verdict};
 
 /// A program for the balancer's `eth0`.
-pub struct Foreign {
+pub(crate) struct Foreign {
     host: Host,
     pin: PathBuf,
     packets: Array<MapData, u64>,
 }
 
 impl Foreign {
-    pub fn load(lab: &Lab, name: &str, verdict: Verdict) -> Self {
+    pub(crate) fn load(lab: &Lab, name: &str, verdict: Verdict) -> Self {
         let packets = Array::<_, u64>::create(1, 0).unwrap();
         let pin = lab.sandbox.path(&format!("bpf/{name}"));
         Program::counting(name, packets.map().fd().as_fd(), verdict).pin(&pin);
         Self { host: lab.balancer.clone(), pin, packets }
     }
 
-    pub fn id(&self) -> u32 {
+    pub(crate) fn id(&self) -> u32 {
         aya::programs::ProgramInfo::from_pin(&self.pin).unwrap().id()
     }
 
-    pub fn packets(&self) -> u64 {
+    pub(crate) fn packets(&self) -> u64 {
         self.packets.get(&0, 0).unwrap()
     }
 
     /// `mode` is `xdpdrv` or `xdpgeneric`.
-    pub fn attach_xdp(&self, mode: &str) {
+    pub(crate) fn attach_xdp(&self, mode: &str) {
         self.host.run(&format!("ip link set eth0 {mode} pinned {}", self.pin.display()));
     }
 
     /// As Cilium does before Linux 6.6: a filter of priority 1.
-    pub fn attach_filter(&self, direction: &str) {
+    pub(crate) fn attach_filter(&self, direction: &str) {
         // Fails if it is there.
         let _ = self.host.inside(|| tc::qdisc_add_clsact("eth0"));
         let pin = self.pin.display();
@@ -49,7 +49,7 @@ impl Foreign {
     }
 
     /// In front of all others: by TCX where the kernel has that, and else as a filter.
-    pub fn attach_first(&self, direction: &str) {
+    pub(crate) fn attach_first(&self, direction: &str) {
         let point =
             if direction == "ingress" { TcAttachType::Ingress } else { TcAttachType::Egress };
         if !has_tcx(&self.host) {
@@ -63,6 +63,6 @@ impl Foreign {
     }
 }
 
-pub fn has_tcx(host: &Host) -> bool {
+pub(crate) fn has_tcx(host: &Host) -> bool {
     host.inside(|| SchedClassifier::query_tcx("lo", TcAttachType::Ingress).is_ok())
 }

@@ -21,7 +21,7 @@ fn links_and_maps(lab: &Lab) -> (Vec<PathBuf>, Vec<PathBuf>) {
 }
 
 /// Takes all programs off the balancer's interface.
-pub fn remove_programs(lab: &Lab) {
+pub(crate) fn remove_programs(lab: &Lab) {
     for link in links_and_maps(lab).0 {
         detach_link(&link);
     }
@@ -31,7 +31,7 @@ pub fn remove_programs(lab: &Lab) {
 
 /// For each key of the conntrack table's index, the connection that it leads to. A connection
 /// has two, in any phase.
-pub fn indexed(lab: &Lab) -> Vec<ConntrackEntry> {
+pub(crate) fn indexed(lab: &Lab) -> Vec<ConntrackEntry> {
     let map = |name| {
         let data = MapData::from_pin(lab.sandbox.path(&format!("bpf/lb/apilb_{name}")));
         Map::from_map_data(data.unwrap()).unwrap()
@@ -46,7 +46,7 @@ pub fn indexed(lab: &Lab) -> Vec<ConntrackEntry> {
 }
 
 /// The bytes that the kernel charges for all maps.
-pub fn map_memory(lab: &Lab) -> u64 {
+pub(crate) fn map_memory(lab: &Lab) -> u64 {
     let memory = |pin: &PathBuf| -> u64 {
         let map = MapData::from_pin(pin).unwrap();
         let info = format!("/proc/self/fdinfo/{}", map.fd().as_fd().as_raw_fd());

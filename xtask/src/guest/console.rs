@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context as _, Result, ensure};
 
 /// The guest's last line, whether or not the tests passed.
-pub const FINISHED: &str = "guest: finished";
+pub(super) const FINISHED: &str = "guest: finished";
 
 const SUMMARY: &str = "test result: ";
 /// A guest that prints no line for this long has hung.
@@ -20,7 +20,7 @@ const SILENCE: Duration = Duration::from_mins(5);
 const QUIT: &[u8] = b"\x01x";
 
 /// Waits for the end of QEMU. It is an error unless exactly `expected` tests have passed.
-pub fn follow(mut qemu: Child, expected: usize) -> Result<()> {
+pub(super) fn follow(mut qemu: Child, expected: usize) -> Result<()> {
     let console = BufReader::new(qemu.stdout.take().context("QEMU has no console")?);
     let (sender, lines) = mpsc::channel();
     thread::spawn(move || {

@@ -17,7 +17,7 @@ use crate::shell::{Run as _, command, joined_path, workspace};
 const MODULES: [&str; 4] = ["virtio_pci", "virtio_net", "9pnet_virtio", "9p"];
 
 /// Builds the archive in `scratch`, and returns its path.
-pub fn build(packages: &Packages, tests: &[&Test], scratch: &Path) -> Result<PathBuf> {
+pub(super) fn build(packages: &Packages, tests: &[&Test], scratch: &Path) -> Result<PathBuf> {
     let (root, archive) = (scratch.join("root"), scratch.join("initramfs"));
     let busybox = packages.program("busybox")?;
     fs::create_dir_all(root.join("modules"))?;

@@ -22,7 +22,7 @@ const MAX_GUESTS: usize = 4;
 const MIN_TESTS_PER_GUEST: usize = 4;
 
 /// Runs the core tests, or all that match `filter`, on the Linux of this series, such as `6.1`.
-pub fn test(series: &str, filter: Option<&str>, is_brief: bool) -> Result<()> {
+pub(crate) fn test(series: &str, filter: Option<&str>, is_brief: bool) -> Result<()> {
     let packages = Packages::fetch(series)?;
     let binaries = tempfile::tempdir_in(target_dir())?;
     let tests = selection::choose(filter, is_brief, binaries.path())?;

@@ -21,7 +21,7 @@ const MACHINE: [&str; 6] = [
     "kmod",
 ];
 
-pub struct Packages {
+pub(super) struct Packages {
     /// Holds [`MACHINE`], and the libraries for it that the system lacks.
     pub machine: PathBuf,
     /// Holds `boot` and `lib/modules`.
@@ -32,7 +32,7 @@ pub struct Packages {
 
 impl Packages {
     /// Fetches what an earlier run has not.
-    pub fn fetch(series: &str) -> Result<Self> {
+    pub(super) fn fetch(series: &str) -> Result<Self> {
         ensure!(env::consts::ARCH == "x86_64", "the guest runs this machine's programs as x86-64");
         let (machine, kernel) =
             (tools_dir().join("qemu"), tools_dir().join(format!("linux-{series}")));
@@ -54,19 +54,19 @@ impl Packages {
         Ok(this)
     }
 
-    pub fn program(&self, name: &str) -> Result<PathBuf> {
+    pub(super) fn program(&self, name: &str) -> Result<PathBuf> {
         let paths = ["usr/bin", "bin"].map(|bin| self.machine.join(bin));
         let found = paths.iter().map(|bin| bin.join(name)).find(|path| path.is_file());
         found.with_context(|| format!("{} lacks `{name}`; remove it", self.machine.display()))
     }
 
     /// The `LD_LIBRARY_PATH` of the programs.
-    pub fn libraries(&self) -> String {
+    pub(super) fn libraries(&self) -> String {
         format!("{0}/usr/lib/x86_64-linux-gnu:{0}/lib/x86_64-linux-gnu", self.machine.display())
     }
 
     /// One of kmod's tools. Their links lead out of the directory, so this goes by the name alone.
-    pub fn kmod(&self, tool: &str) -> Result<Command> {
+    pub(super) fn kmod(&self, tool: &str) -> Result<Command> {
         let mut command = command(self.program("kmod")?);
         command.arg0(tool).env("LD_LIBRARY_PATH", self.libraries()).args(["--config", "/dev/null"]);
         Ok(command)

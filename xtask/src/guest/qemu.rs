@@ -26,7 +26,7 @@ const KERNEL_OPTIONS: &str = "console=ttyS0 quiet panic=-1 oops=panic panic_on_w
     norandmaps mitigations=off init_on_alloc=0 cryptomgr.notests";
 
 /// The command that boots the guest, with the console on its standard input and output.
-pub fn command(packages: &Packages, initramfs: &Path) -> Result<Command> {
+pub(super) fn command(packages: &Packages, initramfs: &Path) -> Result<Command> {
     let mut command = in_new_namespace()?;
     command.args(["sh", "-ec", CABLE, "sh", "env"]);
     command.arg(format!("LD_LIBRARY_PATH={}", packages.libraries()));

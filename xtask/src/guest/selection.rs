@@ -52,13 +52,13 @@ const BRIEF: [&str; 13] = [
 /// A core test that is repeated for each hook and address family runs as one of these, in turn.
 const VARIANTS: [&str; 4] = ["xdp_v4", "tc_v6", "xdp_v6", "tc_v4"];
 
-pub struct Test {
+pub(super) struct Test {
     pub binary: PathBuf,
     pub name: String,
 }
 
 /// Builds the tests, and picks at least one. The binaries go to `directory`, safe from the next build.
-pub fn choose(filter: Option<&str>, is_brief: bool, directory: &Path) -> Result<Vec<Test>> {
+pub(super) fn choose(filter: Option<&str>, is_brief: bool, directory: &Path) -> Result<Vec<Test>> {
     build(directory)?;
     let mut all = Vec::new();
     for suite in SUITES {

@@ -16,7 +16,7 @@ use crate::shell::workspace;
 const BASES: [&str; 2] = ["22.04", "24.04"];
 
 /// Packs `binary`, and returns the charm's path.
-pub fn build(binary: &Path, directory: &Path) -> Result<PathBuf> {
+pub(crate) fn build(binary: &Path, directory: &Path) -> Result<PathBuf> {
     let path = directory.join(format!("apilb_{}.charm", architecture()?));
     pack(File::create(&path)?, &fs::read(binary)?)?;
     Ok(path)

@@ -1,6 +1,6 @@
 //! What users install: a `.deb`, a tarball with the same files, and the charm.
 
-pub mod charm;
+pub(crate) mod charm;
 
 use std::{
     env,
@@ -31,7 +31,7 @@ fn architecture() -> Result<&'static str> {
 }
 
 /// Packs `binary` into `directory`, and returns the tarball and the `.deb`.
-pub fn build(binary: &Path, directory: &Path) -> Result<[PathBuf; 2]> {
+pub(crate) fn build(binary: &Path, directory: &Path) -> Result<[PathBuf; 2]> {
     fs::create_dir_all(directory)?;
     let staging = tempfile::tempdir_in(directory)?;
     let (root, name) = (Root(staging.path()), format!("apilb_{VERSION}_{}", architecture()?));

@@ -1,6 +1,6 @@
 //! Commands that show what the agent is doing.
 
-pub mod text;
+pub(super) mod text;
 
 use std::{
     io::{self, IsTerminal as _, Write as _},
@@ -33,7 +33,7 @@ fn wants_colour() -> bool {
         && std::env::var_os("TERM").is_none_or(|terminal| terminal != "dumb")
 }
 
-pub fn status(state_dir: &Path, json: bool) -> Result<()> {
+pub(super) fn status(state_dir: &Path, json: bool) -> Result<()> {
     let status = ask(state_dir)?;
     print(if json {
         serde_json::to_string_pretty(&status)?
@@ -53,7 +53,7 @@ pub fn status(state_dir: &Path, json: bool) -> Result<()> {
 }
 
 /// Goes on through a restart of the agent, until nobody reads.
-pub fn watch(state_dir: &Path, json: bool) -> Result<()> {
+pub(super) fn watch(state_dir: &Path, json: bool) -> Result<()> {
     let mut last: Option<(Status, Instant)> = None;
     let mut answer = Ok(ask(state_dir)?);
     loop {
@@ -76,7 +76,7 @@ pub fn watch(state_dir: &Path, json: bool) -> Result<()> {
     }
 }
 
-pub fn ready(state_dir: &Path, services: &[Name]) -> Result<()> {
+pub(super) fn ready(state_dir: &Path, services: &[Name]) -> Result<()> {
     // A stuck agent must fail the check, and not hang its caller.
     control::call_within::<Status>(state_dir, &Request::Status, Duration::from_secs(2))
         .and_then(|status| status.check_ready(services))

@@ -19,7 +19,7 @@ use crate::{
 /// How many of the pods' interfaces are named.
 const SHOWN: usize = 4;
 
-pub struct Text<'a> {
+pub(crate) struct Text<'a> {
     pub status: &'a Status,
     pub colour: bool,
     /// An earlier status and its age, for rates.
@@ -27,7 +27,7 @@ pub struct Text<'a> {
 }
 
 /// A duration in its two largest units, such as `3m20s`.
-pub fn brief(time: Duration) -> String {
+pub(crate) fn brief(time: Duration) -> String {
     match time.as_secs() {
         seconds @ ..60 => format!("{seconds}s"),
         seconds @ ..3600 => format!("{}m{}s", seconds / 60, seconds % 60),

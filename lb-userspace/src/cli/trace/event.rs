@@ -20,7 +20,7 @@ use crate::{
 
 /// A packet's headers, as far as they can be read.
 #[derive(PartialEq)]
-pub struct Summary {
+pub(super) struct Summary {
     pub from: SocketAddr,
     pub to: SocketAddr,
     detail: String,
@@ -83,7 +83,7 @@ impl fmt::Display for Summary {
 }
 
 /// One packet's passage through one program.
-pub struct Event {
+pub(super) struct Event {
     passage: Passage,
     pub time: SystemTime,
     pub before: Option<Summary>,
@@ -92,7 +92,7 @@ pub struct Event {
 }
 
 impl Event {
-    pub fn new(passage: Passage) -> Self {
+    pub(super) fn new(passage: Passage) -> Self {
         let uptime =
             clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default();
         let time = SystemTime::now()
@@ -115,7 +115,7 @@ impl Event {
     }
 
     /// The frames for a capture file. One that a later program goes on with is left to that one.
-    pub fn frames(&self) -> impl Iterator<Item = &Frame> {
+    pub(super) fn frames(&self) -> impl Iterator<Item = &Frame> {
         let Passage { before, after } = &self.passage;
         let is_final = after.about.verdict != u32::from(Path::Deferred);
         [is_final.then_some(before), self.after.as_ref().map(|_| after)].into_iter().flatten()

@@ -29,7 +29,7 @@ use crate::{
 const POLL: Duration = Duration::from_millis(20);
 
 #[derive(Args)]
-pub struct Trace {
+pub(super) struct Trace {
     /// Also write the packets to this pcap file; with - only that, to standard output
     #[arg(long, short = 'w', value_name = "FILE")]
     pcap: Option<PathBuf>,
@@ -43,7 +43,7 @@ pub struct Trace {
     filter: Filter,
 }
 
-pub async fn trace(trace: &Trace, state_dir: &Path) -> Result<()> {
+pub(super) async fn trace(trace: &Trace, state_dir: &Path) -> Result<()> {
     let status: Status = control::call(state_dir, &Request::Status)?;
     trace.filter.check(&status)?;
     let lock = File::create(state_dir.join("trace.lock")).context("cannot lock the trace")?;

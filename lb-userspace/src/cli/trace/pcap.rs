@@ -14,10 +14,10 @@ const MAGIC: u32 = 0xa1b2_c3d4;
 const VERSION: [u16; 2] = [2, 4];
 const ETHERNET: u32 = 1;
 
-pub struct Pcap<W>(W);
+pub(super) struct Pcap<W>(W);
 
 impl<W: Write> Pcap<W> {
-    pub fn start(mut out: W) -> io::Result<Self> {
+    pub(super) fn start(mut out: W) -> io::Result<Self> {
         out.write_all(bytemuck::bytes_of(&[
             MAGIC,
             bytemuck::cast(VERSION),
@@ -30,7 +30,7 @@ impl<W: Write> Pcap<W> {
     }
 
     /// Writes the packet as it came, and as it left if that differs.
-    pub fn write(&mut self, event: &Event) -> io::Result<()> {
+    pub(super) fn write(&mut self, event: &Event) -> io::Result<()> {
         let time = event.time.duration_since(UNIX_EPOCH).unwrap_or_default();
         for frame in event.frames() {
             let header = [

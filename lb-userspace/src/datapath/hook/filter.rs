@@ -21,19 +21,19 @@ const HANDLES: [u32; 2] = [6443, 6444];
 /// The pin of a record that is about to replace another.
 const DRAFT: &str = "draft";
 
-pub fn is_ours(filter: &Filter) -> bool {
+pub(super) fn is_ours(filter: &Filter) -> bool {
     HANDLES.contains(&filter.handle)
         && filter.name.as_ref().is_some_and(|name| name.starts_with("apilb_"))
 }
 
-pub fn name(filter: &Filter) -> String {
+pub(super) fn name(filter: &Filter) -> String {
     let name = filter.program.and_then(query::program_name).or_else(|| filter.name.clone());
     name.unwrap_or_else(|| format!("{} filter", filter.kind))
 }
 
 impl Tc<'_> {
     /// Adds our filter, or swaps the program of an earlier agent's.
-    pub fn attach_filter(&self, program: &mut SchedClassifier) -> Result<()> {
+    pub(super) fn attach_filter(&self, program: &mut SchedClassifier) -> Result<()> {
         let record = self.pin("filter");
         let filters = self.filters()?;
         let ours = filters.iter().find(|filter| is_ours(filter));
@@ -53,12 +53,12 @@ impl Tc<'_> {
         self.add_filter(program, best_priority(&filters), HANDLES[0])
     }
 
-    pub fn has_filter(&self) -> Result<bool> {
+    pub(super) fn has_filter(&self) -> Result<bool> {
         Ok(self.pin("filter").exists() && self.filters()?.iter().any(is_ours))
     }
 
     /// Gets in front of the filters that run before ours, where that can be done, and returns their names.
-    pub fn overtake_filters(&self, program: &mut SchedClassifier) -> Result<Vec<String>> {
+    pub(super) fn overtake_filters(&self, program: &mut SchedClassifier) -> Result<Vec<String>> {
         let filters = self.filters()?;
         let position = filters.iter().position(is_ours).context("our filter is gone")?;
         let (before, ours) = (&filters[..position], &filters[position]);
@@ -76,7 +76,7 @@ impl Tc<'_> {
         Ok(ahead)
     }
 
-    pub fn detach_filter(&self) -> Result<()> {
+    pub(super) fn detach_filter(&self) -> Result<()> {
         self.remove_filters(&self.filters()?)
     }
 
@@ -126,7 +126,7 @@ impl Tc<'_> {
 }
 
 /// Removes the interface's qdisc if we added it and nobody uses it. Our filters must be gone.
-pub fn release_qdisc(interface: u32, pins: &Pins) -> Result<()> {
+pub(super) fn release_qdisc(interface: u32, pins: &Pins) -> Result<()> {
     let record = qdisc_record(interface);
     if !pins.path(&record).exists() {
         return Ok(());

@@ -8,23 +8,23 @@ use aya::maps::Array;
 use super::{Pins, Point, filter, netlink, others::name_of, query};
 
 /// Fails where eBPF is forbidden despite the capabilities, as in a user namespace.
-pub fn try_bpf() -> Result<()> {
+pub(crate) fn try_bpf() -> Result<()> {
     Array::<_, u32>::create(1, 0).map(drop).context("the kernel refuses eBPF to this process")
 }
 
 /// Whether `pin_dir` holds a datapath. That of another state directory is an error.
-pub fn has_pins(pin_dir: &Path, state_dir: &Path) -> Result<bool> {
+pub(crate) fn has_pins(pin_dir: &Path, state_dir: &Path) -> Result<bool> {
     Ok(Pins::find(pin_dir, &crate::datapath::resolve(state_dir)?)?.is_some())
 }
 
 /// A program or tc filter that is not apilb's.
-pub struct Foreign {
+pub(crate) struct Foreign {
     pub description: String,
     pub is_xdp: bool,
 }
 
 /// All that others have attached to an interface.
-pub fn foreign_programs(interface: u32) -> Result<Vec<Foreign>> {
+pub(crate) fn foreign_programs(interface: u32) -> Result<Vec<Foreign>> {
     let mut found = Vec::new();
     for (point, _) in Point::ALL {
         let is_xdp = point == Point::Xdp;

@@ -5,7 +5,7 @@
 //! and `qdisc_INDEX` says that we added the filters' qdisc.
 
 mod filter;
-pub mod inspect;
+pub(crate) mod inspect;
 mod netlink;
 mod others;
 mod query;
@@ -26,7 +26,7 @@ use super::{
 };
 
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub enum Point {
+pub(super) enum Point {
     Xdp,
     Ingress,
     Egress,
@@ -68,14 +68,14 @@ impl Tc<'_> {
 }
 
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub struct Hook {
+pub(super) struct Hook {
     pub interface: u32,
     pub point: Point,
 }
 
 impl Hook {
     /// The hooks that are on record, in the order of a packet's path.
-    pub fn pinned(pins: &Pins) -> Result<Vec<Self>> {
+    pub(super) fn pinned(pins: &Pins) -> Result<Vec<Self>> {
         let parse = |name: &String| {
             let (index, point) =
                 name.strip_prefix("link_").or(name.strip_prefix("filter_"))?.split_once('_')?;
@@ -90,7 +90,7 @@ impl Hook {
     }
 
     /// Swaps `programs` in at every hook that is on record, unless its interface is gone.
-    pub fn attach_all(pins: &Pins, programs: &mut Programs) -> Result<()> {
+    pub(super) fn attach_all(pins: &Pins, programs: &mut Programs) -> Result<()> {
         for hook in Self::pinned(pins)? {
             let name = interface_name(hook.interface);
             let attached = name.as_ref().map_or(Ok(()), |name| hook.attach(pins, programs, name));
@@ -113,7 +113,7 @@ impl Hook {
     }
 
     /// Attaches our program, or swaps it for an earlier agent's with no packet missed.
-    pub fn attach(self, pins: &Pins, programs: &mut Programs, name: &str) -> Result<()> {
+    pub(super) fn attach(self, pins: &Pins, programs: &mut Programs, name: &str) -> Result<()> {
         self.put_in_place(pins, programs, name)?;
         self.stay_first(pins, programs, name);
         Ok(())
@@ -144,7 +144,7 @@ impl Hook {
     }
 
     /// Whether our program is still on the interface, after this process has attached it.
-    pub fn is_in_place(self, pins: &Pins, programs: &mut Programs, name: &str) -> bool {
+    pub(super) fn is_in_place(self, pins: &Pins, programs: &mut Programs, name: &str) -> bool {
         if let Ok(link) = PinnedLink::from_pin(pins.path(&self.pin_name("link"))) {
             // Swapping a program for itself does nothing, but fails on a link that is detached.
             return self.update_link(link.into(), programs).is_ok();
@@ -153,7 +153,7 @@ impl Hook {
     }
 
     /// Gets ahead of tc programs that were put in front of ours, since they may end the chain.
-    pub fn stay_first(self, pins: &Pins, programs: &mut Programs, name: &str) {
+    pub(super) fn stay_first(self, pins: &Pins, programs: &mut Programs, name: &str) {
         let Some(tc) = self.tc(pins, name) else { return };
         let overtaken = programs.classifier(tc.program).and_then(|program| {
             if tc.pin("link").exists() {
@@ -186,7 +186,7 @@ impl Hook {
         Ok(())
     }
 
-    pub fn detach(self, pins: &Pins) -> Result<()> {
+    pub(super) fn detach(self, pins: &Pins) -> Result<()> {
         // Without a name the interface is gone, and our programs with it.
         let name = interface_name(self.interface).unwrap_or_default();
         let tc = self.tc(pins, &name);
@@ -209,7 +209,7 @@ impl Hook {
 }
 
 /// The interface's name, unless it is gone.
-pub fn interface_name(index: u32) -> Option<String> {
+pub(super) fn interface_name(index: u32) -> Option<String> {
     let name = nix::net::if_::if_indextoname(index).ok().filter(|name| !name.is_empty())?;
     Some(name.to_string_lossy().into_owned())
 }

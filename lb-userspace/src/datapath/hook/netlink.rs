@@ -25,7 +25,7 @@ const TC_HEADER: usize = size_of::<tcmsg>();
 const LINK_HEADER: usize = size_of::<ifinfomsg>();
 
 /// A tc filter.
-pub struct Filter {
+pub(super) struct Filter {
     pub priority: u16,
     /// Zero in the entry that stands for the priority as a whole.
     pub handle: u32,
@@ -40,7 +40,7 @@ pub struct Filter {
 }
 
 /// The filters at a point of an interface, each chain's in the order in which they run.
-pub fn filters(interface: u32, point: Point) -> Result<Vec<Filter>> {
+pub(super) fn filters(interface: u32, point: Point) -> Result<Vec<Filter>> {
     let minor = if point == Point::Egress { TcHandle::MIN_EGRESS } else { TcHandle::MIN_INGRESS };
     let query = tc_message(interface, TcHandle { minor, ..TcHandle::CLSACT });
     let parse = |answer: &Vec<u8>| {
@@ -64,7 +64,7 @@ pub fn filters(interface: u32, point: Point) -> Result<Vec<Filter>> {
 }
 
 /// The kind of the qdisc that holds an interface's filters: `clsact` or `ingress`.
-pub fn qdisc(interface: u32) -> Result<Option<String>> {
+pub(super) fn qdisc(interface: u32) -> Result<Option<String>> {
     let answers = ask(Message::GetQueueDiscipline(TcMessage::default()), NLM_F_DUMP);
     let is_wanted = |header: TcHeader| {
         (header.index.cast_unsigned(), header.parent) == (interface, TcHandle::CLSACT)
@@ -75,13 +75,13 @@ pub fn qdisc(interface: u32) -> Result<Option<String>> {
 }
 
 /// Removes that qdisc, with any filters.
-pub fn remove_qdisc(interface: u32) -> Result<()> {
+pub(super) fn remove_qdisc(interface: u32) -> Result<()> {
     let request = Message::DelQueueDiscipline(tc_message(interface, TcHandle::CLSACT));
     ask(request, NLM_F_ACK).map(drop).context("cannot remove the clsact qdisc")
 }
 
 /// The ids of an interface's XDP programs, in any mode.
-pub fn xdp_programs(interface: u32) -> Result<Vec<u32>> {
+pub(super) fn xdp_programs(interface: u32) -> Result<Vec<u32>> {
     let mut query = LinkMessage::default();
     query.header.index = interface;
     let answers = ask(Message::GetLink(query), NLM_F_ACK).context("cannot read the interface")?;

@@ -8,7 +8,7 @@ use crate::model::status::OtherProgram;
 
 impl Hook {
     /// All else that is attached to an interface, by hook, in the order in which it runs.
-    pub fn others_on(interface: u32, pins: &Pins) -> Result<Vec<OtherProgram>> {
+    pub(crate) fn others_on(interface: u32, pins: &Pins) -> Result<Vec<OtherProgram>> {
         let mut others = Vec::new();
         for (point, _) in Point::ALL {
             others.extend(Self { interface, point }.others(pins)?);
@@ -52,6 +52,6 @@ impl Hook {
     }
 }
 
-pub fn name_of(program: u32) -> String {
+pub(super) fn name_of(program: u32) -> String {
     query::program_name(program).unwrap_or_else(|| "a program".to_owned())
 }

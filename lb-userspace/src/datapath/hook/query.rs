@@ -12,7 +12,7 @@ use super::{Point, sys};
 const MAX_TCX_PROGRAMS: u32 = 64;
 
 /// The ids of the TCX programs, in the order in which they run. Before Linux 6.6 there are none.
-pub fn tcx_programs(interface: u32, point: Point) -> io::Result<Vec<u32>> {
+pub(super) fn tcx_programs(interface: u32, point: Point) -> io::Result<Vec<u32>> {
     let direction = match point {
         Point::Egress => bpf_attach_type::BPF_TCX_EGRESS,
         _ => bpf_attach_type::BPF_TCX_INGRESS,
@@ -34,7 +34,7 @@ pub fn tcx_programs(interface: u32, point: Point) -> io::Result<Vec<u32>> {
 }
 
 /// A program's name, if it has one and we may see it.
-pub fn program_name(id: u32) -> Option<String> {
+pub(super) fn program_name(id: u32) -> Option<String> {
     let (mut open, mut ask) = (sys::attributes(), sys::attributes());
     open.__bindgen_anon_6.__bindgen_anon_1.prog_id = id;
     // SAFETY: there is no pointer, and the command returns a descriptor.

@@ -10,7 +10,7 @@ use crate::worker;
 
 impl Tc<'_> {
     /// Returns `None` on a kernel without TCX.
-    pub fn link_first(&self, program: &mut SchedClassifier) -> Result<Option<FdLink>> {
+    pub(super) fn link_first(&self, program: &mut SchedClassifier) -> Result<Option<FdLink>> {
         let first = TcAttachOptions::TcxOrder(LinkOrder::first());
         match program.attach_with_options(self.name, self.direction, first) {
             Err(error) if errno(&error) == Some(libc::EINVAL) => Ok(None),
@@ -19,7 +19,7 @@ impl Tc<'_> {
     }
 
     /// Gets in front of the programs that run before our link, and returns their names.
-    pub fn overtake_links(&self, program: &mut SchedClassifier) -> Result<Vec<String>> {
+    pub(super) fn overtake_links(&self, program: &mut SchedClassifier) -> Result<Vec<String>> {
         self.remove_retired_link()?;
         let own = self.hook.linked_program(self.pins).context("our link is gone")?;
         let chain = query::tcx_programs(self.hook.interface, self.hook.point)?;
@@ -47,7 +47,7 @@ impl Tc<'_> {
     }
 
     /// Also finishes the move of an agent that crashed.
-    pub fn remove_retired_link(&self) -> Result<()> {
+    pub(super) fn remove_retired_link(&self) -> Result<()> {
         let retired = self.pin("retired");
         if retired.exists() {
             sys::detach_link(&retired).context("cannot detach our earlier link")?;

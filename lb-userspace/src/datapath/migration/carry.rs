@@ -24,7 +24,7 @@ const CONNECTIONS_PER_BATCH: usize = 4096;
 const SLOTS_PER_BATCH: u32 = 1 << 16;
 
 /// The maps beside the table that `target` cannot share with `source`.
-pub fn changed_maps(source: &Layout, target: &Layout) -> Result<Vec<&'static str>> {
+pub(super) fn changed_maps(source: &Layout, target: &Layout) -> Result<Vec<&'static str>> {
     if source.version == target.version {
         return Ok(Vec::new());
     }
@@ -36,7 +36,7 @@ pub fn changed_maps(source: &Layout, target: &Layout) -> Result<Vec<&'static str
 }
 
 /// Copies one of the [`changed_maps`] to the map that `next` has in its place.
-pub fn other_map(
+pub(super) fn other_map(
     name: &str,
     pins: &Pins,
     old: &Table,
@@ -60,7 +60,7 @@ fn pools(old: &Table, shape: Shape, outer: &RawMap) -> Result<()> {
 }
 
 /// Copies a frozen table to an empty one, and calls `renew` often enough to keep it frozen.
-pub fn table(old: &Table, new: &Table, mut renew: impl FnMut() -> Result<()>) -> Result<()> {
+pub(super) fn table(old: &Table, new: &Table, mut renew: impl FnMut() -> Result<()>) -> Result<()> {
     let slots = new.slot_count();
     old.settings.copy_to(&new.settings)?;
     new.change_settings(|settings| (settings.slots, settings.frozen_at) = (slots, Instant(0)))?;

@@ -35,14 +35,14 @@ const LAST: &str = "next_CONNECTIONS";
 const ATTEMPTS: u32 = 3;
 
 /// The pins of all maps, of which those in `new` are a migration's.
-pub fn map_pins(pins: &Pins, new: &[&str]) -> MapPins {
+pub(super) fn map_pins(pins: &Pins, new: &[&str]) -> MapPins {
     let prefix = |name| if new.contains(&name) { NEXT } else { "" };
     let path = |name| (name, pins.path(&format!("{}{name}", prefix(name))));
     TABLE_MAPS.into_iter().chain(OTHER_MAPS).map(path).collect()
 }
 
 /// A datapath that is to be migrated. Its programs must not be attached elsewhere meanwhile.
-pub struct Migration<'a> {
+pub(super) struct Migration<'a> {
     pub pins: &'a mut Pins,
     pub programs: &'a mut Programs,
     pub conntrack: &'a Conntrack,
@@ -52,7 +52,7 @@ impl Migration<'_> {
     /// Puts a table of `slots` in the layout `target` in service. After an error, one table goes on whole.
     ///
     /// For a change of layout, no other thread may write to any map.
-    pub fn run(mut self, target: &Layout, slots: u32) -> Result<()> {
+    pub(super) fn run(mut self, target: &Layout, slots: u32) -> Result<()> {
         self.finish()?;
         let mut attempt = 1;
         loop {
@@ -93,7 +93,7 @@ impl Migration<'_> {
     }
 
     /// Ends a migration, of this agent or of an earlier one, with whichever table is in service.
-    pub fn finish(&mut self) -> Result<()> {
+    pub(super) fn finish(&mut self) -> Result<()> {
         settle_pins(self.pins)?;
         if Switch::is_pinned(self.pins)? {
             Hook::attach_all(self.pins, self.programs)?;
@@ -106,7 +106,7 @@ impl Migration<'_> {
 }
 
 /// Gives the maps that are in service their usual pins, and removes those of the other table.
-pub fn settle_pins(pins: &mut Pins) -> Result<()> {
+pub(super) fn settle_pins(pins: &mut Pins) -> Result<()> {
     let mut names = pins.names()?;
     names.retain(|name| name.starts_with(NEXT));
     names.sort_by_key(|name| name == LAST);

@@ -30,7 +30,7 @@ const MAPS: [(&str, &str); 3] =
 
 /// The error of a copy that took so long that the old table went on.
 #[derive(Debug)]
-pub struct Lapsed;
+pub(super) struct Lapsed;
 
 impl fmt::Display for Lapsed {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
@@ -42,7 +42,7 @@ impl fmt::Display for Lapsed {
 
 impl std::error::Error for Lapsed {}
 
-pub struct Switch {
+pub(super) struct Switch {
     programs: Programs,
     /// The switch map's value.
     memory: MmapRaw,
@@ -50,7 +50,7 @@ pub struct Switch {
 
 impl Switch {
     /// Pins a switch in the position [`Position::OLD`], for a migration to `layout_version`.
-    pub fn create(pins: &Pins, layout_version: u32) -> Result<Self> {
+    pub(super) fn create(pins: &Pins, layout_version: u32) -> Result<Self> {
         let programs = Programs::load_switch(MAPS.map(|(map, pin)| (map, pins.path(pin))).into())?;
         let map = programs.raw_map("SWITCH")?;
         map.set(&0_u32, &switch::Switch { position: Position::OLD, layout_version })?;
@@ -58,12 +58,12 @@ impl Switch {
         Ok(Self { programs, memory: memory.context("cannot map the switch")? })
     }
 
-    pub fn is_pinned(pins: &Pins) -> Result<bool> {
+    pub(super) fn is_pinned(pins: &Pins) -> Result<bool> {
         Ok(pins.names()?.iter().any(|name| name.starts_with(PIN)))
     }
 
     /// The layout version of the new table, if a pinned switch has put it in service.
-    pub fn committed_version(pins: &Pins) -> Result<Option<u32>> {
+    pub(super) fn committed_version(pins: &Pins) -> Result<Option<u32>> {
         if !pins.path(PIN).exists() {
             return Ok(None);
         }
@@ -72,17 +72,17 @@ impl Switch {
     }
 
     /// Removes the switch, whose programs must be attached nowhere.
-    pub fn unpin(pins: &Pins) -> Result<()> {
+    pub(super) fn unpin(pins: &Pins) -> Result<()> {
         let pinned = MAPS.into_iter().filter(|(_, pin)| pins.path(pin).exists());
         pinned.into_iter().try_for_each(|(_, pin)| pins.unpin(pin))
     }
 
-    pub fn programs(&mut self) -> &mut Programs {
+    pub(super) fn programs(&mut self) -> &mut Programs {
         &mut self.programs
     }
 
     /// Gives the switch the programs of both tables to tail-call.
-    pub fn connect(&self, old: &Programs, new: &Programs) -> Result<()> {
+    pub(super) fn connect(&self, old: &Programs, new: &Programs) -> Result<()> {
         for (array, name, hook) in [
             ("SWITCH_XDP", XDP, Hook::Xdp),
             ("SWITCH_TC", INGRESS, Hook::Ingress),
@@ -100,7 +100,7 @@ impl Switch {
     }
 
     /// Has the old table drop our packets, and waits for those that it is handling. TCP resends them.
-    pub fn freeze<'a>(&'a self, table: &'a Table) -> Result<Freeze<'a>> {
+    pub(super) fn freeze<'a>(&'a self, table: &'a Table) -> Result<Freeze<'a>> {
         #[expect(unsafe_code, reason = "a word that the kernel shares")]
         // SAFETY: the position is the first word of the mapping, which starts at a page and outlives
         // the reference. The programs change it only atomically.
@@ -113,7 +113,7 @@ impl Switch {
 }
 
 /// The lease on a frozen table. Dropping it without a commit thaws the table.
-pub struct Freeze<'a> {
+pub(super) struct Freeze<'a> {
     table: &'a Table,
     word: &'a AtomicU32,
     /// What we last wrote to the word.
@@ -122,14 +122,14 @@ pub struct Freeze<'a> {
 
 impl Freeze<'_> {
     /// Fails with [`Lapsed`] if the table may have changed since it was frozen.
-    pub fn renew(&mut self) -> Result<()> {
+    pub(super) fn renew(&mut self) -> Result<()> {
         let position = Position::copying(now());
         self.table.change_settings(|settings| settings.frozen_at = Instant(position.0))?;
         self.move_to(position)
     }
 
     /// Puts the new table in service at every hook, or fails as [`renew`](Self::renew) does.
-    pub fn commit(mut self) -> Result<()> {
+    pub(super) fn commit(mut self) -> Result<()> {
         self.move_to(Position::NEW)
     }
 

@@ -15,7 +15,7 @@ use crate::{
 const HARMLESS: [&str; 7] = ["set-", "unset-", "add-", "del-", "replace-", "capture", "track-sc"];
 
 /// Narrows the draft's `allow` by one proxy's rules, and returns the lines that are about something else.
-pub fn apply<'a>(
+pub(super) fn apply<'a>(
     lines: &[&'a Line],
     directory: &Path,
     draft: &mut Draft,

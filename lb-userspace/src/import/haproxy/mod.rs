@@ -7,7 +7,7 @@ use std::{path::Path, time::Duration};
 
 use anyhow::{Result, ensure};
 use lb_common::layout::{MAX_CANDIDATES, MAX_FRONTENDS};
-pub use syntax::recognises;
+pub(super) use syntax::recognises;
 use syntax::{Line, Section};
 
 use super::draft::{Draft, Notes};
@@ -44,7 +44,7 @@ const NEEDLESS_OPTIONS: [&str; 14] = [
     "contstats",
 ];
 
-pub fn read(text: &str, directory: &Path, notes: &mut Notes) -> Result<Vec<Draft>> {
+pub(super) fn read(text: &str, directory: &Path, notes: &mut Notes) -> Result<Vec<Draft>> {
     let sections = syntax::sections(text)?;
     ensure!(
         sections.len() <= 4 * MAX_FRONTENDS as usize,

@@ -21,34 +21,34 @@ const SECTIONS: [&str; 16] = [
     "crt-store",
 ];
 
-pub struct Line {
+pub(super) struct Line {
     pub place: String,
     pub words: Vec<String>,
 }
 
 impl Line {
-    pub fn words(&self) -> Vec<&str> {
+    pub(super) fn words(&self) -> Vec<&str> {
         self.words.iter().map(String::as_str).collect()
     }
 }
 
-pub struct Section {
+pub(super) struct Section {
     pub heading: Line,
     pub lines: Vec<Line>,
 }
 
 impl Section {
-    pub fn kind(&self) -> &str {
+    pub(super) fn kind(&self) -> &str {
         &self.heading.words[0]
     }
 
-    pub fn name(&self) -> &str {
+    pub(super) fn name(&self) -> &str {
         self.heading.words.get(1).map_or("", String::as_str)
     }
 }
 
 /// Whether the text starts with a section's heading.
-pub fn recognises(text: &str) -> bool {
+pub(crate) fn recognises(text: &str) -> bool {
     let first = text.lines().map(words).find(|words| !words.is_empty());
     first.is_some_and(|words| {
         (SECTIONS.contains(&&*words[0]) || words[0] == ".if")
@@ -56,7 +56,7 @@ pub fn recognises(text: &str) -> bool {
     })
 }
 
-pub fn sections(text: &str) -> Result<Vec<Section>> {
+pub(super) fn sections(text: &str) -> Result<Vec<Section>> {
     let mut sections = Vec::<Section>::new();
     for (number, text) in (1..).zip(text.lines()) {
         let line = Line { place: format!("line {number}"), words: words(text) };

@@ -62,7 +62,7 @@ const NEEDLESS: [&str; 24] = [
 const STOCK_FILES: [&str; 4] =
     ["mime.types", "proxy_params", "modules-enabled", "/usr/share/nginx/modules"];
 
-pub fn read(text: &str, directory: &Path, notes: &mut Notes) -> Result<Vec<Draft>> {
+pub(super) fn read(text: &str, directory: &Path, notes: &mut Notes) -> Result<Vec<Draft>> {
     let top = syntax::parse(text, directory)?;
     let mut drafts = Vec::new();
     let contexts = top.iter().filter(|directive| matches!(directive.name(), "http" | "stream"));

@@ -10,24 +10,24 @@ use crate::config::input::{Input, MAX_BYTES};
 const MAX_DEPTH: usize = 32;
 const MAX_FILES: usize = 4096;
 
-pub struct Directive {
+pub(super) struct Directive {
     pub place: String,
     pub words: Vec<String>,
     pub block: Vec<Directive>,
 }
 
 impl Directive {
-    pub fn name(&self) -> &str {
+    pub(super) fn name(&self) -> &str {
         &self.words[0]
     }
 
-    pub fn words(&self) -> Vec<&str> {
+    pub(super) fn words(&self) -> Vec<&str> {
         self.words.iter().map(String::as_str).collect()
     }
 }
 
 /// An `include` stays only where its files cannot be read.
-pub fn parse(text: &str, directory: &Path) -> Result<Vec<Directive>> {
+pub(super) fn parse(text: &str, directory: &Path) -> Result<Vec<Directive>> {
     Source::new(text, "").block(&mut Includes { directory, files: 0, bytes: 0 }, 0, false)
 }
 

@@ -6,7 +6,7 @@ use nix::sys::signal::Signal;
 use testbed::{Agent, Cluster, Family, Lab, MIB, Subnet, Wire, remove_leftovers, wait_until};
 
 #[derive(clap::Args)]
-pub struct Options {
+pub(crate) struct Options {
     /// Use etcd, real apiservers and kubectl
     #[arg(long)]
     kubernetes: bool,
@@ -18,7 +18,7 @@ pub struct Options {
     down: bool,
 }
 
-pub fn run(options: &Options) {
+pub(crate) fn run(options: &Options) {
     if options.down {
         return println!(
             "{}",

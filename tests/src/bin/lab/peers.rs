@@ -12,7 +12,7 @@ use testbed::{Host, Lab, Process, Subnet, wait_until};
 
 /// A server that listens on port 6443. It has a host of its own, so that its packets do
 /// not pay for passing our programs.
-pub struct Peer {
+pub(crate) struct Peer {
     pub host: Host,
     pub address: SocketAddr,
     command: Command,
@@ -23,14 +23,14 @@ pub struct Peer {
 
 impl Peer {
     /// Adds the host with this name and number, and starts `haproxy` there.
-    pub fn haproxy(lab: &Lab, name: &str, number: u8, config: &str) -> Self {
+    pub(crate) fn haproxy(lab: &Lab, name: &str, number: u8, config: &str) -> Self {
         let mut command = Command::new("haproxy");
         command.args(["-W", "-db", "-n", "2000", "-f"]);
         Self::start(lab, name, number, command, String::new(), config)
     }
 
     /// Likewise `nginx`. `config` needs its `events` block.
-    pub fn nginx(lab: &Lab, name: &str, number: u8, config: &str) -> Self {
+    pub(crate) fn nginx(lab: &Lab, name: &str, number: u8, config: &str) -> Self {
         let pid = lab.sandbox.path(&format!("{name}.pid"));
         let preamble = format!("daemon off; user root; pid {}; error_log stderr;\n", pid.display());
         let mut command = Command::new("nginx");
@@ -64,17 +64,17 @@ impl Peer {
     }
 
     /// Replaces its config file.
-    pub fn rewrite(&self, config: &str) {
+    pub(crate) fn rewrite(&self, config: &str) {
         std::fs::write(&self.file, format!("{}{config}", self.preamble))
             .expect("cannot write a config");
     }
 
-    pub fn kill(&mut self) {
+    pub(crate) fn kill(&mut self) {
         self.process.signal_group(Signal::SIGKILL);
         self.process.wait();
     }
 
-    pub fn restart(&mut self) {
+    pub(crate) fn restart(&mut self) {
         self.process = self.host.spawn(&mut self.command);
         self.await_listener();
     }
@@ -89,7 +89,7 @@ impl Peer {
 }
 
 /// The directive that gives nginx its `stream` block, unless that is built in.
-pub fn nginx_stream_module() -> String {
+pub(crate) fn nginx_stream_module() -> String {
     let build = Command::new("nginx").arg("-V").output().expect("cannot run nginx").stderr;
     if String::from_utf8_lossy(&build).split_whitespace().any(|flag| flag == "--with-stream") {
         return String::new();

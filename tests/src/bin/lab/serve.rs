@@ -17,7 +17,7 @@ use socket2::SockRef;
 
 const TLS_HANDSHAKE: u8 = 0x16;
 
-pub fn run(name: &str, port: u16, sandbox: &Path) {
+pub(crate) fn run(name: &str, port: u16, sandbox: &Path) {
     let certificate =
         CertificateDer::from_pem_file(sandbox.join("pki/apiserver.crt")).expect("no certificate");
     let key = PrivateKeyDer::from_pem_file(sandbox.join("pki/apiserver.key")).expect("no key");

@@ -9,7 +9,7 @@ use super::observe::assert_xdp_carries;
 /// Enough for both clients to reach both backends by round robin.
 const BATCH: usize = 4;
 
-pub struct Clients<'a> {
+pub(crate) struct Clients<'a> {
     lab: &'a Lab,
     pub backends: [Backend; 2],
     /// Never closed, so it sees every migration.
@@ -19,14 +19,14 @@ pub struct Clients<'a> {
 
 impl<'a> Clients<'a> {
     /// Starts the backends. Nobody connects yet.
-    pub fn new(lab: &'a Lab) -> Self {
+    pub(crate) fn new(lab: &'a Lab) -> Self {
         let [remote] = lab.add_backends();
         let backends = [remote, lab.serve(&lab.balancer, lab.node(7443))];
         Self { lab, backends, oldest: None, streams: VecDeque::new() }
     }
 
     /// A config that balances over the backends.
-    pub fn config(&self, max_connections: u64) -> String {
+    pub(crate) fn config(&self, max_connections: u64) -> String {
         let addresses = self.backends.each_ref().map(|backend| backend.address);
         let options = "algorithm: round-robin, health: {timeout: 5s, reset-after: 10s}";
         let config = self.lab.config(self.lab.frontend(), &addresses, options);
@@ -34,7 +34,7 @@ impl<'a> Clients<'a> {
     }
 
     /// Makes the first connections.
-    pub fn connect(&mut self, agent: &Agent) {
+    pub(crate) fn connect(&mut self, agent: &Agent) {
         agent.await_all_up();
         self.oldest = Some(self.lab.client.connect_to(self.lab.frontend(), "b1"));
         self.open_batch();
@@ -50,7 +50,7 @@ impl<'a> Clients<'a> {
 
     /// Opens new connections, uses all, and closes some old ones. If the table is frozen, TCP
     /// retransmits until the lease has ended.
-    pub fn churn(&mut self) {
+    pub(crate) fn churn(&mut self) {
         self.open_batch();
         self.assert_all_echo();
         self.streams.drain(..BATCH).for_each(Stream::close);
@@ -66,7 +66,7 @@ impl<'a> Clients<'a> {
 
     /// Asserts that every connection works, and that the agent counts these and no others.
     #[track_caller]
-    pub fn assert_intact(&self, agent: &Agent) {
+    pub(crate) fn assert_intact(&self, agent: &Agent) {
         self.assert_all_echo();
         let open = self.backends.each_ref().map(|backend| {
             self.all().filter(|stream| stream.backend == backend.host.name).count() as u64

@@ -5,7 +5,7 @@ use std::{env, path::PathBuf, process::Command};
 use testbed::{Host, Lab, Process, wait_until};
 
 /// The binary with the `next-layout` feature, whose pins have layout version 2.
-pub fn next_layout_binary() -> PathBuf {
+pub(crate) fn next_layout_binary() -> PathBuf {
     let own = env::current_exe().unwrap();
     let mut places = own.ancestors().map(|directory| directory.join("next-layout/apilb"));
     let found = places.find(|path| path.is_file());
@@ -13,41 +13,41 @@ pub fn next_layout_binary() -> PathBuf {
 }
 
 /// `apilb run` with this config.
-pub fn run(lab: &Lab, config: &str) -> Command {
+pub(crate) fn run(lab: &Lab, config: &str) -> Command {
     run_on(&lab.balancer, lab, config)
 }
 
 /// The same with the binary of `host`, which is the balancer.
-pub fn run_on(host: &Host, lab: &Lab, config: &str) -> Command {
+pub(crate) fn run_on(host: &Host, lab: &Lab, config: &str) -> Command {
     host.apilb_command(&["run", "--config", &lab.sandbox.write("apilb.yaml", config)])
 }
 
 /// Runs `command` through a program that executes its last arguments.
-pub fn wrapped(wrapper: &[&str], command: &Command) -> Command {
+pub(crate) fn wrapped(wrapper: &[&str], command: &Command) -> Command {
     let mut outer = Command::new(wrapper[0]);
     outer.args(&wrapper[1..]).arg(command.get_program()).args(command.get_args());
     outer
 }
 
 /// Leaves `command` only the capabilities that `deploy/apilb.service` grants.
-pub fn as_service(command: &Command) -> Command {
+pub(crate) fn as_service(command: &Command) -> Command {
     let set = "--bounding-set=-all,+bpf,+perfmon,+net_admin,+net_raw";
     wrapped(&["setpriv", set, "--inh-caps=-all", "--no-new-privs"], command)
 }
 
 /// Starts a command, and does not wait for it.
-pub fn begin(lab: &Lab, arguments: &[&str]) -> Process {
+pub(crate) fn begin(lab: &Lab, arguments: &[&str]) -> Process {
     lab.balancer.spawn(&mut lab.balancer.apilb_command(arguments))
 }
 
 /// Starts a reload with this config.
-pub fn begin_reload(lab: &Lab, config: &str) -> Process {
+pub(crate) fn begin_reload(lab: &Lab, config: &str) -> Process {
     lab.sandbox.write("apilb.yaml", config);
     begin(lab, &["reload"])
 }
 
 /// Starts to apply the service `extra`, on port 7000, with this backend.
-pub fn begin_apply(lab: &Lab, backend: &str) -> Process {
+pub(crate) fn begin_apply(lab: &Lab, backend: &str) -> Process {
     let frontend = lab.node(7000);
     let text =
         format!("services: [{{name: extra, frontends: ['{frontend}'], backends: ['{backend}']}}]");
@@ -56,7 +56,7 @@ pub fn begin_apply(lab: &Lab, backend: &str) -> Process {
 
 /// Waits until the command says that it is waiting for `what`.
 #[track_caller]
-pub fn await_notice(command: &mut Process, what: &str) {
+pub(crate) fn await_notice(command: &mut Process, what: &str) {
     wait_until(&format!("the command says that it is waiting for {what}"), || {
         let (is_running, output) = (command.is_running(), command.log());
         let has_said =
@@ -70,13 +70,13 @@ pub fn await_notice(command: &mut Process, what: &str) {
 }
 
 #[track_caller]
-pub fn await_success(mut command: Process) {
+pub(crate) fn await_success(mut command: Process) {
     assert_eq!(command.wait(), Some(0), "{}", command.log());
 }
 
 /// Asserts that this `apilb run` fails with an error that contains `text`.
 #[track_caller]
-pub fn assert_start_fails(lab: &Lab, run: &mut Command, text: &str) {
+pub(crate) fn assert_start_fails(lab: &Lab, run: &mut Command, text: &str) {
     let mut agent = lab.balancer.spawn(run);
     wait_until("the agent gives up", || {
         let has_started = lab.balancer.apilb(&["status"]).code == Some(0);

@@ -17,14 +17,14 @@ fn create(path: &Path) -> File {
 }
 
 /// A FIFO in the place of a file.
-pub struct BlockedFile {
+pub(crate) struct BlockedFile {
     path: PathBuf,
     content: Vec<u8>,
     pipe: File,
 }
 
 impl BlockedFile {
-    pub fn new(path: PathBuf) -> Self {
+    pub(crate) fn new(path: PathBuf) -> Self {
         let (content, draft) = (fs::read(&path).unwrap(), path.with_extension("fifo"));
         let pipe = create(&draft);
         fs::rename(draft, &path).unwrap();
@@ -32,7 +32,7 @@ impl BlockedFile {
     }
 
     #[track_caller]
-    pub fn await_reader(&self, agent: &Agent) {
+    pub(crate) fn await_reader(&self, agent: &Agent) {
         wait_until(&format!("the agent reads {}", self.path.display()), || {
             let mut open =
                 fs::read_dir(format!("/proc/{}/fd", agent.process.id())).unwrap().flatten();
@@ -41,7 +41,7 @@ impl BlockedFile {
     }
 
     /// Puts the file back, and gives its content to the reader that waits.
-    pub fn release(mut self) {
+    pub(crate) fn release(mut self) {
         let draft = self.path.with_extension("new");
         fs::write(&draft, &self.content).and_then(|()| fs::rename(draft, &self.path)).unwrap();
         self.pipe.write_all(&self.content).unwrap();
@@ -49,21 +49,21 @@ impl BlockedFile {
 }
 
 /// A pipe for the agent's log, whose reader can fall behind.
-pub struct LogPipe(File);
+pub(crate) struct LogPipe(File);
 
 impl LogPipe {
-    pub fn new(path: &Path) -> Self {
+    pub(crate) fn new(path: &Path) -> Self {
         Self(create(path))
     }
 
     /// Leaves no room for even one byte.
-    pub fn fill(&mut self) {
+    pub(crate) fn fill(&mut self) {
         while self.0.write(b"\n").is_ok() {}
     }
 
     /// Reads until the log has said `text`.
     #[track_caller]
-    pub fn await_text(&mut self, text: &str) {
+    pub(crate) fn await_text(&mut self, text: &str) {
         let mut log = Vec::new();
         wait_until(&format!("the log says {text:?}"), || {
             // It ends with `WouldBlock`, and keeps what it has read.

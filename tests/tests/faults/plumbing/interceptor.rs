@@ -21,7 +21,7 @@ struct State {
 }
 
 /// Lets every call through, except between [`hold`](Self::hold) and [`release`](Self::release).
-pub struct Interceptor {
+pub(crate) struct Interceptor {
     syscalls: &'static [Syscall],
     state: Arc<Mutex<State>>,
 }
@@ -31,14 +31,14 @@ fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
 }
 
 impl Interceptor {
-    pub fn new(syscalls: &'static [Syscall]) -> Self {
+    pub(crate) fn new(syscalls: &'static [Syscall]) -> Self {
         Self { syscalls, state: Arc::default() }
     }
 
     /// Intercepts the processes that `start` starts.
     ///
     /// A filter is inherited and cannot be removed, so `start` gets a thread that ends with it.
-    pub fn around<T: Send>(&self, start: impl FnOnce() -> T + Send) -> T {
+    pub(crate) fn around<T: Send>(&self, start: impl FnOnce() -> T + Send) -> T {
         let (sender, receiver) = mpsc::channel();
         let (syscalls, state) = (self.syscalls, self.state.clone());
         thread::spawn(move || {
@@ -54,23 +54,23 @@ impl Interceptor {
     }
 
     /// From now on, shows each call to `rule`, and holds it if that returns true.
-    pub fn hold(&self, rule: impl FnMut(&Call) -> bool + Send + 'static) {
+    pub(crate) fn hold(&self, rule: impl FnMut(&Call) -> bool + Send + 'static) {
         lock(&self.state).should_hold = Some(Box::new(rule));
     }
 
-    pub fn is_holding(&self) -> bool {
+    pub(crate) fn is_holding(&self) -> bool {
         !lock(&self.state).held.is_empty()
     }
 
     #[track_caller]
-    pub fn await_held(&self) {
+    pub(crate) fn await_held(&self) {
         wait_until(&format!("the agent is stuck in one of {:?}", self.syscalls), || {
             self.is_holding()
         });
     }
 
     /// Lets the held calls run, and all later ones.
-    pub fn release(&self) {
+    pub(crate) fn release(&self) {
         let State { held, .. } = std::mem::take(&mut *lock(&self.state));
         for (listener, id) in held {
             listener.resume(id);

@@ -1,12 +1,12 @@
 //! Ways to cause a fault and to observe its effect. None affects more than the test's own agent.
 
-pub mod clients;
-pub mod commands;
-pub mod fifo;
-pub mod interceptor;
-pub mod observe;
-pub mod ptrace;
-pub mod resolver;
+pub(crate) mod clients;
+pub(crate) mod commands;
+pub(crate) mod fifo;
+pub(crate) mod interceptor;
+pub(crate) mod observe;
+pub(crate) mod ptrace;
+pub(crate) mod resolver;
 mod seccomp;
-pub mod steps;
-pub mod syscall;
+pub(crate) mod steps;
+pub(crate) mod syscall;

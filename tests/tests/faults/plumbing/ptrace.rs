@@ -12,10 +12,10 @@ use nix::{
 use testbed::{Agent, wait_until};
 
 /// The thread runs again when this is dropped, which the same thread of the test must do.
-pub struct StoppedThread(Pid);
+pub(crate) struct StoppedThread(Pid);
 
 impl StoppedThread {
-    pub fn new(agent: &Agent, name: &str) -> Self {
+    pub(crate) fn new(agent: &Agent, name: &str) -> Self {
         let mut tasks =
             fs::read_dir(format!("/proc/{}/task", agent.process.id())).unwrap().flatten();
         let task = tasks

@@ -6,14 +6,14 @@ use testbed::{Lab, TIMEOUT, stretched};
 
 use super::commands::wrapped;
 
-pub struct Resolver {
+pub(crate) struct Resolver {
     hosts: String,
     script: String,
     server: UdpSocket,
 }
 
 impl Resolver {
-    pub fn new(lab: &Lab) -> Self {
+    pub(crate) fn new(lab: &Lab) -> Self {
         let address = lab.client_address();
         let server = lab.client.inside(|| UdpSocket::bind((address, 53))).unwrap();
         server.set_read_timeout(Some(stretched(TIMEOUT))).unwrap();
@@ -29,17 +29,17 @@ impl Resolver {
     }
 
     /// Runs `command` in a mount namespace that has this resolver.
-    pub fn around(&self, command: &Command) -> Command {
+    pub(crate) fn around(&self, command: &Command) -> Command {
         wrapped(&["unshare", "--mount", "--propagation=private", "sh", "-c", &self.script], command)
     }
 
     /// Replaces the hosts file's content. Any other name goes to the silent server.
-    pub fn set_hosts(&self, text: &str) {
+    pub(crate) fn set_hosts(&self, text: &str) {
         fs::write(&self.hosts, text).unwrap();
     }
 
     #[track_caller]
-    pub fn await_query(&self) {
+    pub(crate) fn await_query(&self) {
         self.server.recv(&mut [0; 512]).expect("the agent did not ask the DNS server");
     }
 }

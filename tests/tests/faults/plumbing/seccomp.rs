@@ -16,14 +16,14 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 /// The system calls that a filter stops.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Pattern {
+pub(super) enum Pattern {
     Syscall(c_long),
     /// `bpf(2)` with this command.
     Bpf(u32),
 }
 
 impl Pattern {
-    pub fn matches(self, data: &seccomp_data) -> bool {
+    pub(super) fn matches(self, data: &seccomp_data) -> bool {
         match self {
             Self::Syscall(number) => number == c_long::from(data.nr),
             Self::Bpf(command) => {
@@ -60,11 +60,11 @@ fn instruction(code: u32, k: u32) -> sock_filter {
 }
 
 /// The supervisor's end of a filter. Once it is dropped, the filtered calls fail.
-pub struct Listener(OwnedFd);
+pub(super) struct Listener(OwnedFd);
 
 impl Listener {
     /// Filters the calling thread, and the threads and processes that it starts, for good.
-    pub fn install(patterns: impl Iterator<Item = Pattern>) -> Self {
+    pub(super) fn install(patterns: impl Iterator<Item = Pattern>) -> Self {
         let mut code: Vec<_> = patterns.flat_map(Pattern::compile).collect();
         code.push(instruction(BPF_RET, libc::SECCOMP_RET_ALLOW));
         let program =
@@ -88,7 +88,7 @@ impl Listener {
     }
 
     /// Waits for the next stopped call. `None` once every filtered thread has ended.
-    pub fn receive(&self) -> Option<seccomp_notif> {
+    pub(super) fn receive(&self) -> Option<seccomp_notif> {
         loop {
             let mut waiting = [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)];
             if poll(&mut waiting, PollTimeout::NONE).is_err() {
@@ -110,7 +110,7 @@ impl Listener {
     }
 
     /// Lets a stopped call run, unless its thread has died meanwhile.
-    pub fn resume(&self, id: u64) {
+    pub(super) fn resume(&self, id: u64) {
         let flags = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE.try_into().unwrap();
         let response = libc::seccomp_notif_resp { id, val: 0, error: 0, flags };
         // SAFETY: the request reads one such struct.

@@ -15,7 +15,7 @@ use super::{
 };
 
 /// What an [`Interceptor`] must intercept to see the steps.
-pub const SYSCALLS: [Syscall; 10] = [
+pub(crate) const SYSCALLS: [Syscall; 10] = [
     Syscall::LinkCreate,
     Syscall::LinkDetach,
     Syscall::LinkUpdate,
@@ -30,7 +30,7 @@ pub const SYSCALLS: [Syscall; 10] = [
 
 /// The moment before a call takes effect.
 #[derive(Clone, PartialEq)]
-pub struct Step {
+pub(crate) struct Step {
     pub syscall: Syscall,
     object: String,
     /// Counts the calls of this kind on this object, from 1.
@@ -49,7 +49,7 @@ impl Step {
 
     /// Waits until the agent is held at this step, or until `command` has succeeded without it.
     #[track_caller]
-    pub fn await_held(&self, interceptor: &Interceptor, command: &mut Process) {
+    pub(crate) fn await_held(&self, interceptor: &Interceptor, command: &mut Process) {
         wait_until(&format!("the agent reaches {self}"), || {
             interceptor.is_holding() || !command.is_running()
         });
@@ -82,7 +82,7 @@ fn note<'a>(steps: &'a mut Vec<Step>, call: &Call) -> Option<&'a Step> {
 
 impl Interceptor {
     /// Returns all the steps that the agent takes during `migrate`.
-    pub fn record(&self, migrate: impl FnOnce()) -> Vec<Step> {
+    pub(crate) fn record(&self, migrate: impl FnOnce()) -> Vec<Step> {
         let steps = Arc::new(Mutex::new(Vec::new()));
         let shared = steps.clone();
         self.hold(move |call| {
@@ -95,7 +95,7 @@ impl Interceptor {
     }
 
     /// Holds the next migration at this step.
-    pub fn hold_at(&self, step: &Step) {
+    pub(crate) fn hold_at(&self, step: &Step) {
         let (step, mut taken) = (step.clone(), Vec::new());
         self.hold(move |call| note(&mut taken, call) == Some(&step));
     }
@@ -103,7 +103,7 @@ impl Interceptor {
 
 /// Thins out each run of calls of one kind, where the calls differ only in degree. No call that
 /// changes a hook, or renames or removes a pin, is left out.
-pub fn distinct(steps: &[Step]) -> Vec<Step> {
+pub(crate) fn distinct(steps: &[Step]) -> Vec<Step> {
     let mut kept = Vec::new();
     for run in steps.chunk_by(|one, next| one.syscall == next.syscall) {
         for (index, step) in run.iter().enumerate() {
@@ -126,7 +126,7 @@ pub fn distinct(steps: &[Step]) -> Vec<Step> {
 
 /// The place of the first call of this kind.
 #[track_caller]
-pub fn position(steps: &[Step], syscall: Syscall) -> usize {
+pub(crate) fn position(steps: &[Step], syscall: Syscall) -> usize {
     let found = steps.iter().position(|step| step.syscall == syscall);
     found.unwrap_or_else(|| panic!("the migration made no {syscall:?} call on the main thread"))
 }

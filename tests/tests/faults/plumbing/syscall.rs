@@ -16,7 +16,7 @@ use super::seccomp::Pattern;
 
 /// A system call with its variants, or a command of `bpf(2)`.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Syscall {
+pub(crate) enum Syscall {
     Fsync,
     Membarrier,
     NetlinkSend,
@@ -34,7 +34,7 @@ pub enum Syscall {
 
 impl Syscall {
     /// The calls that wait while another process holds the RTNL lock.
-    pub const RTNL: [Self; 5] =
+    pub(crate) const RTNL: [Self; 5] =
         [Self::NetlinkSend, Self::LinkCreate, Self::LinkDetach, Self::LinkUpdate, Self::ProgQuery];
 
     pub(super) fn patterns(self) -> Vec<Pattern> {
@@ -70,7 +70,7 @@ impl Syscall {
 }
 
 /// A call that has been stopped before it took effect.
-pub struct Call {
+pub(crate) struct Call {
     pub syscall: Syscall,
     /// The name of the file, map or program that it acts on. Empty for other calls.
     pub object: String,

@@ -16,7 +16,7 @@ use crate::pins;
 const LINK_DROP: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug)]
-pub enum BackendFault {
+pub(super) enum BackendFault {
     Killed,
     Silent,
     Frozen,
@@ -26,12 +26,12 @@ pub enum BackendFault {
 }
 
 impl BackendFault {
-    pub const ALL: [Self; 6] =
+    pub(super) const ALL: [Self; 6] =
         [Self::Killed, Self::Silent, Self::Frozen, Self::Unready, Self::Drained, Self::Removed];
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum BalancerFault {
+pub(super) enum BalancerFault {
     Killed,
     Restarted,
     Resized,
@@ -42,7 +42,7 @@ pub enum BalancerFault {
 }
 
 impl BalancerFault {
-    pub const ALL: [Self; 7] = [
+    pub(super) const ALL: [Self; 7] = [
         Self::Killed,
         Self::Restarted,
         Self::Resized,
@@ -54,7 +54,7 @@ impl BalancerFault {
 }
 
 /// A time in which new connections may fail.
-pub struct Harm {
+pub(super) struct Harm {
     /// The backend whose open connections may break too.
     pub backend: Option<String>,
     /// Until the agent has seen all backends up again.
@@ -62,7 +62,7 @@ pub struct Harm {
 }
 
 /// The balancer and its backends.
-pub struct Site<'a> {
+pub(super) struct Site<'a> {
     pub agent: Agent,
     pub backends: [Backend; 4],
     lab: &'a Lab,
@@ -74,7 +74,7 @@ pub struct Site<'a> {
 }
 
 impl<'a> Site<'a> {
-    pub fn new(lab: &'a Lab, mut random: Rng) -> Self {
+    pub(super) fn new(lab: &'a Lab, mut random: Rng) -> Self {
         let backends = lab.add_backends();
         for backend in &backends {
             // So that a backend soon finds out about a client that left while it could not hear.
@@ -94,7 +94,7 @@ impl<'a> Site<'a> {
     }
 
     /// Has a backend and the balancer suffer together for `hold`, and waits until all is well again.
-    pub fn suffer(
+    pub(super) fn suffer(
         &mut self,
         victim: usize,
         of_backend: BackendFault,

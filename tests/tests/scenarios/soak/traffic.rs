@@ -24,7 +24,7 @@ const CHUNK: usize = 1 << 15;
 
 /// A connection that failed.
 #[derive(Debug)]
-pub struct Break {
+pub(super) struct Break {
     /// The name of the backend, if it has greeted.
     pub backend: Option<String>,
     /// From when it last worked until the failure.
@@ -34,7 +34,7 @@ pub struct Break {
 }
 
 #[derive(Default)]
-pub struct Report {
+pub(super) struct Report {
     pub opened: usize,
     pub bytes: usize,
     pub breaks: Vec<Break>,
@@ -43,7 +43,7 @@ pub struct Report {
 }
 
 /// Runs the clients for as long as `work` takes. Panics on a corrupt byte.
-pub fn during<T>(lab: &Lab, mut random: Rng, work: impl FnOnce() -> T) -> (T, Report) {
+pub(super) fn during<T>(lab: &Lab, mut random: Rng, work: impl FnOnce() -> T) -> (T, Report) {
     let over = AtomicBool::new(false);
     thread::scope(|scope| {
         let start = |number| {

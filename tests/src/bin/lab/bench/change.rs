@@ -34,7 +34,7 @@ impl fmt::Display for Subject<'_> {
     }
 }
 
-pub fn run(options: &Options, findings: &mut Findings) {
+pub(super) fn run(options: &Options, findings: &mut Findings) {
     let lab = Lab::new(Wire::Xdp, Family::V4);
     let backends = lab.add_backends::<2>();
     let first = backends[0].address.ip();

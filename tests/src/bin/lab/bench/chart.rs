@@ -17,7 +17,7 @@ const BARS: f64 = 215.0;
 const LINE: f64 = 22.0;
 
 /// Two panels abreast. `None` if no table is for the chart.
-pub fn draw(tables: &[Table], setting: &str) -> Option<String> {
+pub(super) fn draw(tables: &[Table], setting: &str) -> Option<String> {
     let tables: Vec<_> = tables.iter().filter(|table| table.is_charted).collect();
     let mut document =
         Document::new().set("font-family", "sans-serif").set("font-size", 12).set("fill", INK);

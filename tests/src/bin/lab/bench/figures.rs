@@ -4,42 +4,42 @@ use std::fmt;
 
 /// One quantity on one path: a sample from each round.
 #[derive(Clone)]
-pub struct Series {
+pub(super) struct Series {
     pub name: String,
     pub samples: Vec<f64>,
 }
 
 impl Series {
-    pub fn median(&self) -> f64 {
+    pub(super) fn median(&self) -> f64 {
         median(self.samples.iter().copied())
     }
 
-    pub fn range(&self) -> (f64, f64) {
+    pub(super) fn range(&self) -> (f64, f64) {
         let extreme = |pick| self.samples.iter().copied().fold(f64::NAN, pick);
         (extreme(f64::min as fn(f64, f64) -> f64), extreme(f64::max))
     }
 
     /// Each round's difference.
-    pub fn less(&self, other: &Self) -> Self {
+    pub(super) fn less(&self, other: &Self) -> Self {
         let samples =
             self.samples.iter().zip(&other.samples).map(|(own, other)| own - other).collect();
         Self { name: self.name.clone(), samples }
     }
 
     /// The median of the rounds' ratios, from which the machine's slow drift cancels.
-    pub fn over(&self, other: &Self) -> f64 {
+    pub(super) fn over(&self, other: &Self) -> f64 {
         median(self.samples.iter().zip(&other.samples).map(|(own, other)| own / other))
     }
 }
 
-pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+pub(crate) fn median(values: impl IntoIterator<Item = f64>) -> f64 {
     let mut values: Vec<_> = values.into_iter().collect();
     values.sort_by(f64::total_cmp);
     f64::midpoint(values[(values.len() - 1) / 2], values[values.len() / 2])
 }
 
 /// Measures each subject once in each round. One measurement gives `N` quantities.
-pub fn interleave<T: fmt::Display, const N: usize>(
+pub(super) fn interleave<T: fmt::Display, const N: usize>(
     rounds: u8,
     subjects: &[T],
     mut measure: impl FnMut(&T) -> [f64; N],
@@ -65,7 +65,7 @@ pub fn interleave<T: fmt::Display, const N: usize>(
 }
 
 /// Three significant digits or more, with thousands set apart.
-pub fn number(value: f64) -> String {
+pub(crate) fn number(value: f64) -> String {
     let decimals = [100.0, 10.0].iter().filter(|&&limit| value.abs() < limit).count();
     let mut text = format!("{value:.decimals$}");
     if decimals == 0 {
@@ -78,7 +78,7 @@ pub fn number(value: f64) -> String {
 }
 
 /// One quantity on several paths.
-pub struct Table {
+pub(super) struct Table {
     pub title: String,
     pub unit: &'static str,
     pub rows: Vec<Series>,
@@ -88,21 +88,21 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn new(title: impl Into<String>, unit: &'static str, rows: Vec<Series>) -> Self {
+    pub(super) fn new(title: impl Into<String>, unit: &'static str, rows: Vec<Series>) -> Self {
         Self { title: title.into(), unit, rows, baselines: Vec::new(), is_charted: false }
     }
 
-    pub fn against<'a>(self, baselines: impl IntoIterator<Item = &'a Series>) -> Self {
+    pub(super) fn against<'a>(self, baselines: impl IntoIterator<Item = &'a Series>) -> Self {
         Self { baselines: baselines.into_iter().cloned().collect(), ..self }
     }
 
-    pub fn charted(self, is_charted: bool) -> Self {
+    pub(super) fn charted(self, is_charted: bool) -> Self {
         Self { is_charted, ..self }
     }
 }
 
 #[derive(Clone, Copy)]
-pub enum Bound {
+pub(super) enum Bound {
     AtLeast(f64),
     AtMost(f64),
 }
@@ -116,14 +116,14 @@ impl fmt::Display for Bound {
     }
 }
 
-pub struct Target {
+pub(super) struct Target {
     pub what: String,
     pub bound: Bound,
     pub measured: f64,
 }
 
 impl Target {
-    pub fn is_met(&self) -> bool {
+    pub(super) fn is_met(&self) -> bool {
         match self.bound {
             Bound::AtLeast(limit) => self.measured >= limit,
             Bound::AtMost(limit) => self.measured <= limit,
@@ -133,14 +133,14 @@ impl Target {
 
 /// All that a run has found.
 #[derive(Default)]
-pub struct Findings {
+pub(super) struct Findings {
     pub tables: Vec<Table>,
     pub targets: Vec<Target>,
     pub notes: Vec<String>,
 }
 
 impl Findings {
-    pub fn target(&mut self, what: impl Into<String>, bound: Bound, measured: f64) {
+    pub(super) fn target(&mut self, what: impl Into<String>, bound: Bound, measured: f64) {
         self.targets.push(Target { what: what.into(), bound, measured });
     }
 }

@@ -42,7 +42,7 @@ impl fmt::Display for Cable {
     }
 }
 
-pub fn run(options: &Options, findings: &mut Findings) {
+pub(super) fn run(options: &Options, findings: &mut Findings) {
     let lab = Lab::new(Wire::Xdp, Family::V4);
     let apilb = |host: &Host, hook| {
         drop(lab.start_on(

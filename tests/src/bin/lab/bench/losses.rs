@@ -86,7 +86,7 @@ fn watch_ready(lab: &Lab, mut is_over: impl FnMut() -> bool) -> (f64, u32) {
     (longest.as_secs_f64() * 1e3, failures)
 }
 
-pub fn run(findings: &mut Findings) {
+pub(super) fn run(findings: &mut Findings) {
     let lab = Lab::new(Wire::Xdp, Family::V4);
     let backends = lab.add_backends();
     backends.iter().for_each(widen);

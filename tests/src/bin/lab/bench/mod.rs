@@ -20,7 +20,7 @@ use std::{fs, net::IpAddr, path::PathBuf};
 
 use clap::ValueEnum;
 use figures::Findings;
-pub use figures::{median, number};
+pub(crate) use figures::{median, number};
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 enum Measure {
@@ -51,7 +51,7 @@ enum Measure {
 }
 
 #[derive(clap::Args)]
-pub struct Options {
+pub(crate) struct Options {
     /// How often each path is measured
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..=50))]
     rounds: u8,
@@ -102,7 +102,7 @@ fn in_labs(options: &Options, findings: &mut Findings) {
     }
 }
 
-pub fn run(options: &Options) {
+pub(crate) fn run(options: &Options) {
     let mut findings = Findings::default();
     if options.path.is_empty() {
         in_labs(options, &mut findings);

@@ -43,7 +43,7 @@ struct Bench<'a> {
     stopwatch: Stopwatch,
 }
 
-pub fn run(options: &Options, findings: &mut Findings) {
+pub(super) fn run(options: &Options, findings: &mut Findings) {
     let lab = Lab::new(Wire::Xdp, Family::V4);
     rig::invent_backends(&lab);
     let services = [

@@ -12,20 +12,20 @@ use testbed::{Agent, Host, Lab, Output, Program, Subnet, Wire};
 
 use crate::peers::{Peer, nginx_stream_module};
 
-pub const HTTP: u16 = 6443;
-pub const IPERF: u16 = 5201;
+pub(super) const HTTP: u16 = 6443;
+pub(super) const IPERF: u16 = 5201;
 /// The number of the server's host.
-pub const SERVER: u8 = 11;
+pub(super) const SERVER: u8 = 11;
 
-pub const DIRECT: &str = "direct";
-pub const XDP: &str = "apilb, XDP";
-pub const TC: &str = "apilb, tc";
-pub const HAPROXY: &str = "HAProxy";
-pub const NGINX: &str = "nginx stream";
-pub const NFTABLES: &str = "nftables NAT";
-pub const DETOUR: &str = "XDP detour alone";
+pub(super) const DIRECT: &str = "direct";
+pub(super) const XDP: &str = "apilb, XDP";
+pub(super) const TC: &str = "apilb, tc";
+pub(super) const HAPROXY: &str = "HAProxy";
+pub(super) const NGINX: &str = "nginx stream";
+pub(super) const NFTABLES: &str = "nftables NAT";
+pub(super) const DETOUR: &str = "XDP detour alone";
 
-pub struct Path {
+pub(super) struct Path {
     pub name: String,
     /// `None` is this machine.
     pub client: Option<Host>,
@@ -40,7 +40,7 @@ impl fmt::Display for Path {
 
 impl Path {
     /// Runs a load generator on the client.
-    pub fn run(&self, program: &str, arguments: &[&str]) -> String {
+    pub(super) fn run(&self, program: &str, arguments: &[&str]) -> String {
         let mut command = Command::new(program);
         command.args(arguments);
         match &self.client {
@@ -50,20 +50,20 @@ impl Path {
         .expect_success()
     }
 
-    pub fn url(&self, scheme: &str) -> String {
+    pub(super) fn url(&self, scheme: &str) -> String {
         format!("{scheme}://{}", SocketAddr::new(self.address, HTTP))
     }
 }
 
 /// All of them in one lab.
-pub struct Paths {
+pub(super) struct Paths {
     pub all: Vec<Path>,
     agents: [Agent; 2],
     _reflector: Option<OwnedFd>,
 }
 
 impl Paths {
-    pub fn start(lab: &Lab, server: &Host) -> Self {
+    pub(super) fn start(lab: &Lab, server: &Host) -> Self {
         let to = lab.address(SERVER);
         let services = |number| {
             let service = |port| {
@@ -103,7 +103,7 @@ impl Paths {
     }
 
     /// Voids the run unless each of apilb's paths used the hook that it is named for.
-    pub fn assert_hooks_carried(&self, lab: &Lab) {
+    pub(super) fn assert_hooks_carried(&self, lab: &Lab) {
         lab.assert_hook_carried(&self.agents[0]);
         assert!(
             self.agents[1].counter("packets/tc") > 0 && self.agents[1].counter("packets/xdp") == 0
@@ -111,7 +111,7 @@ impl Paths {
     }
 }
 
-pub fn haproxy(ports: &[(u16, IpAddr)]) -> String {
+pub(super) fn haproxy(ports: &[(u16, IpAddr)]) -> String {
     let listen = |&(port, to): &(u16, IpAddr)| {
         format!("listen p{port}\n bind :{port}\n server one {to}:{port}\n")
     };
@@ -126,7 +126,7 @@ pub fn haproxy(ports: &[(u16, IpAddr)]) -> String {
         + &ports.iter().map(listen).collect::<String>()
 }
 
-pub fn nginx(ports: &[(u16, IpAddr)]) -> String {
+pub(super) fn nginx(ports: &[(u16, IpAddr)]) -> String {
     let server = |&(port, to): &(u16, IpAddr)| {
         format!("server {{ listen {port} reuseport; proxy_pass {to}:{port}; }}")
     };
@@ -138,7 +138,7 @@ pub fn nginx(ports: &[(u16, IpAddr)]) -> String {
     )
 }
 
-pub fn nftables(host: &Host, to: IpAddr) {
+pub(super) fn nftables(host: &Host, to: IpAddr) {
     host.forward();
     for interface in ["all", "eth0"] {
         host.sysctl(&format!("ipv4/conf/{interface}/send_redirects"), "0");

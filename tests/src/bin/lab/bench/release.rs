@@ -96,7 +96,7 @@ fn compare(release: &Build, current: &Build, case: &Case) -> [f64; 3] {
     ]
 }
 
-pub fn run(options: &Options, findings: &mut Findings) {
+pub(super) fn run(options: &Options, findings: &mut Findings) {
     let [old_lab, new_lab] = [(); 2].map(|()| Lab::new(Wire::Xdp, Family::V4));
     let release = Build::start(&old_lab, old_lab.balancer.with_release());
     let current = Build::start(&new_lab, new_lab.balancer.clone());

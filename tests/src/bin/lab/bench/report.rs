@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use super::figures::{Findings, Series, Table, Target, number};
 
 /// What the figures were taken on.
-pub fn machine() -> String {
+pub(super) fn machine() -> String {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
     let processors = read("/proc/cpuinfo");
     let model =
@@ -21,7 +21,7 @@ pub fn machine() -> String {
     )
 }
 
-pub fn markdown(findings: &Findings, setting: &str) -> String {
+pub(super) fn markdown(findings: &Findings, setting: &str) -> String {
     let mut parts = vec![format!("{setting}\n")];
     parts.extend(findings.tables.iter().map(table));
     parts.extend(findings.notes.iter().map(|note| format!("{note}\n")));
@@ -52,7 +52,7 @@ fn table(table: &Table) -> String {
     [line(head), rule].into_iter().chain(table.rows.iter().map(row)).collect()
 }
 
-pub fn json(findings: &Findings, setting: &str) -> String {
+pub(super) fn json(findings: &Findings, setting: &str) -> String {
     let table = |table: &Table| {
         let row = |row: &Series| {
             let ratio = |baseline: &Series| (baseline.name.clone(), row.over(baseline).into());

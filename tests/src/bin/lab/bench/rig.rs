@@ -10,7 +10,7 @@ use super::segment::{Segment, client};
 const BALANCER: u8 = 1;
 
 /// A service on the balancer's address with a backend on each of these ports of host 11.
-pub fn service(family: Family, port: u16, backends: Range<u16>) -> String {
+pub(super) fn service(family: Family, port: u16, backends: Range<u16>) -> String {
     let backend = |port| SocketAddr::new(Subnet::Near.address(family, 11), port).to_string();
     let backends: Vec<_> = backends.map(backend).collect();
     format!(
@@ -24,14 +24,14 @@ fn frontend(family: Family, port: u16) -> SocketAddr {
 }
 
 /// Makes host 11 known to the balancer, though it does not exist.
-pub fn invent_backends(lab: &Lab) {
+pub(super) fn invent_backends(lab: &Lab) {
     for family in [Family::V4, Family::V6] {
         let address = Subnet::Near.address(family, 11);
         lab.balancer.run(&format!("ip neighbour add {address} lladdr 02:00:00:00:00:0b dev eth0"));
     }
 }
 
-pub struct Rig {
+pub(super) struct Rig {
     pub program: Program,
     pub interface: u32,
     clients: Cell<u32>,
@@ -40,7 +40,7 @@ pub struct Rig {
 
 impl Rig {
     /// Must be made and used inside the balancer's host, where a test run finds the interface.
-    pub fn new(agent: &Agent) -> Self {
+    pub(super) fn new(agent: &Agent) -> Self {
         Self {
             program: Program::by_id(agent.counter("programs/apilb_xdp")),
             interface: if_nametoindex("eth0").expect("the balancer has no eth0"),
@@ -50,13 +50,13 @@ impl Rig {
     }
 
     /// A SYN to this port of the balancer, from a client that has sent none before.
-    pub fn syn(&self, family: Family, port: u16) -> Segment {
+    pub(super) fn syn(&self, family: Family, port: u16) -> Segment {
         let number = self.clients.replace(self.clients.get() + 1);
         Segment::syn(client(family, number), frontend(family, port), BALANCER)
     }
 
     /// What XDP sends for this segment.
-    pub fn forward(&self, segment: &Segment) -> Segment {
+    pub(super) fn forward(&self, segment: &Segment) -> Segment {
         let (action, bytes, time) = self.program.time(&segment.bytes(), self.interface, 1);
         assert!(action == XDP_TX, "XDP returned {action} for {segment:?}");
         self.spent.set(self.spent.get() + time);
@@ -64,20 +64,20 @@ impl Rig {
     }
 
     /// Opens a connection. See [`Segment::connect`].
-    pub fn connect(&self, family: Family, port: u16) -> [Segment; 2] {
+    pub(super) fn connect(&self, family: Family, port: u16) -> [Segment; 2] {
         self.syn(family, port).connect(|segment| self.forward(segment))
     }
 
     /// Opens `count` connections, and returns an ACK from each end of each, in a fixed random order.
     /// In the order of their opening, the processor would prefetch the table's entries.
-    pub fn established_frames(&self, family: Family, port: u16, count: u32) -> Vec<Vec<u8>> {
+    pub(super) fn established_frames(&self, family: Family, port: u16, count: u32) -> Vec<Vec<u8>> {
         let mut acks: Vec<_> = (0..count).flat_map(|_| self.connect(family, port)).collect();
         fastrand::Rng::with_seed(6443).shuffle(&mut acks);
         acks.iter().map(Segment::bytes).collect()
     }
 
     /// The time that the program has taken for all of [`forward`](Self::forward).
-    pub fn spent(&self) -> Duration {
+    pub(super) fn spent(&self) -> Duration {
         self.spent.get()
     }
 }

@@ -12,19 +12,19 @@ const OPTIONS: [u8; 12] = [1, 1, 8, 10, 0, 0, 0, 1, 0, 0, 0, 1];
 const TCP_LENGTH: u8 = 32;
 
 /// The MAC address of the lab's host with this number.
-pub const fn mac(number: u8) -> [u8; 6] {
+pub(super) const fn mac(number: u8) -> [u8; 6] {
     [2, 0, 0, 0, 0, number]
 }
 
 /// One of 15 million clients behind a router, none of which exists.
-pub fn client(family: Family, number: u32) -> SocketAddr {
+pub(super) fn client(family: Family, number: u32) -> SocketAddr {
     let host = u8::try_from(1 + number % 250).expect("it is below 251");
     let port = u16::try_from(1024 + number / 250).expect("too many clients");
     SocketAddr::new(Subnet::Routed.address(family, host), port)
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Segment {
+pub(super) struct Segment {
     pub from: SocketAddr,
     pub to: SocketAddr,
     pub from_mac: [u8; 6],
@@ -37,7 +37,7 @@ pub struct Segment {
 
 impl Segment {
     /// A SYN that the lab's client host hands to the host with the number `next_hop`.
-    pub fn syn(from: SocketAddr, to: SocketAddr, next_hop: u8) -> Self {
+    pub(super) fn syn(from: SocketAddr, to: SocketAddr, next_hop: u8) -> Self {
         let (from_mac, to_mac) = (mac(10), mac(next_hop));
         Self {
             from,
@@ -52,7 +52,7 @@ impl Segment {
     }
 
     /// The receiver's answer: a SYN-ACK to a SYN, and else an ACK.
-    pub fn answer(&self) -> Self {
+    pub(super) fn answer(&self) -> Self {
         Self {
             from: self.to,
             to: self.from,
@@ -67,7 +67,7 @@ impl Segment {
 
     /// One checksum in 65,536 looks unfinished by chance, and XDP would leave that segment to tc.
     /// Another window avoids it, so that the counters must match exactly.
-    pub fn bytes(&self) -> Vec<u8> {
+    pub(super) fn bytes(&self) -> Vec<u8> {
         let bytes = self.with_window(u16::MAX);
         let (before, tcp) = bytes.split_at(bytes.len() - usize::from(TCP_LENGTH));
         let addresses = &before[before.len() - if self.from.is_ipv4() { 8 } else { 32 }..];
@@ -95,7 +95,7 @@ impl Segment {
     }
 
     /// `None` unless the frame is a TCP segment.
-    pub fn read(bytes: &[u8]) -> Option<Self> {
+    pub(super) fn read(bytes: &[u8]) -> Option<Self> {
         let packet = SlicedPacket::from_ethernet(bytes).ok()?;
         let Some(TransportSlice::Tcp(tcp)) = packet.transport else { return None };
         let (from, to): (IpAddr, IpAddr) = match packet.net? {
@@ -121,7 +121,7 @@ impl Segment {
 
     /// Takes this SYN through its handshake. `forward` says what a balancer makes of a segment.
     /// Returns an ACK from the client and one from the backend, as the balancer would get them.
-    pub fn connect(self, mut forward: impl FnMut(&Self) -> Self) -> [Self; 2] {
+    pub(super) fn connect(self, mut forward: impl FnMut(&Self) -> Self) -> [Self; 2] {
         let mut step = |segment: &Self| {
             let forwarded = forward(segment);
             assert!(!forwarded.is_reset, "the connection from {} was refused", self.from);

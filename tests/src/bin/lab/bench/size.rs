@@ -73,7 +73,7 @@ fn fill(lab: &Lab, agent: &Agent, port: u16, count: u32) -> f64 {
     spent.as_secs_f64()
 }
 
-pub fn footprint(findings: &mut Findings) {
+pub(super) fn footprint(findings: &mut Findings) {
     let lab = Lab::new(Wire::Xdp, Family::V4);
     let agent = lab.balance(&lab.add_backends::<3>(), "");
     fill(&lab, &agent, 6443, 50_000);
@@ -87,7 +87,7 @@ pub fn footprint(findings: &mut Findings) {
     findings.target("Processor time with those and three probes, % of a core", AtMost(1.0), share);
 }
 
-pub fn scale(findings: &mut Findings) {
+pub(super) fn scale(findings: &mut Findings) {
     let [tenth, whole] = [(100_000, 26), (1_000_000, 256)].map(|(connections, count): (u32, u16)| {
         eprintln!("  {connections} connections, {count} services");
         let lab = Lab::new(Wire::Xdp, Family::V4);

@@ -10,7 +10,7 @@ use super::rig::Rig;
 const NO_SERVICE: u16 = 22;
 
 /// The same frames behind the same wrapper, for apilb and for the bare program.
-pub struct Ring {
+pub(super) struct Ring {
     apilb: Replay,
     bare: Replay,
     /// What apilb must return for each frame.
@@ -18,30 +18,30 @@ pub struct Ring {
 }
 
 /// Must be used inside the host of the rig that it was made for.
-pub struct Stopwatch {
+pub(super) struct Stopwatch {
     interface: u32,
     bare: Program,
     foreign_frame: Vec<u8>,
 }
 
 impl Stopwatch {
-    pub fn new(rig: &Rig) -> Self {
+    pub(super) fn new(rig: &Rig) -> Self {
         let foreign_frame = rig.syn(Family::V4, NO_SERVICE).answer().answer().bytes();
         Self { interface: rig.interface, bare: Program::bare(XDP_PASS), foreign_frame }
     }
 
     /// An ACK that is not apilb's.
-    pub fn foreign_frame(&self) -> &[u8] {
+    pub(super) fn foreign_frame(&self) -> &[u8] {
         &self.foreign_frame
     }
 
-    pub fn ring(&self, apilb: &Program, frames: &[Vec<u8>], action: i32) -> Ring {
+    pub(super) fn ring(&self, apilb: &Program, frames: &[Vec<u8>], action: i32) -> Ring {
         let [apilb, bare] = [apilb, &self.bare].map(|program| Replay::new(program, frames));
         Ring { apilb, bare, action }
     }
 
     /// The time without the wrapper's, and so with the test run's own, as a bare program has it.
-    pub fn time(&self, ring: &Ring, count: u32) -> f64 {
+    pub(super) fn time(&self, ring: &Ring, count: u32) -> f64 {
         let time = |replay: &Replay, expected| {
             let (action, time) = replay.time(self.interface, count);
             assert!(action == expected, "XDP returned {action}, not {expected}");
@@ -51,12 +51,12 @@ impl Stopwatch {
     }
 
     /// The time of a program that only returns `XDP_PASS`.
-    pub fn time_bare(&self, count: u32) -> f64 {
+    pub(super) fn time_bare(&self, count: u32) -> f64 {
         self.time_foreign(&self.bare, count)
     }
 
     /// The time for the foreign frame, which needs no wrapper since it stays as it is.
-    pub fn time_foreign(&self, program: &Program, count: u32) -> f64 {
+    pub(super) fn time_foreign(&self, program: &Program, count: u32) -> f64 {
         let (action, after, time) = program.time(&self.foreign_frame, self.interface, count);
         assert!(
             action == XDP_PASS && after == self.foreign_frame,

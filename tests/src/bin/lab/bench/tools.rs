@@ -3,7 +3,7 @@
 use super::paths::{IPERF, Path};
 
 /// An apiserver ends an anonymous HTTP/2 connection after one request.
-pub const TOKEN: &str = "bench";
+pub(super) const TOKEN: &str = "bench";
 
 /// The word after `label`, at the start of a line.
 fn after<'a>(report: &'a str, label: &str) -> &'a str {
@@ -35,12 +35,12 @@ fn wrk(path: &Path, seconds: u8, options: &[&str]) -> String {
 }
 
 /// A second, over 64 kept-alive connections.
-pub fn requests(path: &Path, seconds: u8) -> f64 {
+pub(super) fn requests(path: &Path, seconds: u8) -> f64 {
     number(after(&wrk(path, seconds, &["--connections", "64"]), "Requests/sec:"))
 }
 
 /// A second, 64 at a time, with one request on each.
-pub fn connections(path: &Path, seconds: u8) -> f64 {
+pub(super) fn connections(path: &Path, seconds: u8) -> f64 {
     number(after(
         &wrk(path, seconds, &["--connections", "64", "--header", "Connection: close"]),
         "Requests/sec:",
@@ -48,7 +48,7 @@ pub fn connections(path: &Path, seconds: u8) -> f64 {
 }
 
 /// The median and the 99th percentile on one connection, in microseconds.
-pub fn latency(path: &Path, seconds: u8) -> [f64; 2] {
+pub(super) fn latency(path: &Path, seconds: u8) -> [f64; 2] {
     let report = wrk(path, seconds, &["--connections", "1", "--latency"]);
     ["50%", "99%"].map(|label| {
         let time = after(&report, label);
@@ -59,7 +59,7 @@ pub fn latency(path: &Path, seconds: u8) -> [f64; 2] {
 }
 
 /// Megabytes a second that arrive from the server, on one connection.
-pub fn bulk(path: &Path, seconds: u8) -> f64 {
+pub(super) fn bulk(path: &Path, seconds: u8) -> f64 {
     let (address, port, seconds) =
         (path.address.to_string(), IPERF.to_string(), seconds.to_string());
     // The server listens anew after each turn.
@@ -74,7 +74,7 @@ pub fn bulk(path: &Path, seconds: u8) -> f64 {
 }
 
 /// Requests a second to an apiserver, over 16 HTTP/2 connections.
-pub fn api_requests(path: &Path, seconds: u8) -> f64 {
+pub(super) fn api_requests(path: &Path, seconds: u8) -> f64 {
     let url = format!("{}/version", path.url("https"));
     let report = path.run(
         "h2load",

@@ -16,7 +16,7 @@ use super::{
 use crate::peers::Peer;
 
 /// The same measures, from this machine to real hosts.
-pub fn remote(options: &Options, findings: &mut Findings) {
+pub(super) fn remote(options: &Options, findings: &mut Findings) {
     let path = |(name, address): &(String, _)| Path {
         name: name.clone(),
         client: None,
@@ -25,7 +25,7 @@ pub fn remote(options: &Options, findings: &mut Findings) {
     measure(options, &options.path.iter().map(path).collect::<Vec<_>>(), None, findings);
 }
 
-pub fn run(options: &Options, findings: &mut Findings) {
+pub(super) fn run(options: &Options, findings: &mut Findings) {
     for (wire, offloads) in [(Wire::Xdp, false), (Wire::XdpOffloaded, true)] {
         let lab = Lab::new(wire, Family::V4);
         let server = start_server(&lab);
@@ -35,7 +35,7 @@ pub fn run(options: &Options, findings: &mut Findings) {
     }
 }
 
-pub fn kubernetes(options: &Options, findings: &mut Findings) {
+pub(super) fn kubernetes(options: &Options, findings: &mut Findings) {
     let lab = Lab::new(Wire::Xdp, Family::V4);
     let tokens = lab.sandbox.write("tokens.csv", &format!("{},bench,bench\n", tools::TOKEN));
     let cluster = Cluster::start_apart(&lab, &format!("--token-auth-file={tokens}"));

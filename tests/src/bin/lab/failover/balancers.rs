@@ -37,7 +37,7 @@ const TUNED: &str = "
     http-check expect status 200
     default-server inter 250ms fall 2 rise 2 on-marked-down shutdown-sessions";
 
-pub struct Balancer {
+pub(super) struct Balancer {
     pub name: &'static str,
     /// Where clients connect. The apiservers see the same address.
     pub frontend: SocketAddr,
@@ -49,7 +49,7 @@ enum Kind {
     Proxy(Box<Peer>),
 }
 
-pub fn start(lab: &Lab, cluster: &Cluster) -> Vec<Balancer> {
+pub(super) fn start(lab: &Lab, cluster: &Cluster) -> Vec<Balancer> {
     let config = lab.config(lab.frontend(), &cluster.addresses(), &cluster.health());
     let agent = lab.start(&config);
     agent.await_all_up();
@@ -89,21 +89,21 @@ fn nginx(cluster: &Cluster) -> String {
 }
 
 impl Balancer {
-    pub fn kill(&mut self) {
+    pub(super) fn kill(&mut self) {
         match &mut self.kind {
             Kind::Apilb { agent, .. } => drop(agent.process.stop(Signal::SIGKILL)),
             Kind::Proxy(peer) => peer.kill(),
         }
     }
 
-    pub fn restart(&mut self, lab: &Lab) {
+    pub(super) fn restart(&mut self, lab: &Lab) {
         match &mut self.kind {
             Kind::Apilb { agent, config } => *agent = lab.start(config),
             Kind::Proxy(peer) => peer.restart(),
         }
     }
 
-    pub fn assert_xdp_carried(&self, lab: &Lab) {
+    pub(super) fn assert_xdp_carried(&self, lab: &Lab) {
         if let Kind::Apilb { agent, .. } = &self.kind {
             lab.assert_hook_carried(agent);
         }

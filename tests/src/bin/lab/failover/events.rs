@@ -8,11 +8,11 @@ use testbed::{Family, Subnet};
 use super::Stage;
 
 /// The index of the apiserver that a fault hits, or that returns first.
-pub const VICTIM: usize = 2;
+pub(super) const VICTIM: usize = 2;
 /// The number of its host.
 const VICTIM_HOST: u8 = 13;
 
-pub struct Event {
+pub(super) struct Event {
     /// For `--only`.
     pub name: &'static str,
     pub title: &'static str,
@@ -27,7 +27,7 @@ pub struct Event {
 
 /// Which apiservers are lost, and so which watches have to end.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Scope {
+pub(super) enum Scope {
     None,
     Victim,
     All,
@@ -35,7 +35,7 @@ pub enum Scope {
 
 /// A promise of apilb's. Times are in seconds.
 #[derive(Clone, Copy)]
-pub enum Target {
+pub(super) enum Target {
     NoFailedConnect,
     /// And no failed connect.
     NoFailedRequest,
@@ -45,7 +45,7 @@ pub enum Target {
     ServiceWithin(f64),
 }
 
-pub const EVENTS: &[Event] = &[
+pub(super) const EVENTS: &[Event] = &[
     Event {
         name: "kill",
         title: "An apiserver is killed",

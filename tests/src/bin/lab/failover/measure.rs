@@ -15,9 +15,9 @@ use super::{
 };
 
 /// New connections a second, through each balancer.
-pub const RATE: u32 = 50;
+pub(super) const RATE: u32 = 50;
 /// A request that succeeds, but takes longer than this, is slow.
-pub const SLOW: Duration = Duration::from_millis(500);
+pub(super) const SLOW: Duration = Duration::from_millis(500);
 /// The load runs for this long before the fault, and after service has returned.
 const MARGIN: Duration = Duration::from_secs(2);
 /// Until then apilb would spare the apiserver that the last event hit.
@@ -31,14 +31,14 @@ const STILL_IN_USE: Duration = Duration::from_secs(1);
 
 /// The time until something happened.
 #[derive(Clone, Copy)]
-pub enum Time {
+pub(super) enum Time {
     Took(Duration),
     /// It had not happened when we stopped looking.
     Over(Duration),
 }
 
 /// One balancer in one event. A time is `None` where the event gives it no meaning.
-pub struct Figures {
+pub(super) struct Figures {
     pub balancer: &'static str,
     pub attempts: usize,
     pub failed_connects: usize,
@@ -68,7 +68,7 @@ struct Timeline {
     repaired: Instant,
 }
 
-pub fn event(stage: &mut Stage, event: &Event) -> Vec<Figures> {
+pub(super) fn event(stage: &mut Stage, event: &Event) -> Vec<Figures> {
     let victim = stage.cluster.addresses()[VICTIM];
     let clients = start_clients(stage);
     sleep(SLOW_START);

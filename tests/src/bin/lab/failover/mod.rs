@@ -18,7 +18,7 @@ const APISERVER_FLAGS: &str =
     "--shutdown-delay-duration=5s --shutdown-watch-termination-grace-period=2s";
 
 #[derive(clap::Args)]
-pub struct Options {
+pub(crate) struct Options {
     /// Measure only this event
     #[arg(long, value_name = "EVENT")]
     #[arg(value_parser = PossibleValuesParser::new(EVENTS.iter().map(|event| event.name).chain([vip::NAME])))]
@@ -33,7 +33,7 @@ struct Stage {
     lab: Lab,
 }
 
-pub fn run(options: &Options) {
+pub(crate) fn run(options: &Options) {
     let only = options.only.as_deref();
     if only != Some(vip::NAME) {
         on_one_node(options);

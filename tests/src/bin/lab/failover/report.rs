@@ -8,7 +8,7 @@ use super::{
 };
 
 /// In each event's figures, apilb's come first.
-pub fn print(results: &[(&Event, Vec<Figures>)]) {
+pub(super) fn print(results: &[(&Event, Vec<Figures>)]) {
     println!(
         "\n| Event | Balancer | Requests | Failed connects | Failed requests | Slow requests \
          | Victim avoided after | Watch notices after | Other watches cut | Service after return |\n\

@@ -19,15 +19,15 @@ use testbed::Host;
 
 /// The ports from which a balancer connects for its clients: apilb's default `nat-ports`, less
 /// those of its probes.
-pub const CLIENT_PORTS: RangeInclusive<u16> = 1024..=29_935;
+pub(super) const CLIENT_PORTS: RangeInclusive<u16> = 1024..=29_935;
 
-pub struct Tap {
+pub(super) struct Tap {
     stopped: Arc<AtomicBool>,
     thread: JoinHandle<HashMap<IpAddr, Instant>>,
 }
 
 impl Tap {
-    pub fn start(host: &Host) -> Self {
+    pub(super) fn start(host: &Host) -> Self {
         let ipv4 = i32::from(EtherType::IPV4.0.to_be()).into();
         let socket = host.inside(|| Socket::new(Domain::PACKET, Type::DGRAM, Some(ipv4)));
         let socket = socket.expect("cannot open a packet socket");
@@ -55,7 +55,7 @@ impl Tap {
     }
 
     /// When the last new connection came from each address.
-    pub fn finish(self) -> HashMap<IpAddr, Instant> {
+    pub(super) fn finish(self) -> HashMap<IpAddr, Instant> {
         self.stopped.store(true, Ordering::Relaxed);
         self.thread.join().expect("the tap panicked")
     }

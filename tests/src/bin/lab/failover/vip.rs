@@ -16,7 +16,7 @@ use crate::{
     peers::Peer,
 };
 
-pub const NAME: &str = "vip";
+pub(super) const NAME: &str = "vip";
 const ROUNDS: usize = 5;
 /// A connection is opened this often, up to the power cut.
 const PACE: Duration = Duration::from_millis(20);
@@ -35,7 +35,7 @@ struct Fate {
     stall: Option<Duration>,
 }
 
-pub fn run() {
+pub(super) fn run() {
     println!(
         "\n| VIP move | Connections older than {OLD:?} that survive | Younger ones | Median stall | Longest |\n|---|--:|--:|--:|--:|"
     );
