@@ -156,6 +156,9 @@ fn ports_are_reused_against_time_wait(lab: &Lab) {
 }
 
 fn an_unreachable_backend_is_passed_over_at_once(lab: &Lab) {
+    lab.expect_carrier(Carrier::Deferred(
+        "no probe resolves the neighbours before its few packets",
+    ));
     let (router, [near]) = (lab.add_router(&[]), lab.add_backends());
     let far = SocketAddr::new(Subnet::Far.address(lab.family, 14), 6443);
     router.run(&format!("ip route add unreachable {}", far.ip()));

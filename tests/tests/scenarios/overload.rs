@@ -71,6 +71,8 @@ fn half_a_million_connections_need_no_agent() {
     let timeout = stretched(TIMEOUT);
     let listener = host.inside(|| TcpListener::bind(backend)).unwrap();
     SockRef::from(&listener).set_read_timeout(Some(timeout)).unwrap();
+    // XDP needs the backend's MAC address, which only an agent can give it.
+    lab.balancer.inside(|| TcpStream::connect(backend)).and_then(|_| listener.accept()).unwrap();
     let config = lab.config(lab.frontend(), &[backend], "health: {kind: none}");
     lab.start(&config).process.stop(Signal::SIGKILL);
 

@@ -1,6 +1,6 @@
 //! The host changes under the agent.
 
-use testbed::{MIB, wait_until};
+use testbed::{Carrier, MIB, wait_until};
 
 use crate::{any_lab, pins};
 
@@ -18,6 +18,7 @@ fn removed_programs_are_put_back() {
 #[test]
 fn a_connection_outlives_a_flap_and_a_new_interface() {
     let lab = any_lab();
+    lab.expect_carrier(Carrier::XdpAndTc("each change of the link empties the neighbour table"));
     let backends = lab.add_backends::<1>();
     let agent = lab.balance(&backends, "");
     let watch = lab.client.connect(lab.frontend());
@@ -34,5 +35,9 @@ fn a_connection_outlives_a_flap_and_a_new_interface() {
     wait_until("it is attached again", || lab.balancer.apilb(&["status"]).code == Some(0));
     agent.await_all_up();
     watch.assert_echoes(MIB);
-    assert_eq!(agent.status()["interfaces"][0]["datapath"], "xdp");
+    let before = agent.counter("packets/xdp");
+    wait_until("XDP carries it on the new interface", || {
+        watch.assert_echoes(1000);
+        agent.counter("packets/xdp") > before
+    });
 }

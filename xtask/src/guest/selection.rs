@@ -33,7 +33,7 @@ const CORE: [&str; 16] = [
 ];
 
 /// The tests that differ most from each other, for when time is short.
-const BRIEF: [&str; 13] = [
+const BRIEF: [&str; 14] = [
     "guest::bond::default_settings_carry_ipv4",
     "guest::verifier::",
     "guest::virtio::native_xdp_carries_ipv4",
@@ -46,6 +46,7 @@ const BRIEF: [&str; 13] = [
     "scenarios::lifecycle::the_next_agent_adopts",
     "scenarios::local_clients::a_vip_that_another_host_has",
     "scenarios::mtu::a_narrow_link_towards_the_client",
+    "scenarios::resizing::connections_are_carried_into_a_table_of_another_size",
     "scenarios::retry::a_refused_syn_goes_elsewhere_unseen",
 ];
 
