@@ -30,6 +30,7 @@ use crate::{
         sources,
         status::{RefusedReload, Status},
     },
+    store,
     worker::{self, lock},
 };
 
@@ -230,18 +231,19 @@ impl Commands {
             "the source name `config` is reserved for the config file"
         );
         // The charm leaves a key in the state directory before it applies its services.
-        let key_dir =
-            self.desired().settings.peer_key_file.is_none().then(|| self.state_dir.clone());
+        let (reads_key, state_dir) =
+            (self.desired().settings.peer_key_file.is_none(), self.state_dir.clone());
         let what = "the files that the services name, or the peer key".to_owned();
-        let (services, key) = read(what, progress, move || {
+        let (services, key, damage) = read(what, progress, move || {
             desired::check_files(&services)?;
-            Ok((services, key_dir.as_deref().map(desired::default_key).transpose()?))
+            let key = reads_key.then(|| desired::default_key(&state_dir)).transpose()?;
+            Ok((services, key, store::damaged_copies(&state_dir)))
         })
         .await?;
         let _turn = self.changes.enter(progress).await;
         let mut desired = Desired::clone(&self.desired());
         desired.applied.replace(&source, services, peers)?;
-        desired.damage.clear();
+        desired.damage = damage;
         if let Some(key) = key.filter(|_| desired.settings.peer_key_file.is_none()) {
             desired.peer_key = key;
         }

@@ -6,8 +6,8 @@ use anyhow::{Context as _, Result};
 
 use super::connection_log::Log;
 use crate::{
-    config::{Config, Frontend, Service, Settings},
-    datapath::{self, Maps},
+    config::{BackendAddress, Config, Frontend, Service, Settings},
+    datapath::Maps,
     https::{Credentials, Kubeconfig},
     model::{Answers, applied::Applied, sources},
     replication::Key,
@@ -22,7 +22,7 @@ pub(super) struct Desired {
     pub peer_key: Option<Key>,
     /// About the config file.
     pub warnings: Vec<String>,
-    /// The stored files that the start found damaged, until the next apply or reload.
+    /// What is to be said of damaged state files, as of the last apply or reload.
     pub damage: Vec<String>,
 }
 
@@ -30,6 +30,7 @@ pub(super) struct Desired {
 pub(super) struct CheckedConfig {
     config: Config,
     peer_key: Option<Key>,
+    damage: Vec<String>,
 }
 
 impl CheckedConfig {
@@ -41,7 +42,7 @@ impl CheckedConfig {
             None => default_key(state_dir)?,
         };
         check_files(config.services.as_deref().unwrap_or_default())?;
-        Ok(Self { config, peer_key })
+        Ok(Self { config, peer_key, damage: store::damaged_copies(state_dir) })
     }
 
     pub(super) fn has_services(&self) -> bool {
@@ -51,10 +52,12 @@ impl CheckedConfig {
 
 impl Desired {
     /// Joins the config with what was applied. That came earlier, so it keeps its frontends. Also
-    /// returns the stored answers.
-    pub(super) fn at_start(mut config: Config, state_dir: &StateDir) -> Result<(Self, Answers)> {
-        let ((applied, damage), (answers, more_damage)) =
-            (state_dir.load()?, state_dir.load_answers()?);
+    /// returns the stored answers, unless they are lost.
+    pub(super) fn at_start(
+        mut config: Config,
+        state_dir: &StateDir,
+    ) -> Result<(Self, Option<Answers>)> {
+        let ((applied, damage), answers) = (state_dir.load()?, state_dir.load_answers());
         if let Some(services) = &mut config.services {
             services.retain(|service| {
                 let clash = applied.sources.check_frontends(&sources::config(), service).err();
@@ -65,43 +68,49 @@ impl Desired {
         }
         let mut this = Self { applied, ..Self::default() };
         this.set_config(CheckedConfig::new(config, state_dir.path())?)?;
-        this.damage = damage.into_iter().chain(more_damage).collect();
-        Ok((this, answers))
+        let has_look_ups = this.applied.sources.iter().any(|owned| owned.service.has_look_ups());
+        let lost = answers.as_ref().err().filter(|_| has_look_ups);
+        this.damage.extend(damage.into_iter().chain(lost.map(|error| format!("{error:#}"))));
+        Ok((this, answers.ok()))
     }
 
     pub(super) fn set_config(
         &mut self,
-        CheckedConfig { config, peer_key }: CheckedConfig,
+        CheckedConfig { config, peer_key, damage }: CheckedConfig,
     ) -> Result<()> {
         self.applied.replace(
             &sources::config(),
             config.services.unwrap_or_default(),
             Vec::new(),
         )?;
-        (self.settings, self.warnings, self.peer_key) =
-            (config.settings, config.warnings, peer_key);
-        self.damage.clear();
+        (self.settings, self.warnings, self.peer_key, self.damage) =
+            (config.settings, config.warnings, peer_key, damage);
         Ok(())
     }
 
     /// Takes over from the datapath the services whose stored form could not be read, and stores them.
     pub(super) fn recover(&mut self, maps: &Maps, store: &Worker<StateDir>) -> Result<()> {
-        let Applied { sources, unknown, .. } = &mut self.applied;
+        let Applied { sources, unknown, drained, .. } = &mut self.applied;
         if !unknown.has_lost(|_| true) {
             return Ok(());
         }
         let mut recovered = sources.of(&sources::recovered()).to_vec();
-        for (id, mut service) in maps.recover_services()? {
+        for mut service in maps.recover_services()? {
+            let id = sources::service_id(&sources::recovered(), &service.name);
             let is_claimed =
                 |frontend: Frontend| sources.iter().any(|owned| owned.service.claims(frontend));
             service.frontends.retain(|&frontend| !is_claimed(frontend));
-            let is_new = recovered.iter().all(|known| known.name != service.name);
-            if is_new
-                && !service.frontends.is_empty()
-                && unknown.has_lost(|lost| datapath::pool_id(lost) == id)
-            {
-                recovered.push(service);
+            let is_known = sources.iter().any(|owned| owned.id() == id);
+            if is_known || service.frontends.is_empty() || !unknown.has_lost(|lost| lost == id) {
+                continue;
             }
+            // The maps show a drain as a weight of 0. As a drain it outlasts the next apply.
+            for backend in service.backends.iter_mut().filter(|backend| backend.weight.0 == 0) {
+                let BackendAddress::Ip(address) = backend.address else { continue };
+                drained.extend(unknown.needs_recovery.then_some(address));
+                backend.weight.0 = drained.contains(&address).into();
+            }
+            recovered.push(service);
         }
         sources
             .replace(&sources::recovered(), recovered)

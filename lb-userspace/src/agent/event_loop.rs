@@ -92,7 +92,7 @@ impl Agent {
         hook_worker: Worker<MainThread>,
         store: Worker<StateDir>,
         first: &Desired,
-        answers: Answers,
+        answers: Option<Answers>,
     ) -> Result<(Self, Reader)> {
         let Datapath { maps, conntrack, counters, events: connections, pin_dir, was_adopted } =
             datapath;

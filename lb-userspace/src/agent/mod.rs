@@ -77,11 +77,11 @@ pub(crate) fn run(config: Config, options: Options) -> Result<()> {
     datapath::check_privilege()?;
     let cgroup = options.cgroup.map_or(Ok(0), host::cgroup_id)?;
     let (api_runtime, loop_runtime) = (new_runtime()?, new_runtime()?);
-    // First, so that no signal can end the process halfway through attaching.
-    let signals = Signals::new(&api_runtime)?;
     let state_dir = StateDir::lock(options.state_dir)?;
     let state_path = state_dir.path().to_owned();
     let (mut desired, answers) = Desired::at_start(config, &state_dir)?;
+    // A signal ends a start whose files block, but none halfway through attaching.
+    let signals = Signals::new(&api_runtime)?;
     // Each probe keeps a connection.
     getrlimit(Resource::RLIMIT_NOFILE)
         .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most))?;

@@ -36,8 +36,8 @@ pub(super) struct Services {
     /// What a change that is under way asks for.
     proposed: Option<Resolved>,
     discovery: Discovery,
-    /// By id, each service that the agent started with, and the backends that the datapath had for
-    /// it. They stand in for a look-up whose stored answer is lost, until it gives a new one.
+    /// If the stored answers were lost: by id, each service that the agent started with, and the
+    /// backends that the datapath had for it. They stand in until its look-ups have answered.
     adopted: BTreeMap<u64, (Service, Vec<Backend>)>,
     store: Worker<StateDir>,
     has_changed: bool,
@@ -46,7 +46,7 @@ pub(super) struct Services {
 impl Services {
     pub(super) fn new(
         first: &Desired,
-        answers: Answers,
+        answers: Option<Answers>,
         installed: &Installed,
         store: Worker<StateDir>,
     ) -> Self {
@@ -58,11 +58,11 @@ impl Services {
             (id, (owned.service.clone(), backends))
         };
         let looked_up = first.applied.sources.iter().filter(|owned| owned.service.has_look_ups());
-        let adopted = looked_up.map(adopt).collect();
+        let adopted = looked_up.filter(|_| answers.is_none()).map(adopt).collect();
         Self {
             current: None,
             proposed: None,
-            discovery: Discovery::new(answers),
+            discovery: Discovery::new(answers.unwrap_or_default()),
             adopted,
             store,
             has_changed: false,

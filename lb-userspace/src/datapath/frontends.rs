@@ -139,7 +139,7 @@ impl Frontends {
 
 /// The half of a service's id that its pools have.
 #[expect(clippy::cast_possible_truncation, reason = "that is the point")]
-pub(crate) fn pool_id(service: u64) -> u32 {
+pub(super) fn pool_id(service: u64) -> u32 {
     service as u32
 }
 

@@ -138,8 +138,8 @@ impl Maps {
         self.backends.count()
     }
 
-    /// The services that an earlier agent left in the maps, each with the low half of its id.
-    pub(crate) fn recover_services(&self) -> Result<Vec<(u32, Service)>> {
+    /// The services that an earlier agent left in the maps, under names that keep their ids.
+    pub(crate) fn recover_services(&self) -> Result<Vec<Service>> {
         recover::services(&self.conntrack.read(), &self.frontends, &self.backends, &self.roles)
     }
 }

@@ -33,7 +33,6 @@ pub(crate) use backends::Installed;
 pub(crate) use conntrack::{Conntrack, TableGuard};
 pub(crate) use counters::Counters;
 pub(crate) use events::Events;
-pub(crate) use frontends::pool_id;
 pub(crate) use hook::inspect;
 pub(crate) use hooks::{HookReport, Hooks};
 use layouts::Layout;

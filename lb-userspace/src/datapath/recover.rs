@@ -5,28 +5,37 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use lb_common::layout::{Policy, Pool, RoleFlags};
 
-use super::{backends::Backends, conntrack::Table, frontends::Frontends, roles::RoleMaps};
+use super::{
+    backends::Backends,
+    conntrack::Table,
+    frontends::{Frontends, pool_id},
+    roles::RoleMaps,
+};
 use crate::{
     config::{
         Algorithm, Backend, BackendAddress, Bounded, Frontend, HealthCheck, NatSource, Prefix,
         Service,
     },
-    model::health::State,
+    model::{health::State, sources},
 };
 
 const MAX_WEIGHT: u32 = 1000;
 
-/// Each service with the low half of its id. The maps do not say how it was probed, so it gets a TCP check.
+/// Each service, under a name that keeps its id. The maps do not say how it was probed, so it gets a
+/// TCP check.
 pub(super) fn services(
     table: &Table,
     frontends: &Frontends,
     backends: &Backends,
     roles: &RoleMaps,
-) -> Result<Vec<(u32, Service)>> {
+) -> Result<Vec<Service>> {
+    let installed = backends.installed();
     let mut found = BTreeMap::<u32, (Service, Vec<Pool>)>::new();
     for (address, number) in frontends.numbers() {
         let Some(pool) = table.pool(number)? else { continue };
-        let name = format!("service-{:08x}", pool.service).parse().map_err(anyhow::Error::msg)?;
+        // A pool holds the low half of the id, and each backend the whole.
+        let id = installed.keys().map(|key| key.service).find(|&id| pool_id(id) == pool.service);
+        let name = sources::recovered_name(id.unwrap_or(pool.service.into()));
         let empty = || (Service::new(name, Vec::new(), Vec::new()), Vec::new());
         let (service, pools) = found.entry(pool.service).or_insert_with(empty);
         service.frontends.push(Frontend::Exact(address));
@@ -46,11 +55,10 @@ pub(super) fn services(
         }
         pools.push(pool);
     }
-    let installed = backends.installed();
     let complete = |(id, (service, pools)): (u32, (Service, Vec<Pool>))| {
         let candidates =
             || pools.iter().flat_map(|pool| &pool.candidates[..pool.candidate_count.into()]);
-        let own = installed.iter().filter(|(key, _)| super::frontends::pool_id(key.service) == id);
+        let own = installed.iter().filter(|(key, _)| pool_id(key.service) == id);
         let backends = own.filter(|(_, backend)| backend.was_listed()).map(|(key, backend)| {
             let candidate = candidates().find(|candidate| candidate.backend == backend.index);
             // One that is up and yet no candidate is being drained.
@@ -61,7 +69,7 @@ pub(super) fn services(
                 weight: Bounded(weight.min(MAX_WEIGHT)),
             }
         });
-        (id, Service { backends: backends.collect(), health: HealthCheck::tcp(), ..service })
+        Service { backends: backends.collect(), health: HealthCheck::tcp(), ..service }
     };
     Ok(found.into_iter().map(complete).collect())
 }

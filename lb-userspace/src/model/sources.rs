@@ -27,7 +27,14 @@ pub(crate) fn recovered() -> Name {
 
 /// What the maps know a service by. Never 0, and the same in every release.
 pub(crate) fn service_id(source: &Name, service: &Name) -> u64 {
-    hash::text(&format!("{source}\0{service}")).max(1)
+    let kept = || u64::from_str_radix(service.to_string().strip_prefix("service-")?, 16).ok();
+    let kept = (*source == recovered()).then(kept).flatten();
+    kept.unwrap_or_else(|| hash::text(&format!("{source}\0{service}"))).max(1)
+}
+
+/// The name under which a recovered service keeps its id, and with it its connections and counts.
+pub(crate) fn recovered_name(id: u64) -> Name {
+    format!("service-{id:016x}").parse().expect("that is a valid name")
 }
 
 /// A service and its owner.
@@ -76,7 +83,14 @@ impl Sources {
             for service in recovered.iter_mut() {
                 service.frontends.retain(|&own| !services.iter().any(|new| new.claims(own)));
             }
-            recovered.retain(|service| !service.frontends.is_empty());
+            let is_back = |name| {
+                let id = service_id(&self::recovered(), name);
+                services.iter().any(|new| service_id(source, &new.name) == id)
+            };
+            *recovered = (recovered.iter())
+                .filter(|service| !service.frontends.is_empty() && !is_back(&service.name))
+                .cloned()
+                .collect();
         }
         self.0.insert(source.clone(), services);
         self.0.retain(|_, services| !services.is_empty());
@@ -173,6 +187,16 @@ mod tests {
         sources.replace(&recovered(), both).unwrap();
         sources.replace(&Name::fixed("a"), service("api", ":1")).unwrap();
         assert_eq!(names(&sources), ["a/api", "recovered/two"]);
+    }
+
+    #[test]
+    fn a_recovered_service_keeps_its_id_until_the_real_one_is_back() {
+        let (mut sources, team) = (Sources::default(), Name::fixed("team"));
+        let id = service_id(&team, &Name::fixed("api"));
+        sources.replace(&recovered(), service(&recovered_name(id).to_string(), ":1")).unwrap();
+        assert_eq!(sources.iter().map(Owned::id).collect::<Vec<_>>(), [id]);
+        sources.replace(&team, service("api", ":2")).unwrap();
+        assert_eq!(names(&sources), ["team/api"]);
     }
 
     #[test]

@@ -233,7 +233,16 @@ impl Status {
         ensure!(!self.interfaces.is_empty(), "the agent is on no interface");
         ensure!(!self.catching_up, "it is catching up with its peers");
         for name in names {
-            let mut found = self.services.iter().filter(|service| service.name == *name).peekable();
+            // A recovered service has lost its name, so it may be the one that is meant.
+            let is_named = self.services.iter().any(|service| service.name == *name);
+            let is_meant = |service: &&Service| {
+                if is_named {
+                    service.name == *name
+                } else {
+                    service.source == super::sources::recovered()
+                }
+            };
+            let mut found = self.services.iter().filter(is_meant).peekable();
             ensure!(found.peek().is_some(), "there is no service `{name}`");
             ensure!(found.all(|service| service.serving), "service `{name}` has no usable backend");
         }

@@ -31,8 +31,12 @@ pub(super) fn decode(bytes: &[u8]) -> (Applied, Option<String>) {
     let stored: Map<String, Value> = take(&mut file, "sources", &mut damage);
     let mut applied = Applied {
         sources: Sources::default(),
-        peers: take(&mut file, "peers", &mut damage),
-        drained: take(&mut file, "drained", &mut damage),
+        peers: (take::<Map<_, _>>(&mut file, "peers", &mut damage).into_iter())
+            .filter_map(|entry| read("peers", json!(entry), &mut damage))
+            .collect(),
+        drained: (take::<Vec<_>>(&mut file, "drained", &mut damage).into_iter())
+            .filter_map(|entry| read("drained", entry, &mut damage))
+            .collect(),
         unknown: Unknown {
             version: take(&mut file, "version", &mut damage),
             needs_recovery: take(&mut file, DAMAGED, &mut damage),
@@ -54,8 +58,7 @@ pub(super) fn decode(bytes: &[u8]) -> (Applied, Option<String>) {
 
 /// The file, with the lowest version that describes it.
 pub(super) fn encode(Applied { sources, peers, drained, unknown }: &Applied) -> Result<Value> {
-    let mut file = Value::Object(unknown.keys.clone());
-    file["sources"] = serde_json::to_value(sources.applied())?;
+    let mut file = json!({"sources": serde_json::to_value(sources.applied())?});
     for (source, UnknownSource { stored, .. }) in &unknown.sources {
         file["sources"][source] = stored.clone();
     }
@@ -68,9 +71,16 @@ pub(super) fn encode(Applied { sources, peers, drained, unknown }: &Applied) -> 
     if unknown.needs_recovery {
         file[DAMAGED] = json!(true);
     }
-    let has_unknown = !unknown.keys.is_empty() || !unknown.sources.is_empty();
-    let found = if has_unknown { unknown.version } else { 0 };
-    file["version"] = json!(version::lowest_for(&file).max(found));
+    // A reader of version 1 ignores a key at the top, but not a source that it cannot read whole.
+    let least = match (unknown.sources.is_empty(), unknown.keys.is_empty()) {
+        (false, _) => unknown.version.max(2),
+        (true, false) => unknown.version,
+        (true, true) => 0,
+    };
+    file["version"] = json!(version::lowest_for(&file).max(least));
+    for (key, value) in &unknown.keys {
+        file[key] = value.clone();
+    }
     Ok(file)
 }
 
@@ -80,9 +90,12 @@ fn take<T: DeserializeOwned + Default>(
     key: &str,
     damage: &mut Option<String>,
 ) -> T {
-    let value = file.remove(key).map(serde_json::from_value).transpose();
-    let value = value.map_err(|error| *damage = Some(format!("`{key}`: {error}")));
-    value.ok().flatten().unwrap_or_default()
+    file.remove(key).and_then(|value| read(key, value, damage)).unwrap_or_default()
+}
+
+/// Reads the value of `key`, or one entry of it.
+fn read<T: DeserializeOwned>(key: &str, value: Value, damage: &mut Option<String>) -> Option<T> {
+    serde_json::from_value(value).map_err(|error| *damage = Some(format!("`{key}`: {error}"))).ok()
 }
 
 /// Adds each service of a source that can be read, and returns what is to be said of the others.
@@ -194,9 +207,29 @@ mod tests {
 
         let services = applied.sources.of(&team()).to_vec();
         applied.replace(&team(), services, Vec::new()).unwrap();
-        applied.unknown.keys.clear();
         let written = encode(&applied).unwrap();
-        assert_eq!((&written["version"], &written["sources"]), (&json!(1), &released()["sources"]));
+        assert_eq!((&written["version"], &written["sources"]), (&json!(3), &released()["sources"]));
+    }
+
+    #[test]
+    fn only_what_would_harm_a_reader_of_version_1_raises_the_version() {
+        let version_after = |edit: fn(&mut Value)| {
+            let mut file = released();
+            edit(&mut file);
+            encode(&read(&file)).unwrap()["version"].clone()
+        };
+        assert_eq!(version_after(|file| file["comment"] = json!("by hand")), 1);
+        assert_eq!(version_after(|file| file["sources"]["team"][0]["sticky"] = json!([])), 2);
+        assert_eq!(version_after(|file| file["sources"]["other"] = json!(7)), 2);
+    }
+
+    #[test]
+    fn a_bad_entry_takes_no_other_drain_or_peer_with_it() {
+        let mut file = released();
+        file["drained"] = json!(["nowhere", "192.0.2.11:6443"]);
+        file["peers"] = json!({"other": 7, "team": ["192.0.2.2"]});
+        let (applied, damage) = decode(file.to_string().as_bytes());
+        assert_eq!((applied.drained.len(), applied.peers.len(), damage.is_some()), (1, 1, true));
     }
 
     #[test]

@@ -25,6 +25,8 @@ use crate::{
 /// The key that peers share, unless the config names another file.
 pub(crate) const PEER_KEY: &str = "peer.key";
 const APPLIED: &str = "applied.json";
+/// How the name of a damaged file's copy begins.
+const COPY: &str = "applied.json.damaged-";
 const ANSWERS: &str = "answers.json";
 const ANSWERS_VERSION: u32 = 1;
 /// The mode of a file that only we may read.
@@ -84,12 +86,17 @@ impl StateDir {
         &self.path
     }
 
-    /// Reads what was applied. Also says so if the file is damaged, of which it then keeps a copy.
+    /// Reads what was applied. Keeps a copy of a damaged file, which stays in place until the next
+    /// write. Also returns a line about the damage if no copy could be made to tell of it.
     pub(crate) fn load(&self) -> Result<(Applied, Option<String>)> {
         let Some(bytes) = read(&self.path.join(APPLIED))? else { return Ok(Default::default()) };
         let (mut applied, damage) = applied::decode(&bytes);
-        applied.unknown.needs_recovery |= damage.is_some();
-        Ok((applied, damage.map(|cause| self.keep_copy(APPLIED, &bytes, &cause))))
+        let Some(cause) = damage else { return Ok((applied, None)) };
+        applied.unknown.needs_recovery = true;
+        let stamp = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis();
+        let failure =
+            replace_file(&self.path.join(format!("{COPY}{stamp}")), &bytes, PRIVATE).err();
+        Ok((applied, failure.map(|error| format!("{APPLIED} is damaged ({cause}); {error:#}"))))
     }
 
     /// Stores what was applied.
@@ -97,32 +104,13 @@ impl StateDir {
         self.write(APPLIED, &applied::encode(applied)?)
     }
 
-    /// Reads what each look-up last found. Treats damage as [`load`](Self::load) does.
-    pub(crate) fn load_answers(&self) -> Result<(Answers, Option<String>)> {
-        let Some(bytes) = read(&self.path.join(ANSWERS))? else { return Ok(Default::default()) };
-        Ok(match serde_json::from_slice(&bytes) {
-            Ok(AnswersFile { answers }) => (answers, None),
-            Err(error) => {
-                (Answers::new(), Some(self.keep_copy(ANSWERS, &bytes, &error.to_string())))
-            }
-        })
+    /// Reads what each look-up last found.
+    pub(crate) fn load_answers(&self) -> Result<Answers> {
+        peek_answers(&self.path)
     }
 
     pub(crate) fn save_answers(&self, answers: &Answers) -> Result<()> {
         self.write(ANSWERS, &json!({"version": ANSWERS_VERSION, "answers": answers}))
-    }
-
-    /// Copies a damaged file, which stays in place until the next write. Returns a line that says so.
-    fn keep_copy(&self, name: &str, bytes: &[u8], cause: &str) -> String {
-        let stamp = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis();
-        let copy = self.path.join(format!("{name}.damaged-{stamp}"));
-        let kept = match replace_file(&copy, bytes, PRIVATE) {
-            Ok(()) => format!("kept it as {}", copy.display()),
-            Err(error) => format!("{error:#}"),
-        };
-        let note = format!("{name} is damaged ({cause}); {kept}");
-        log::error!("{note}");
-        note
     }
 
     fn write(&self, name: &str, file: &Value) -> Result<()> {
@@ -142,17 +130,35 @@ pub(crate) fn peek_sources(directory: &Path) -> Result<(Sources, Vec<String>)> {
     }
 }
 
-/// The same for what each look-up last found, if that can be read.
-pub(crate) fn peek_answers(directory: &Path) -> Option<Answers> {
-    let bytes = read(&directory.join(ANSWERS)).ok()??;
-    serde_json::from_slice(&bytes).ok().map(|AnswersFile { answers }| answers)
+/// The same for what each look-up last found.
+pub(crate) fn peek_answers(directory: &Path) -> Result<Answers> {
+    let Some(bytes) = read(&directory.join(ANSWERS))? else { return Ok(Answers::new()) };
+    let file: AnswersFile =
+        serde_json::from_slice(&bytes).with_context(|| format!("{ANSWERS} is damaged"))?;
+    Ok(file.answers)
 }
 
-/// Returns `None` if there is no such file.
+/// A line for each copy of a damaged `applied.json`. Only the operator knows when nothing in it is
+/// missed any more, and says so by removing it.
+pub(crate) fn damaged_copies(directory: &Path) -> Vec<String> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    let copies = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(COPY));
+    let describe = |copy: PathBuf| {
+        let cause = applied::decode(&read(&copy).ok()??).1?;
+        Some(format!(
+            "{APPLIED} was damaged ({cause}), and is kept as {}; apply again what it held, remove that copy, and reload",
+            copy.display()
+        ))
+    };
+    copies.filter_map(|entry| describe(entry.path())).collect()
+}
+
+/// Returns `None` if there is no such file. Leaves out the byte order mark that an editor may add.
 fn read(path: &Path) -> Result<Option<Vec<u8>>> {
     match fs::read(path) {
+        Ok(bytes) => Ok(Some(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        result => result.map(Some).with_context(|| format!("cannot read {}", path.display())),
+        Err(error) => Err(error).with_context(|| format!("cannot read {}", path.display())),
     }
 }
 
@@ -188,25 +194,33 @@ mod tests {
         let file = json!({"version": 1, "answers": {"cp.example": ["192.0.2.11:0"]}});
         let (directory, state) = with_file(ANSWERS, &file.to_string());
         let expected = [("cp.example".to_owned(), vec!["192.0.2.11:0".parse().unwrap()])].into();
-        state.save_answers(&state.load_answers().unwrap().0).unwrap();
-        assert_eq!(state.load_answers().unwrap(), (expected, None));
+        state.save_answers(&state.load_answers().unwrap()).unwrap();
+        assert_eq!(state.load_answers().unwrap(), expected);
         let written = fs::read(directory.path().join(ANSWERS)).unwrap();
         assert_eq!(serde_json::from_slice::<Value>(&written).unwrap(), file);
+    }
+
+    #[test]
+    fn a_byte_order_mark_is_no_damage() {
+        let text = format!("\u{feff}{}", include_str!("../../tests/fixtures/applied-v1.json"));
+        let (_directory, state) = with_file(APPLIED, &text);
+        assert_eq!(state.load().unwrap().0.sources.iter().count(), 1);
     }
 
     #[test]
     fn a_damaged_file_is_copied_and_asks_for_recovery_until_an_agent_has_done_it() {
         let text = &include_str!("../../tests/fixtures/applied-v1.json")[..90];
         let (directory, state) = with_file(APPLIED, text);
-        let (applied, note) = state.load().unwrap();
+        let (applied, _) = state.load().unwrap();
         assert_eq!(applied.sources.iter().count(), 0);
-        let copy = note.unwrap().split_once("kept it as ").unwrap().1.to_owned();
+        let [note] = &damaged_copies(directory.path())[..] else { panic!("not one copy") };
+        let copy = note.split_once("kept as ").unwrap().1.split_once(';').unwrap().0;
         assert_eq!(fs::read_to_string(copy).unwrap(), text);
 
         // As a Juju hook does while no agent runs.
         state.save(&applied).unwrap();
-        let (applied, note) = state.load().unwrap();
-        assert!(applied.unknown.needs_recovery && note.is_none());
+        assert!(state.load().unwrap().0.unknown.needs_recovery);
+        assert_eq!(damaged_copies(directory.path()).len(), 1);
         assert!(
             fs::read_to_string(directory.path().join(APPLIED)).unwrap().contains("\"version\": 1")
         );

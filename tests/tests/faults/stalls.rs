@@ -2,6 +2,7 @@
 
 use std::{fs, process::Command, thread, time::Duration};
 
+use nix::sys::signal::Signal;
 use testbed::{Agent, Backend, Lab, Process, Stream, Subnet, wait_until};
 
 use crate::{
@@ -226,7 +227,7 @@ fn a_reload_blocks_on(file: &str) {
     let mut site = Site::new(&lab);
     let blocked = BlockedFile::new(lab.sandbox.path(file));
     let reload = begin(&lab, &["reload"]);
-    blocked.await_reader(&site.agent);
+    blocked.await_reader(&site.agent.process);
     site.assert_drain_works();
     let config = lab.sandbox.path("apilb.yaml").display().to_string();
     site.ride_out(reload, &config, Duration::ZERO, || blocked.release());
@@ -251,13 +252,25 @@ fn probes_keep_the_last_good_credentials_while_their_file_blocks() {
     site.backends[1].kill();
     site.agent.await_state(site.backends[1].address, "down");
     site.backends[1].restart();
-    blocked.await_reader(&site.agent);
+    blocked.await_reader(&site.agent.process);
     site.agent.await_all_up();
     site.assert_agent_works();
 
     blocked.release();
     site.backends[1].restart();
     site.agent.await_state(site.backends[1].address, "up");
+}
+
+#[test]
+fn a_signal_ends_a_start_whose_files_block() {
+    let lab = xdp_lab();
+    let mut site = Site::new(&lab);
+    site.agent.process.stop(Signal::SIGTERM);
+    let blocked = BlockedFile::new(lab.sandbox.path("peer.key"));
+    let mut starting = lab.balancer.spawn(&mut commands::run(&lab, &site.config));
+    blocked.await_reader(&starting);
+    starting.stop(Signal::SIGTERM);
+    site.to_healthy.assert_echoes(1000);
 }
 
 #[test]

@@ -166,6 +166,8 @@ fn the_service_is_recovered_from_the_datapath(damage: fn(&Lab), named: &str) {
     let mut site = Site::after(&lab, || damage(&lab));
     site.assert_served_by("recovered");
     site.assert_not_understood(named);
+    assert!(site.agent.each_backend("connections")[0] > 0, "the counts were lost");
+    lab.balancer.apilb(&["ready", "--service", "api"]).expect_success();
 
     site.restart();
     site.assert_served_by("recovered");
@@ -178,6 +180,13 @@ fn the_service_is_recovered_from_the_datapath(damage: fn(&Lab), named: &str) {
 
     apply(&lab, &site.agent, &site.backends);
     site.assert_served_by("team");
+    for copy in fs::read_dir(lab.sandbox.path("lb-state")).unwrap().flatten() {
+        if copy.file_name().to_string_lossy().contains("damaged") {
+            site.assert_not_understood("remove that copy");
+            fs::remove_file(copy.path()).unwrap();
+            lab.balancer.apilb(&["reload"]).expect_success();
+        }
+    }
     site.assert_all_understood();
     site.restart();
     site.assert_served_by("team");
@@ -196,6 +205,33 @@ fn an_unknown_value() {
 #[test]
 fn a_truncated_file() {
     the_service_is_recovered_from_the_datapath(|lab| truncate(lab, APPLIED), "applied.json");
+}
+
+#[test]
+fn a_drain_outlasts_the_damage_and_the_next_apply() {
+    let lab = xdp_lab();
+    let mut site = Site::after(&lab, || ());
+    lab.balancer.apilb(&["drain", &site.backends[1].address.to_string()]).expect_success();
+    truncate(&lab, APPLIED);
+    site.restart();
+    apply(&lab, &site.agent, &site.backends);
+    site.agent.await_all_up();
+    assert_eq!(lab.client.spread(lab.frontend(), 4), [("b1".to_owned(), 4)].into());
+}
+
+#[test]
+fn a_backend_that_left_the_config_stays_out_while_a_name_is_unanswered() {
+    let lab = xdp_lab();
+    let ([kept, removed], resolver) = (lab.add_backends(), Resolver::new(&lab));
+    let start = |backends: &str| {
+        let service =
+            format!("{{name: api, frontends: ['{}'], backends: [{backends}]}}", lab.frontend());
+        let run = commands::run(&lab, &lab.config_of(&service));
+        Agent::start_by(&lab.balancer, &mut resolver.around(&run))
+    };
+    start(&format!("'{}', '{}'", kept.address, removed.address)).process.stop(Signal::SIGTERM);
+    let agent = start(&format!("'{}', 'cp.test:6443'", kept.address));
+    assert_eq!(agent.backends().len(), 1);
 }
 
 #[test]

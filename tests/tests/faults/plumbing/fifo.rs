@@ -8,7 +8,7 @@ use std::{
 };
 
 use nix::{sys::stat::Mode, unistd::mkfifo};
-use testbed::{Agent, wait_until};
+use testbed::{Process, wait_until};
 
 /// Opens both ends, so that the agent's `open` returns, and its `read` or `write` blocks.
 fn create(path: &Path) -> File {
@@ -32,10 +32,9 @@ impl BlockedFile {
     }
 
     #[track_caller]
-    pub(crate) fn await_reader(&self, agent: &Agent) {
+    pub(crate) fn await_reader(&self, agent: &Process) {
         wait_until(&format!("the agent reads {}", self.path.display()), || {
-            let mut open =
-                fs::read_dir(format!("/proc/{}/fd", agent.process.id())).unwrap().flatten();
+            let mut open = fs::read_dir(format!("/proc/{}/fd", agent.id())).unwrap().flatten();
             open.any(|entry| fs::read_link(entry.path()).is_ok_and(|target| target == self.path))
         });
     }
