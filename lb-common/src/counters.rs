@@ -73,8 +73,10 @@ counters! {
         NoPort = 18 "no_port",
         /// The segment belongs to no connection, and the frontend's address is not the host's.
         NoConnection = 19 "no_connection",
-        /// The agent ended the connection, since its backend is silent or hung.
+        /// The agent has reset the connection.
         BackendLost = 20 "backend_lost",
+        /// The client has `max-connections-per-client` connections to the service.
+        ClientLimit = 21 "client_limit",
         /// The client is not in `allow`.
         NotAllowed = 32 "not_allowed",
         /// The packet is shorter than its headers say.
@@ -101,6 +103,8 @@ counters! {
         TooBig = 43 "too_big",
         /// The frontend has SNAT to a VIP that this host does not have now.
         Standby = 44 "standby",
+        /// An unknown client's first SYN during a flood. The sender is prompted to repeat it.
+        Challenged = 45 "challenged",
     }
 }
 

@@ -16,6 +16,9 @@ const TESTBED: &str = "testbed";
 /// Its suites that only `--kernel` and `--install` can run.
 const SEPARATE_SUITES: [&str; 2] = ["guest", "install"];
 
+/// How many histories the verdicts' simulation plays. `--unit` plays only its default few.
+const HISTORIES: &str = "10000";
+
 /// Runs the lints and every test, or only the tests that match `filter`.
 pub(crate) fn all(filter: Option<&str>) -> Result<()> {
     tools::install(
@@ -28,7 +31,7 @@ pub(crate) fn all(filter: Option<&str>) -> Result<()> {
     next_layout::build()?;
     // Built apart, since only the testbed's tests need root, and they run both binaries.
     cargo("build --locked --workspace --all-targets").run()?;
-    unit(filter)?;
+    unit_tests(filter)?.env("APILB_HISTORIES", HISTORIES).run()?;
     package::build(&target_dir().join("debug/apilb"), &target_dir().join("debug/package"))?;
     released::build()?;
     // Scenarios spend much of their time waiting.
@@ -41,9 +44,15 @@ pub(crate) fn all(filter: Option<&str>) -> Result<()> {
 
 /// Runs the tests that need neither root nor any tool.
 pub(crate) fn unit(filter: Option<&str>) -> Result<()> {
+    unit_tests(filter)?.run()
+}
+
+fn unit_tests(filter: Option<&str>) -> Result<Command> {
     let suites = suites(|package, _| package != TESTBED)?;
     // Always the whole workspace: fewer packages would mean other features, and so another build.
-    cargo(&format!("test --locked --workspace --lib --bin xtask {suites}")).args(filter).run()
+    let mut test = cargo(&format!("test --locked --workspace --lib --bin xtask {suites}"));
+    test.args(filter);
+    Ok(test)
 }
 
 /// A `cargo test` of the testbed's `suites`, which run as root.

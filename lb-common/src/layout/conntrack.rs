@@ -98,6 +98,18 @@ pub struct SavedSyn {
     pub retries: u16,
 }
 
+/// A handshake whose entry was deleted after the SYN-ACK, so that the backend may hold a socket for it.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct HalfOpen {
+    /// The tuple that the backend's segments carry.
+    pub reply: Tuple,
+    /// The client's ISN + 1, which a RST must carry.
+    pub next_seq: u32,
+    /// The index of the backend.
+    pub backend: u32,
+}
+
 /// The counts and cursors that all of the conntrack table has in common.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]

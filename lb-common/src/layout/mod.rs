@@ -6,9 +6,9 @@ mod host;
 mod service;
 
 pub use agent::{AgentCommand, Capture, Verb};
-pub use conntrack::{ConntrackEntry, IndexValue, SavedSyn, Totals};
+pub use conntrack::{ConntrackEntry, HalfOpen, IndexValue, SavedSyn, Totals};
 pub use host::{GlobalSettings, InterfaceInfo, PortFilter, ReportFilter, RoleFlags};
-pub use service::{Backend, Candidate, Load, Policy, Pool, ScopedAddress};
+pub use service::{Backend, BackendFlags, Candidate, Load, Policy, Pool, ScopedAddress, SynCounts};
 
 #[expect(deprecated, reason = "their released paths")]
 pub use crate::released::{Command, Connection, Handshake, Interface, Roles, Settings};
@@ -32,6 +32,8 @@ pub const MAX_NAT_ADDRESSES: usize = 64;
 pub const MAX_INTERFACES: u32 = 1024;
 /// Upper bound on the clients whose backend `sticky` remembers. Others go by the hash of their address.
 pub const MAX_AFFINITIES: u32 = 16_384;
+/// Upper bound on the clients whose connections are counted against a limit. Others have none.
+pub const MAX_COUNTED_CLIENTS: u32 = 16_384;
 /// The number of SNAT port cursors. Backends with the same cursor only reuse their ports sooner.
 pub const PORT_CURSORS: u32 = 4096;
 /// The length of a Maglev table: a prime, with 32 entries per backend at the limit.
@@ -42,8 +44,15 @@ pub const SWEEP_BATCH: u32 = 16;
 /// The size of the ring buffer in which the programs report a connection's start and end.
 pub const EVENT_BYTES: usize = 512 << 10;
 
+/// The size of the ring buffer in which they report each [`HalfOpen`].
+pub const HALF_OPEN_BYTES: usize = 256 << 10;
+
 /// The offset of the [`AgentCommand`] in the frame that the agent runs `apilb_command` on.
 pub const COMMAND_OFFSET: usize = 64;
+
+/// The `SO_PRIORITY` of the segments that the agent sends over the loopback interface. They may have
+/// a client's tuple, and egress must not take them for the client's.
+pub const AGENT_PRIORITY: u32 = 0xa91b_0000;
 
 // A change here needs a new `VERSION`. A value may grow only at its end, where zero must mean "as before".
 #[cfg(not(feature = "next-layout"))]
@@ -54,6 +63,8 @@ const _: () = {
     assert!(size_of::<Pool>() == 9228);
     assert!(size_of::<Backend>() == 72);
     assert!(size_of::<Load>() == 24);
+    assert!(size_of::<SynCounts>() == 32);
+    assert!(size_of::<HalfOpen>() == 44);
     assert!(size_of::<SavedSyn>() == 56);
     assert!(size_of::<ConntrackEntry>() == 128);
 };

@@ -1,5 +1,6 @@
 //! A service's pools, backends and clients.
 
+use bitflags::bitflags;
 use bytemuck::{Pod, Zeroable};
 
 use super::{MAX_CANDIDATES, SCHEDULE_LENGTH};
@@ -8,7 +9,7 @@ use crate::{
     time::Instant,
 };
 
-/// An address within one frontend's `allow` list, or one service's `sticky` clients.
+/// An address within one frontend's `allow` list, or among one service's clients.
 #[derive(Clone, Copy, Debug, Eq, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct ScopedAddress {
@@ -96,11 +97,70 @@ pub struct Backend {
     pub eligible: u8,
     /// The backend's health, kept for the next agent. The programs do not read it.
     pub health: u8,
-    /// Unused, and zero.
+    /// Holds [`flags`](Self::flags) and [`client_limit`](Self::client_limit). The rest is zero.
     pub padding: [u8; 9],
     /// Stands for a field that a later layout adds.
     #[cfg(feature = "next-layout")]
     pub added: u64,
+}
+
+bitflags! {
+    /// What else is known of a [`Backend`].
+    #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+    pub struct BackendFlags: u8 {
+        /// Remote clients get SNAT to `nat_address`, since their usual source does not get through.
+        const SNAT_TO_NODE = 1 << 0;
+        /// It is listed as `backup`. The programs do not read this.
+        const BACKUP = 1 << 1;
+        /// It is no candidate only because others are better. The programs do not read this.
+        const OUTRANKED = 1 << 2;
+    }
+}
+
+impl Backend {
+    /// Decodes the flags.
+    #[inline]
+    pub const fn flags(&self) -> BackendFlags {
+        BackendFlags::from_bits_retain(self.padding[0])
+    }
+
+    /// Upper bound on one client's connections to the backend's service, or 0 for none.
+    #[inline]
+    pub const fn client_limit(&self) -> u32 {
+        u32::from_ne_bytes([self.padding[1], self.padding[2], self.padding[3], self.padding[4]])
+    }
+
+    /// Stores the flags and the limit.
+    pub fn set_options(&mut self, flags: BackendFlags, client_limit: u32) {
+        self.padding[0] = flags.bits();
+        self.padding[1..5].copy_from_slice(&client_limit.to_ne_bytes());
+    }
+
+    /// The key under which the `CLIENTS` map counts a client of the backend's service.
+    #[inline]
+    #[expect(clippy::cast_possible_truncation, reason = "a scope is the low half of the id")]
+    pub const fn client(&self, address: Address) -> ScopedAddress {
+        ScopedAddress { scope: self.service as u32, address }
+    }
+}
+
+/// What became of the SYNs that one [`Backend`] was sent. The programs write it.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct SynCounts {
+    /// SYNs that it rejected, and that were sent again unseen by the client.
+    pub retried: u64,
+    /// SYNs that it left unanswered until the client repeated them.
+    pub unanswered: u64,
+    /// Handshakes that remote clients completed. It wraps.
+    pub completed: u32,
+    /// Remote clients' SYNs that it refused, though they had SNAT. It wraps.
+    pub refused: u32,
+    /// The sequence number of the last RST from a client whose SYN was unanswered, less that
+    /// client's ISN + 1. A client shows by it that it got the agent's challenge.
+    pub last_client_rst: u32,
+    /// Unused, and zero.
+    pub padding: u32,
 }
 
 /// The connection counts of one [`Backend`]. The programs write them, atomically.

@@ -109,6 +109,12 @@ impl TcpFields {
         self.seq.wrapping_add(self.payload_len).wrapping_add(flag)
     }
 
+    /// The ACK that a connecting client rejects with a RST. Linux then repeats this SYN at once.
+    #[inline]
+    pub const fn challenge(&self) -> Self {
+        Self { seq: 0, ack: self.seq.wrapping_add(1 << 30), payload_len: 0, flags: TcpFlags::ACK }
+    }
+
     /// The RST with which a closed port answers this segment (RFC 9293, section 3.10.7.1).
     #[inline]
     pub fn rst_reply(&self) -> Self {

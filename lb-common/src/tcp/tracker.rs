@@ -70,6 +70,10 @@ impl Tracker {
             Phase::Reset | Phase::Closed | Phase::Aborted => return true,
             Phase::SynSent | Phase::SynReceived => match side {
                 Side::Backend if self.on_backend_handshake(segment) => {}
+                // A RST leaves the SYN as overdue as it was.
+                Side::Client if segment.flags.contains(TcpFlags::RST) => {
+                    return self.on_client_handshake(segment);
+                }
                 Side::Client if self.on_client_handshake(segment) => {}
                 _ => return false,
             },

@@ -2,12 +2,13 @@
 
 use aya_ebpf::bindings::BPF_NOEXIST;
 use lb_common::{
-    layout::{ConntrackEntry, IndexValue, Load, RoleFlags, Totals},
+    layout::{ConntrackEntry, HalfOpen, IndexValue, Load, RoleFlags, SynCounts, Totals},
     net::{Hop, Tuple},
     tcp::{Phase, SeqState, Side, State, StateFlags},
     time::{Instant, Ticks},
 };
 
+use super::{clients, flood};
 use crate::sys::{self, MapPtr, field, maps, setting};
 
 /// A slot of the conntrack table, and its state when this CPU read it.
@@ -212,7 +213,8 @@ extern "C" fn conntrack_transition(slot: u32, state: u32, next: u32) -> bool {
     let Some(entry) = Entry::at(slot) else { return false };
     // The backend is read before the swap. After it, another CPU may reuse the slot for another
     // backend, whose load would then be off by one for good.
-    let (load, Some(totals)) = (maps::load(entry.backend()), maps::totals()) else { return false };
+    let backend = entry.backend();
+    let (load, Some(totals)) = (maps::load(backend), maps::totals()) else { return false };
     let next = if next.is_over() { next | StateFlags::QUEUED } else { next };
     if !entry.state_word().compare_and_swap(state, next) {
         return false;
@@ -220,6 +222,10 @@ extern "C" fn conntrack_transition(slot: u32, state: u32, next: u32) -> bool {
     let established = i32::from(next.is_established()) - i32::from(state.is_established());
     if established != 0 {
         field!(totals, Totals.established).fetch_add(established);
+        if established > 0 {
+            flood::note_real(&entry.tuple(Side::Client).as_ref().source);
+        }
+        clients::count(backend, entry.tuple(Side::Client).as_ref(), established);
         let is_new_replica = established > 0 && next.contains(StateFlags::REPLICA);
         if setting!(reported).matches(next)
             && !(is_new_replica || next.contains(StateFlags::PORT_RESERVATION))
@@ -240,6 +246,11 @@ extern "C" fn conntrack_transition(slot: u32, state: u32, next: u32) -> bool {
         field!(load, Load.opening).fetch_add(opening);
         if next.is_established() {
             field!(load, Load.total).increment();
+            if !next.contains(StateFlags::LOCAL_CLIENT)
+                && let Some(counts) = maps::syn_counts(backend)
+            {
+                field!(counts, SynCounts.completed).fetch_add(1);
+            }
         }
     }
     true
@@ -255,6 +266,15 @@ extern "C" fn conntrack_release(slot: u32, state: u32) -> bool {
     }
     entry.remove_tuple(Side::Client);
     entry.remove_tuple(Side::Backend);
+    if entry.state.phase() == Phase::SynReceived
+        && !entry.state.contains(StateFlags::PORT_RESERVATION)
+    {
+        maps::report_half_open(|report| {
+            field!(report, HalfOpen.reply).set(entry.tuple(Side::Backend).get());
+            field!(report, HalfOpen.next_seq).set(entry.client_isn_plus_one());
+            field!(report, HalfOpen.backend).set(entry.backend());
+        });
+    }
     entry.free();
     true
 }

@@ -5,7 +5,9 @@
 //! the counts for that transition, and the CPU that makes it `Busy` owns the slot and its keys in the
 //! index until it is done. [`Phase`](lb_common::tcp::Phase) lists the transitions.
 
+pub(crate) mod clients;
 mod entry;
+pub(crate) mod flood;
 pub(crate) mod flow_cache;
 pub(crate) mod handshakes;
 pub(crate) mod nat_ports;

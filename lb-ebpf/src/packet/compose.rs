@@ -15,19 +15,21 @@ use crate::sys::{self, MapPtr, field, narrow};
 /// The TTL of the packets that we make, as in Linux.
 pub(super) const DEFAULT_TTL: u8 = 64;
 
-/// Replaces the segment with the RST that a closed port would send.
+/// Replaces the segment with the RST that a closed port would send, or a SYN with a challenge.
 #[inline(always)]
-pub(crate) fn replace_with_rst(
+pub(crate) fn replace_with_reply(
     packet: &mut impl Packet,
     segment: &Segment,
+    is_challenge: bool,
 ) -> Result<(), DropReason> {
-    let (tuple, rst) = (segment.tuple.reversed(), segment.fields.rst_reply());
+    let tuple = segment.tuple.reversed();
+    let reply = if is_challenge { segment.fields.challenge() } else { segment.fields.rst_reply() };
     let offset = start_packet(packet, &tuple, tcp::PROTOCOL, tcp::LEN, DEFAULT_TTL)?;
     let words = [
         tuple.ports(),
-        rst.seq.to_be(),
-        rst.ack.to_be(),
-        u32::from_ne_bytes([0x50, rst.flags.bits(), 0, 0]),
+        reply.seq.to_be(),
+        reply.ack.to_be(),
+        u32::from_ne_bytes([0x50, reply.flags.bits(), 0, 0]),
         0,
     ];
     let sum = fill(header::<{ tcp::LEN }>(packet, offset)?, words);

@@ -13,7 +13,7 @@ mod tc;
 mod window;
 mod xdp;
 
-pub(crate) use compose::{replace_with_rst, replace_with_syn, save_syn};
+pub(crate) use compose::{replace_with_reply, replace_with_syn, save_syn};
 pub(crate) use data_segment::{DataSegment, IPV4_HEADERS, IPV6_HEADERS};
 pub(crate) use icmp_error::{IcmpError, replace_with_too_big};
 use lb_common::{

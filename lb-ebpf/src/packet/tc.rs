@@ -16,6 +16,7 @@ use aya_ebpf::{
 use lb_common::{
     checksum::Sum,
     counters::{DropReason, Path},
+    layout::AGENT_PRIORITY,
     net::{Hop, Mac, Tuple},
 };
 
@@ -62,6 +63,13 @@ impl Tc {
     #[inline(always)]
     pub(crate) fn is_from_host(&self) -> bool {
         context!(self.context, __sk_buff.ingress_ifindex) == 0
+    }
+
+    /// Whether the agent sent the frame to this host itself.
+    #[inline(always)]
+    pub(crate) fn is_from_agent(&self) -> bool {
+        self.is_on_loopback()
+            && context!(self.context, __sk_buff.priority) == AGENT_PRIORITY as usize
     }
 
     /// Whether the frame's socket is in the cgroup with this id, or below. Every socket is in 0.

@@ -2,13 +2,13 @@
 
 use lb_common::{
     counters::DropReason,
-    layout::{Backend, Pool, RoleFlags, ScopedAddress},
+    layout::{BackendFlags, Pool, RoleFlags, ScopedAddress},
     tcp::{Mode, Phase, SeqState, Side},
 };
 
 use super::{Steps, local, next_hop};
 use crate::{
-    conntrack::{Entry, table},
+    conntrack::{Entry, clients, flood, table},
     packet::{Packet, Segment},
     select::{self, NO_BACKEND},
     sys::{self, MapPtr, field, maps, setting},
@@ -41,6 +41,10 @@ pub(super) fn admit(
             return Err(DropReason::Standby);
         }
         if should_balance(packet, frontend, segment, local_client)? {
+            let is_new = !local_client && avoided == NO_BACKEND && !packet.is_recirculated();
+            if is_new && flood::flood_challenges(tuple, segment.fields().seq) {
+                return Err(DropReason::Challenged);
+            }
             backend = select::backend(frontend, tuple, avoided).ok_or(DropReason::NoBackend)?;
             snat_to_vip = roles.contains(RoleFlags::SNAT_TO_VIP);
         }
@@ -51,9 +55,16 @@ pub(super) fn admit(
         let Some(other) = other else { return Ok(None) };
         backend = other.backend();
     }
-    let local_backend =
-        field!(maps::backend(backend).ok_or(DropReason::Internal)?, Backend.local).get() != 0;
-    let mode = Mode::balanced(local_client, local_backend, snat_to_vip);
+    let chosen = maps::backend(backend).ok_or(DropReason::Internal)?;
+    let chosen = chosen.as_ref();
+    let mode = if !local_client && chosen.flags().contains(BackendFlags::SNAT_TO_NODE) {
+        Mode::SnatToNode
+    } else {
+        Mode::balanced(local_client, chosen.local != 0, snat_to_vip)
+    };
+    if clients::is_at_limit(backend, tuple) {
+        return Err(DropReason::ClientLimit);
+    }
     create_entry(packet, segment, backend, mode).map(Some)
 }
 

@@ -25,6 +25,7 @@ pub(crate) fn run(packet: &mut Tc) -> Verdict {
     if packet.take_sent_mark()
         || matches!(packet::prefilter(packet), FrameClass::Foreign | FrameClass::Icmp)
         || packet.has_vlan_tag()
+        || packet.is_from_agent()
     {
         return Ok(Outcome::Foreign);
     }

@@ -2,17 +2,17 @@
 
 use lb_common::{
     counters::{DropReason, Path},
-    layout::IndexValue,
+    layout::{IndexValue, SynCounts},
     net::Tuple,
     tcp::{Phase, Side, StateFlags, TcpFlags},
 };
 
 use super::{Steps, local, mtu, next_hop, retry};
 use crate::{
-    conntrack::{self, Entry, flow_cache, table},
+    conntrack::{self, Entry, clients, flow_cache, table},
     observe::counters,
     packet::{self, Segment},
-    sys::{self, Outcome, Verdict},
+    sys::{self, Outcome, Verdict, field, maps},
 };
 
 /// Handles a segment that arrived from `side`.
@@ -82,17 +82,28 @@ extern "C" fn fill_flow_cache(tuple: &Tuple, index_value: u32) -> bool {
 }
 
 /// Refuses the ACK that would establish one connection too many, and any segment of an aborted one.
+/// Notes a client's reply to the agent's challenge.
 #[inline(always)]
 fn check_phase(segment: &Segment, entry: &Entry, side: Side) -> Result<(), DropReason> {
     let (phase, flags) = (entry.state().phase(), segment.flags());
     if phase == Phase::SynReceived
         && side == Side::Client
         && (flags - TcpFlags::FIN).is_data_or_ack()
-        && table::is_full()
     {
-        // Other handshakes filled the table while this one was under way.
-        entry.release();
-        return Err(DropReason::TableFull);
+        // Other handshakes may have reached a limit while this one was under way.
+        let is_full = table::is_full();
+        if is_full || clients::is_at_limit(entry.backend(), segment.tuple()) {
+            entry.release();
+            return Err(if is_full { DropReason::TableFull } else { DropReason::ClientLimit });
+        }
+    }
+    if phase == Phase::SynSent
+        && side == Side::Client
+        && flags.contains(TcpFlags::RST)
+        && let Some(counts) = maps::syn_counts(entry.backend())
+    {
+        let offset = segment.fields().seq.wrapping_sub(entry.client_isn_plus_one());
+        field!(counts, SynCounts.last_client_rst).set(offset);
     }
     if phase == Phase::Aborted && !flags.contains(TcpFlags::RST) {
         return Err(DropReason::BackendLost);

@@ -2,6 +2,7 @@
 
 use lb_common::{
     counters::{DropReason, Hook, Path},
+    layout::SynCounts,
     net::Hop,
     tcp::{Phase, Side, StateFlags, TcpFlags},
     time::Ticks,
@@ -16,7 +17,7 @@ use crate::{
     observe::{counters, log, trace},
     packet::{self, FrameClass, Segment},
     select::NO_BACKEND,
-    sys::{self, Attempt, Outcome, Verdict},
+    sys::{self, Attempt, Outcome, Verdict, field, maps},
 };
 
 /// A second SYN within this time is a duplicate that the network made, not a retransmission.
@@ -65,7 +66,9 @@ pub(crate) fn run<P: Steps>(packet: &mut P, hook: Hook) -> Verdict {
         return Ok(Outcome::Deferred);
     }
     match slow_path(packet, &segment, found) {
-        Err(reason) if reason.is_refusal() => Err(refuse(packet, &segment, reason)),
+        Err(reason) if reason.is_refusal() || reason == DropReason::Challenged => {
+            Err(refuse(packet, &segment, reason))
+        }
         // A packet from the host has lost its route in the redirect from egress.
         Ok(outcome @ (Outcome::Foreign | Outcome::Local)) if packet.is_on_loopback() => {
             packet.send(&Hop::LOOPBACK).map(|()| outcome)
@@ -82,6 +85,9 @@ fn slow_path(packet: &mut impl Steps, segment: &Segment, found: Lookup) -> Verdi
         if let Some((entry, side)) = found.entry() {
             if side == Side::Client && is_unanswered(&entry, segment) {
                 avoided = entry.backend();
+                if let Some(counts) = maps::syn_counts(avoided) {
+                    field!(counts, SynCounts.unanswered).increment();
+                }
             }
             if !evict_stale(&entry, segment, avoided != NO_BACKEND) {
                 if segment.flags().is_initial_syn() {
@@ -124,7 +130,7 @@ fn evict_stale(entry: &Entry, segment: &Segment, is_unanswered: bool) -> bool {
     is_released || is_stale
 }
 
-/// Sends a RST back the way that the segment came. Returns `reason`, or else why no RST was sent.
+/// Sends a RST or a challenge back the way that the segment came. Returns `reason`, or else why none was sent.
 #[inline(always)]
 fn refuse(packet: &mut impl Steps, segment: &Segment, reason: DropReason) -> DropReason {
     if segment.flags().contains(TcpFlags::RST) {
@@ -134,7 +140,9 @@ fn refuse(packet: &mut impl Steps, segment: &Segment, reason: DropReason) -> Dro
         return DropReason::IpOptions;
     }
     let Ok(back) = packet::return_hop(packet) else { return DropReason::Internal };
-    if !packet.replace_with_rst(segment) || packet.send(&back).is_err() {
+    if !packet.replace_with_reply(segment, reason == DropReason::Challenged)
+        || packet.send(&back).is_err()
+    {
         return DropReason::Internal;
     }
     log::refusal(reason);

@@ -5,7 +5,7 @@
 
 use lb_common::{
     counters::DropReason,
-    layout::SavedSyn,
+    layout::{SavedSyn, SynCounts},
     net::Hop,
     tcp::{Phase, Side, State, StateFlags, SynReply},
 };
@@ -69,12 +69,17 @@ pub(crate) fn resend_syn(packet: &mut Tc, slot: u32, state: State, refused: bool
     let to_vip = state.contains(StateFlags::SNAT_TO_VIP);
     let ports = if to_vip { setting!(vip_ports) } else { setting!(node_ports) };
     let limit = if refused { MAX_RETRIES } else { MAX_RETRIES.min(ports.count.saturating_sub(1)) };
+    let Some(counts) = maps::syn_counts(entry.backend()) else { return Attempt::Declined };
     if refused {
         select::penalize(entry.backend());
+        if !state.intersects(StateFlags::LOCAL_CLIENT | StateFlags::LOCAL_BACKEND) {
+            field!(counts, SynCounts.refused).fetch_add(1);
+        }
     }
     if (refused && !has_other_backend(&entry)) || retries >= limit {
         return Attempt::Declined;
     }
+    field!(counts, SynCounts.retried).increment();
     let isn = entry.client_isn_plus_one().wrapping_sub(1);
     let to_client = entry.client_hop().get();
     let from_client = Hop { neighbour: to_client.own, own: to_client.neighbour, ..to_client };

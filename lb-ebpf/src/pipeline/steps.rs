@@ -39,8 +39,8 @@ pub(crate) trait Steps: HookSteps + Traceable {
     /// Runs [`packet::apply_nat`](crate::packet::apply_nat).
     fn apply_nat(&mut self, segment: &Segment, translated: &Tuple) -> bool;
 
-    /// Runs [`packet::replace_with_rst`](crate::packet::replace_with_rst).
-    fn replace_with_rst(&mut self, segment: &Segment) -> bool;
+    /// Runs [`packet::replace_with_reply`](crate::packet::replace_with_reply).
+    fn replace_with_reply(&mut self, segment: &Segment, is_challenge: bool) -> bool;
 }
 
 /// The steps in which the hooks differ. The defaults are for XDP, which leaves such frames to tc.

@@ -50,8 +50,8 @@ macro_rules! steps {
             steps!(@step $hook, $context, $raw, $packet, apply_nat(packet, segment: &Segment, translated: &Tuple) {
                 packet::apply_nat(packet, checked(segment)?, checked(translated)?).ok()
             });
-            steps!(@step $hook, $context, $raw, $packet, replace_with_rst(packet, segment: &Segment) {
-                packet::replace_with_rst(packet, checked(segment)?).ok()
+            steps!(@step $hook, $context, $raw, $packet, replace_with_reply(packet, segment: &Segment, is_challenge: bool) {
+                packet::replace_with_reply(packet, checked(segment)?, is_challenge).ok()
             });
         }
 

@@ -19,8 +19,8 @@ use aya_ebpf::{
 use lb_common::{
     counters,
     layout::{
-        self, Backend, ConntrackEntry, GlobalSettings, IndexValue, InterfaceInfo, Load, Pool,
-        PortFilter, RoleFlags, SavedSyn, ScopedAddress, Totals,
+        self, Backend, ConntrackEntry, GlobalSettings, HalfOpen, IndexValue, InterfaceInfo, Load,
+        Pool, PortFilter, RoleFlags, SavedSyn, ScopedAddress, SynCounts, Totals,
     },
     net::{Address, Endpoint, Port, Tuple},
     time::Instant,
@@ -32,6 +32,21 @@ const SIZED_AT_LOAD: usize = 1;
 
 /// A bucket of the flow cache.
 pub(crate) type FlowBucket = [u32; 4];
+
+/// What `conntrack::flood` remembers.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct Flood {
+    /// When the present window began, and the SYNs from unknown clients in it.
+    pub window: Instant,
+    pub syns: u32,
+    /// When a window last had too many, or 0.
+    pub flooded: Instant,
+    /// A fingerprint of each address that has completed a handshake, at a place that its hash gives.
+    pub known: [u16; 1 << 15],
+    /// The same for the SYNs that were challenged.
+    pub challenged: [u16; 1 << 16],
+}
 
 /// The definition of an array with one [`Pool`] per frontend number, of any length.
 ///
@@ -91,6 +106,8 @@ pub(crate) static CAPTURES: PerfEventArray = PerfEventArray::new();
 /// A copy of each reported connection, from when it was established and from when it ceased to be.
 #[btf_map]
 pub(crate) static EVENTS: RingBuf<ConntrackEntry, { layout::EVENT_BYTES }> = RingBuf::new();
+#[btf_map]
+static HALF_OPEN: RingBuf<HalfOpen, { layout::HALF_OPEN_BYTES }> = RingBuf::new();
 /// The conntrack table. The agent scans it through `mmap`, whose flag also aligns the slots with cache lines.
 #[btf_map]
 static CONNECTIONS: Array<ConntrackEntry, SIZED_AT_LOAD, { BPF_F_MMAPABLE as usize }> =
@@ -101,6 +118,9 @@ pub(crate) static INDEX: HashMap<Tuple, IndexValue, SIZED_AT_LOAD> = HashMap::ne
 /// The flow cache. It is not pinned, since the slow path fills it again.
 #[btf_map]
 static FLOW_CACHE: Array<FlowBucket, SIZED_AT_LOAD> = Array::new();
+/// Not pinned: a client that is forgotten only has to repeat one SYN.
+#[btf_map]
+static FLOOD: Array<Flood, 1> = Array::new();
 /// Slots that are free or whose connection is over, oldest first.
 #[btf_map]
 pub(crate) static REUSABLE: Queue<u32, SIZED_AT_LOAD> = Queue::new();
@@ -110,6 +130,16 @@ static HANDSHAKES: Array<SavedSyn, { layout::MAX_HANDSHAKES as usize }> = Array:
 static TOTALS: Array<Totals, 1> = Array::new();
 #[btf_map]
 static LOADS: Array<Load, { layout::MAX_BACKENDS as usize }> = Array::new();
+#[btf_map]
+static SYN_COUNTS: Array<SynCounts, { layout::MAX_BACKENDS as usize }> = Array::new();
+/// The established connections of each client of a service that limits them.
+#[btf_map]
+pub(crate) static CLIENTS: HashMap<
+    ScopedAddress,
+    u32,
+    { layout::MAX_COUNTED_CLIENTS as usize },
+    { BPF_F_NO_PREALLOC as usize },
+> = HashMap::new();
 #[btf_map]
 static PORT_CURSORS: Array<u32, { layout::PORT_CURSORS as usize }> = Array::new();
 /// Each frontend's position in its schedule.
@@ -146,8 +176,11 @@ lookups! {
     index(tuple: &Tuple) -> IndexValue = INDEX.get_ptr_mut(tuple);
     flow_bucket(position: u32) -> FlowBucket = FLOW_CACHE.get_ptr_mut(position);
     saved_syn(position: u32) -> SavedSyn = HANDSHAKES.get_ptr_mut(position);
+    flood() -> Flood = FLOOD.get_ptr_mut(0);
     totals() -> Totals = TOTALS.get_ptr_mut(0);
     load(backend: u32) -> Load = LOADS.get_ptr_mut(backend);
+    syn_counts(backend: u32) -> SynCounts = SYN_COUNTS.get_ptr_mut(backend);
+    client_count(client: &ScopedAddress) -> u32 = CLIENTS.get_ptr_mut(client);
     port_cursor(index: u32) -> u32 = PORT_CURSORS.get_ptr_mut(index);
     turn(frontend: u32) -> u32 = TURNS.get_ptr_mut(frontend);
     affinity(client: &ScopedAddress) -> u32 = AFFINITIES.get_ptr_mut(client);
@@ -186,4 +219,15 @@ pub(crate) fn is_allowed(client: ScopedAddress) -> bool {
 #[inline(always)]
 pub(crate) fn set_affinity(client: &ScopedAddress, backend: u32) {
     let _ = AFFINITIES.insert(client, backend, BPF_ANY.into());
+}
+
+/// Has `fill` write a report for the agent, unless the ring buffer is full. The stack has no room for one.
+#[inline(always)]
+pub(crate) fn report_half_open(fill: impl FnOnce(MapPtr<HalfOpen>)) {
+    let Some(mut record) = HALF_OPEN.reserve(0) else { return };
+    // SAFETY: the memory is the ring buffer's, of that type, and ours until it is submitted.
+    if let Some(report) = unsafe { MapPtr::from_lookup(Some(record.as_mut_ptr())) } {
+        fill(report);
+    }
+    record.submit(0);
 }

@@ -17,7 +17,7 @@ use super::{
     network::Network,
     probes::Probes,
     services::{Resolved, Services},
-    view::{Basis, Findings},
+    view::{Basis, Findings, PathFindings},
 };
 use crate::{
     api::control::Progress,
@@ -235,13 +235,15 @@ impl Change {
             resolved: resolved.clone(),
             host: network.host().clone(),
         };
-        let plan = basis(proposed).plan(&Findings::new(), installed, attached, now);
+        let plan =
+            basis(proposed).plan(&Findings::new(), &PathFindings::new(), installed, attached, now);
         plan.check_limits()?;
         let current = parts.services.current().map(|current| basis(current).interfaces(attached));
         let is_in_place =
             current.as_ref() == Some(&plan.interfaces) && parts.hooks.has_tried(&plan.interfaces);
         self.interfaces = (!is_in_place).then_some(plan.interfaces);
         if self.kind == Kind::Start {
+            parts.probes.set_origins(proposed, network.host());
             parts.probes.aim(proposed, installed);
         }
         Ok(true)

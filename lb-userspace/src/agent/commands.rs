@@ -17,6 +17,7 @@ use super::{
     change::{Change, Kind, Refusal},
     desired::{self, CheckedConfig, Desired},
     event::{Event, Events},
+    peer_commands,
     snapshot::Reader,
 };
 use crate::{
@@ -27,9 +28,12 @@ use crate::{
     config::{Config, Name, Service},
     error,
     model::{
+        BackendKey,
+        health::Cause,
         sources,
         status::{RefusedReload, Status},
     },
+    plan::resets::Order,
     store,
     worker::{self, lock},
 };
@@ -125,7 +129,25 @@ impl Commands {
                 self.apply(source, services, peers, &progress).await?;
             }
             Request::Drain { backend, draining } => {
-                self.drain(backend, draining, &progress).await?;
+                self.drain(backend, draining, None, &progress).await?;
+            }
+            Request::DrainWithin { backend, timeout } => {
+                let deadline =
+                    SystemTime::now().checked_add(timeout).context("the timeout is too long")?;
+                self.drain(backend, true, Some(deadline), &progress).await?;
+            }
+            Request::Rebalance { source, service, backend, count } => {
+                let key = BackendKey {
+                    service: sources::service_id(&source, &service),
+                    address: backend,
+                };
+                return Ok(self.rebalance(key, count).await?.into());
+            }
+            Request::Peers(request) => {
+                progress.set("the peers");
+                let answers =
+                    peer_commands::ask_all(&self.reader.snapshot()?.view, &request).await?;
+                return Ok(serde_json::to_value(answers)?);
             }
         }
         Ok(self.reader.snapshot()?.warnings().cloned().collect())
@@ -252,21 +274,76 @@ impl Commands {
         Ok(())
     }
 
-    /// Stops, or resumes, giving a backend new connections, in every service.
-    async fn drain(&self, backend: SocketAddr, draining: bool, progress: &Progress) -> Result<()> {
+    /// Stops, or resumes, giving a backend new connections, in every service. A drain with no
+    /// `deadline` keeps the one that it has.
+    async fn drain(
+        &self,
+        backend: SocketAddr,
+        draining: bool,
+        deadline: Option<SystemTime>,
+        progress: &Progress,
+    ) -> Result<()> {
         let _turn = self.changes.enter(progress).await;
         let mut desired = Desired::clone(&self.desired());
         let was_drained = desired.applied.drained.remove(&backend);
+        // One that was removed may still have connections.
         let is_listed =
-            self.reader.snapshot()?.view.findings.keys().any(|key| key.address == backend);
+            self.reader.snapshot()?.view.plan.backends.keys().any(|key| key.address == backend);
         ensure!(was_drained || is_listed, "no service has the backend {backend}");
         desired.applied.drained.extend(draining.then_some(backend));
+        desired.applied.drain_deadlines.retain(|&other, _| draining || other != backend);
+        desired.applied.drain_deadlines.extend(deadline.map(|deadline| (backend, deadline)));
         self.change(desired, Kind::Apply, progress).await?;
         log::info!(
             "backend {backend} is {}",
             if draining { "draining" } else { "no longer draining" }
         );
         Ok(())
+    }
+
+    /// Drops each drain's deadline once it has no connection left to reset, for as long as the agent
+    /// runs. The first release refuses a file that has one.
+    pub(super) async fn forget_deadlines(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            if self.desired().applied.drain_deadlines.is_empty() {
+                continue;
+            }
+            let (progress, table) = (Progress::default(), self.reader.conntrack.read());
+            let _turn = self.changes.enter(&progress).await;
+            let (before, Some(context)) = (self.desired(), self.reader.contexts.latest()) else {
+                continue;
+            };
+            let mut desired = Desired::clone(&before);
+            desired.applied.drain_deadlines.retain(|&backend, _| {
+                let mut own = context.installed.iter().filter(|(key, _)| key.address == backend);
+                own.any(|(_, it)| {
+                    table.load(it.index).is_ok_and(|load| load.established > 0 || load.opening > 0)
+                })
+            });
+            if desired.applied.drain_deadlines != before.applied.drain_deadlines {
+                // The next round tries again.
+                let _ = self.change(desired, Kind::Apply, &progress).await;
+            }
+        }
+    }
+
+    /// Resets some of a backend's connections, and returns how many.
+    async fn rebalance(&self, key: BackendKey, count: u32) -> Result<usize> {
+        let context = self.reader.contexts.latest().context("the agent is starting")?;
+        let index = context
+            .index(key)
+            .with_context(|| format!("the service has no backend {}", key.address))?;
+        ensure!(
+            context.view.plan.has_alternative_to(key),
+            "no other backend than {} is up",
+            key.address
+        );
+        let order =
+            Order::new(key, index, Cause::Rebalanced, "`apilb rebalance` asked for it".to_owned());
+        let receipt =
+            self.reader.resets.order([Order { count: count as usize, ..order }]).remove(0);
+        receipt.await.context("the resets failed; the agent's log says why")
     }
 
     /// Moves to `desired`, or else stays with, or goes back to, the state before. The caller has its turn.

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Instant};
 use anyhow::Result;
 use tokio::sync::mpsc;
 
-use super::{change::Change, hook_sync::HookResult, replicas::Merged, resets::Postponed};
+use super::{change::Change, hook_sync::HookResult, replicas::Merged, view::PathFindings};
 use crate::{datapath::Installed, host::Host};
 
 pub(super) enum Event {
@@ -21,8 +21,8 @@ pub(super) enum Event {
     Tidied(Option<Installed>),
     /// The state that a change asks for was stored.
     Stored(Result<()>),
-    /// The table was scanned for the connections of lost backends.
-    Scanned(Postponed),
+    /// Clients get through to other backends than before.
+    ClientPaths(PathFindings),
     /// A peer's messages were applied to the table.
     Merged(Merged),
 }

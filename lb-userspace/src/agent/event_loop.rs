@@ -17,29 +17,33 @@ use super::{
     MainThread,
     change::{Change, Parts, Refusal},
     connection_log::Log,
+    context::{Context, Contexts},
     desired::Desired,
     event::{Event, Events},
+    half_open,
     hook_sync::HookSync,
     map_sync::MapSync,
     network::Network,
     probes::Probes,
     replicas::SyncState,
-    resets::ResetState,
+    resets::Resets,
     services::Services,
     snapshot::{Publisher, Reader},
-    view::{Basis, Failure, View},
+    survey,
+    verdicts::{self, Tools},
+    view::{Basis, Failure, PathFindings, View},
 };
 use crate::{
-    datapath::{self, Conntrack, Datapath, HookReport, Installed},
+    datapath::{self, Conntrack, Datapath, HookReport, Installed, Sender},
     health::Report,
     model::Answers,
     plan::Interfaces,
-    replication::PeerEvent,
+    replication::{PeerEvent, Requests},
     store::StateDir,
     worker::Worker,
 };
 
-/// How often a failed backend is judged again, and a change that is under way looks at the time.
+/// How often a change that is under way looks at the time.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// How often the table is swept, the hooks are checked, and a failed update is tried again.
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(1);
@@ -50,8 +54,6 @@ struct Stale {
     /// The services, the host, the attachments or the installed backends have changed.
     basis: bool,
     plan: bool,
-    /// Lost backends are to be looked for.
-    losses: bool,
 }
 
 /// What the loop listens to.
@@ -68,7 +70,9 @@ pub(super) struct Agent {
     probes: Probes,
     hooks: HookSync,
     maps: MapSync,
-    resets: ResetState,
+    /// What the threads that judge and reset go by.
+    contexts: Contexts,
+    client_paths: PathFindings,
     replicas: SyncState,
     log: Log,
     conntrack: Conntrack,
@@ -85,7 +89,7 @@ pub(super) struct Agent {
 }
 
 impl Agent {
-    /// Also returns the way to read its status.
+    /// Also returns the way to read its status, and the peers' commands.
     pub(super) fn new(
         datapath: Datapath,
         hooks: HookReport,
@@ -93,20 +97,43 @@ impl Agent {
         store: Worker<StateDir>,
         first: &Desired,
         answers: Option<Answers>,
-    ) -> Result<(Self, Reader)> {
-        let Datapath { maps, conntrack, counters, events: connections, pin_dir, was_adopted } =
-            datapath;
+    ) -> Result<(Self, Reader, Requests)> {
+        let Datapath {
+            maps,
+            conntrack,
+            counters,
+            events: connections,
+            half_open,
+            pin_dir,
+            was_adopted,
+        } = datapath;
         let (events, inbox) = Events::channel();
         let (probes, reports) = Probes::new(conntrack.clone());
-        let scanner = Worker::spawn("scanner", conntrack.clone());
-        let (replicas, peers) =
-            SyncState::new(conntrack.clone(), scanner.clone(), events.clone(), !was_adopted);
+        let (contexts, sender) = (Contexts::default(), Arc::new(Sender::open()?));
+        half_open::start(half_open, conntrack.clone(), contexts.clone(), sender.clone());
+        let resets = Resets::start(conntrack.clone(), contexts.clone(), sender.clone());
+        let inquiries =
+            survey::start(conntrack.clone(), contexts.clone(), sender.clone(), resets.clone());
+        let (replicas, peers, requests) =
+            SyncState::new(conntrack.clone(), inquiries.clone(), events.clone(), !was_adopted);
+        let dialer = probes.monitor().dialer().clone();
+        let tools = Tools {
+            conntrack: conntrack.clone(),
+            sender,
+            dialer,
+            resets: resets.clone(),
+            inquiries,
+            events: events.clone(),
+        };
+        verdicts::start(tools, contexts.clone())?;
         let (maps, log) = (MapSync::new(maps, events.clone()), Log::start());
         let (publisher, snapshots) = Publisher::channel();
         let reader = Reader {
             snapshots,
             conntrack: conntrack.clone(),
             counters,
+            contexts: contexts.clone(),
+            resets,
             peers: replicas.status(),
             lost_lines: log.lost(),
             pin_dir,
@@ -115,7 +142,8 @@ impl Agent {
             services: Services::new(first, answers, maps.installed(), store.clone()),
             network: Network::start(events.clone())?,
             hooks: HookSync::new(hook_worker, events.clone(), hooks),
-            resets: ResetState::new(conntrack.clone(), scanner, events.clone()),
+            contexts,
+            client_paths: PathFindings::new(),
             probes,
             maps,
             replicas,
@@ -130,7 +158,7 @@ impl Agent {
             events,
             inbox: Inbox { events: inbox, reports, connections, peers },
         };
-        Ok((this, reader))
+        Ok((this, reader, requests))
     }
 
     pub(super) fn events(&self) -> Events {
@@ -144,7 +172,7 @@ impl Agent {
         let mut was_polling = false;
         loop {
             let is_started = self.maps.written().is_some();
-            let is_polling = self.change.is_some() || self.probes.monitor().has_failures();
+            let is_polling = self.change.is_some();
             if !std::mem::replace(&mut was_polling, is_polling) {
                 poll.reset();
             }
@@ -165,10 +193,7 @@ impl Agent {
                     self.replicas.on_peer_event(event, &self.maps);
                     Instant::now()
                 }
-                tick = poll.tick(), if is_polling => {
-                    self.stale.losses = true;
-                    tick.into_std()
-                }
+                tick = poll.tick(), if is_polling => tick.into_std(),
                 tick = housekeeping.tick() => {
                     self.keep_house(Instant::now());
                     tick.into_std()
@@ -201,7 +226,6 @@ impl Agent {
             Event::Written(outcome, installed) => {
                 self.maps.record_write(outcome);
                 self.on_installed(Some(installed));
-                self.stale.losses = true;
             }
             Event::Tidied(installed) => {
                 self.maps.record_tidy();
@@ -212,7 +236,7 @@ impl Agent {
                     change.record(outcome);
                 }
             }
-            Event::Scanned(postponed) => self.resets.record(postponed, Instant::now()),
+            Event::ClientPaths(findings) => (self.client_paths, self.stale.plan) = (findings, true),
             Event::Merged(merged) => {
                 // A peer may use a backend that we do not list, and that needs its route.
                 let installed = self.replicas.record(merged, &self.maps, Instant::now());
@@ -232,7 +256,7 @@ impl Agent {
         for report in std::iter::successors(Some(first), |_| self.inbox.reports.try_recv().ok()) {
             self.probes.record(report);
         }
-        (self.stale.plan, self.stale.losses) = (true, true);
+        self.stale.plan = true;
         sent
     }
 
@@ -248,6 +272,7 @@ impl Agent {
         self.hooks.on_tick();
         self.maps.tidy(now);
         self.replicas.sweep(&view.plan, now);
+        self.replicas.refetch(now);
     }
 
     /// Brings everything in line with what the events have changed, as far as that can be done now.
@@ -278,19 +303,19 @@ impl Agent {
         }
     }
 
-    /// Does what must wait until the maps hold `view`: replication, resets and the status.
+    /// Does what must wait until the maps hold `view`: replication, verdicts and the status.
     fn act_on(&mut self, view: Arc<View>, now: Instant) {
         self.replicas.follow(&view, now);
-        if std::mem::take(&mut self.stale.losses) {
-            let lags = self.stale.plan || self.maps.is_writing();
-            self.resets.reset_lost(
-                &view.plan,
-                lags,
-                &self.probes,
-                self.network.host(),
-                self.maps.installed(),
-                now,
-            );
+        let installed = self.maps.installed();
+        let is_current = |last: Arc<Context>| {
+            Arc::ptr_eq(&last.view, &view) && Arc::ptr_eq(&last.installed, installed)
+        };
+        if self.probes.take_changed() || !self.contexts.latest().is_some_and(is_current) {
+            self.contexts.publish(Context::new(
+                view.clone(),
+                installed.clone(),
+                self.probes.of(&view.plan),
+            ));
         }
         let failures = [self.maps.failure(), self.hooks.failure(), self.network.failure()];
         let failures = failures.into_iter().filter_map(Failure::warning).collect();
@@ -327,6 +352,7 @@ impl Agent {
         {
             let same_backends =
                 |old: &Basis| Arc::ptr_eq(&old.resolved.sources, &latest.resolved.sources);
+            self.probes.set_origins(&latest.resolved, &latest.host);
             if !self.basis.as_ref().is_some_and(same_backends) {
                 self.probes.aim(&latest.resolved, installed);
             }
@@ -339,8 +365,9 @@ impl Agent {
         let Some(basis) = self.basis.clone() else { return };
         let (findings, attached) =
             (self.probes.findings(&basis.resolved.sources), self.hooks.attached());
-        let plan = basis.plan(&findings, self.maps.installed(), attached, now);
-        let view = View::new(basis, findings, plan, self.services.warnings());
+        let plan = basis.plan(&findings, &self.client_paths, self.maps.installed(), attached, now);
+        let view =
+            View::new(basis, findings, self.client_paths.clone(), plan, self.services.warnings());
         self.maps.write(
             view,
             attached.local.contains(&Hop::LOOPBACK.interface),

@@ -6,17 +6,22 @@
 mod change;
 mod commands;
 mod connection_log;
+mod context;
 mod desired;
 mod event;
 mod event_loop;
+mod half_open;
 mod hook_sync;
 mod map_sync;
 mod network;
+mod peer_commands;
 mod probes;
 mod replicas;
 mod resets;
 mod services;
 mod snapshot;
+mod survey;
+mod verdicts;
 mod view;
 
 use std::{
@@ -42,6 +47,7 @@ use crate::{
     config::Config,
     datapath::{self, Datapath, Hooks},
     host,
+    replication::Requests,
     store::StateDir,
     worker::{self, Worker},
 };
@@ -95,7 +101,7 @@ pub(crate) fn run(config: Config, options: Options) -> Result<()> {
     let assembled = desired.recover(&datapath.maps, &store).and_then(|()| {
         Agent::new(datapath, hooks.report(), main_worker.clone(), store.clone(), &desired, answers)
     });
-    let (agent, reader) = match assembled {
+    let (agent, reader, peer_requests) = match assembled {
         Ok(parts) => parts,
         Err(error) => return hooks.withdraw().and(Err(error)),
     };
@@ -103,7 +109,7 @@ pub(crate) fn run(config: Config, options: Options) -> Result<()> {
     let commands = Arc::new(Commands::new(agent.events(), reader, desired, state_path, options));
     worker::spawn("loop", move || loop_runtime.block_on(agent.run()));
     worker::spawn("api", move || {
-        let stop = api_runtime.block_on(serve(commands, signals, was_adopted));
+        let stop = api_runtime.block_on(serve(commands, peer_requests, signals, was_adopted));
         main_worker.submit(|main| main.stop = Some(stop));
         std::thread::sleep(STOP_TIMEOUT);
         let waits = worker::waits_longer_than(Duration::from_secs(1)).join("; ");
@@ -133,7 +139,12 @@ fn new_runtime() -> Result<Runtime> {
 }
 
 /// Puts the first config into effect, and then serves commands until a signal.
-async fn serve(commands: Arc<Commands>, mut signals: Signals, was_adopted: bool) -> Stop {
+async fn serve(
+    commands: Arc<Commands>,
+    peer_requests: Requests,
+    mut signals: Signals,
+    was_adopted: bool,
+) -> Stop {
     let handler = commands.clone();
     let started = commands.start().await.and_then(|()| {
         control::serve(commands.state_dir(), move |request, progress| {
@@ -143,6 +154,8 @@ async fn serve(commands: Arc<Commands>, mut signals: Signals, was_adopted: bool)
     if let Err(error) = started {
         return Stop::FailedStart(error);
     }
+    tokio::spawn(peer_commands::serve(commands.clone(), peer_requests));
+    tokio::spawn(commands.clone().forget_deadlines());
     // There may be no service manager to tell.
     let _ = sd_notify::notify(&[NotifyState::Ready]);
     log::info!("ready, with {} datapath", if was_adopted { "the adopted" } else { "a new" });

@@ -1,7 +1,7 @@
 //! Which backends are probed, and with which check.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     time::Duration,
 };
 
@@ -11,23 +11,33 @@ use super::{services::Resolved, view::Findings};
 use crate::{
     config::HealthCheck,
     datapath::{Conntrack, Installed},
-    health::{Monitor, Report, Targets},
+    health::{Monitor, ProbeHandle, Report, Targets},
+    host::Host,
     model::{BackendKey, health::State, sources::Sources},
-    plan,
+    plan::{self, Plan},
 };
+
+/// A backend's main probe, and the limits of its check.
+#[derive(Clone)]
+pub(super) struct Probed {
+    pub handle: ProbeHandle,
+    pub reset_after: Option<Duration>,
+    pub evict_after: Option<Duration>,
+}
 
 pub(super) struct Probes {
     monitor: Monitor,
     /// The main check of each service by its id, removed ones that still have connections included.
     checks: HashMap<u64, HealthCheck>,
     conntrack: Conntrack,
+    has_changed: bool,
 }
 
 impl Probes {
     /// Pass what the receiver yields to [`record`](Self::record).
     pub(super) fn new(conntrack: Conntrack) -> (Self, mpsc::UnboundedReceiver<Report>) {
         let (monitor, reports) = Monitor::new();
-        (Self { monitor, checks: HashMap::new(), conntrack }, reports)
+        (Self { monitor, checks: HashMap::new(), conntrack, has_changed: false }, reports)
     }
 
     /// Probes the backends of `state`, and the removed ones that still have connections, since those
@@ -62,7 +72,21 @@ impl Probes {
                 targets.entry(check.clone()).or_default().insert(key.address, backend.health);
             }
         }
-        self.monitor.watch(targets, plan::probe_ports(state.desired.settings.nat_ports));
+        self.monitor.watch(targets);
+        self.has_changed = true;
+    }
+
+    /// Sets the addresses and ports that probes come from.
+    pub(super) fn set_origins(&self, state: &Resolved, host: &Host) {
+        let sources = plan::probe_sources(&state.sources, &state.desired.peers(), host);
+        self.monitor
+            .dialer()
+            .set_origins(plan::probe_ports(state.desired.settings.nat_ports), sources);
+    }
+
+    /// Whether probes may have begun or ended since this was last asked.
+    pub(super) fn take_changed(&mut self) -> bool {
+        std::mem::take(&mut self.has_changed)
     }
 
     pub(super) fn record(&mut self, report: Report) {
@@ -84,13 +108,20 @@ impl Probes {
         findings
     }
 
-    /// The main check of the service with this id.
-    pub(super) fn check(&self, service: u64) -> Option<&HealthCheck> {
-        self.checks.get(&service)
-    }
-
-    /// How long a backend of that service may be silent, unless for ever.
-    pub(super) fn silence_limit(&self, service: u64) -> Option<Duration> {
-        self.check(service)?.silence_limit()
+    /// Those of the plan's backends that are probed.
+    pub(super) fn of(&self, plan: &Plan) -> BTreeMap<BackendKey, Probed> {
+        let probed = |&key: &BackendKey| {
+            let check = self.checks.get(&key.service)?;
+            let handle = self.monitor.handle(key.address, check)?.clone();
+            Some((
+                key,
+                Probed {
+                    handle,
+                    reset_after: check.silence_limit(),
+                    evict_after: check.eviction_limit(),
+                },
+            ))
+        };
+        plan.backends.keys().filter_map(probed).collect()
     }
 }

@@ -1,180 +1,215 @@
-//! Resets the connections of backends that are lost.
+//! The thread that resets connections, and the counts of what was reset.
 
 use std::{
-    collections::{BTreeSet, HashMap},
-    sync::Arc,
+    collections::BTreeMap,
+    sync::{Arc, Mutex, mpsc},
     time::{Duration, Instant},
 };
 
-use anyhow::{Context as _, Result};
-use lb_common::{layout::Verb, tcp::Side};
-
-use super::{
-    event::{Event, Events},
-    probes::Probes,
+use anyhow::Result;
+use lb_common::{
+    layout::{ConntrackEntry, Verb},
+    tcp::Side,
 };
+use tokio::sync::oneshot;
+
+use super::context::{Context, Contexts};
 use crate::{
     datapath::{
-        self, Conntrack, Installed,
-        rst::{self, Reset},
+        self, Conntrack, Sender, TableGuard,
+        segments::{End, Segment},
     },
-    health::loss::{self, Egress, Evidence},
-    host::Host,
-    model::{BackendKey, health::Loss},
+    model::{BackendKey, health::Cause},
     plan::{
-        Plan,
-        resets::{self, Action, LostBackend},
+        resets::{self, Order},
+        survey::silence,
     },
-    worker::{self, Worker},
+    worker::{self, lock},
 };
 
-/// How long a lost backend whose connections are all a peer's is left alone, since a look scans the table.
-const STANDBY_PAUSE: Duration = Duration::from_millis(250);
-/// How long a backend is left alone after its connections could not be reset.
-const FAILURE_PAUSE: Duration = Duration::from_secs(10);
-/// A RST is not acknowledged, so it is sent again after these pauses in case one is lost.
-const REPEAT_PAUSES: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(1)];
+/// A RST is not acknowledged, so it is sent again after these times in case one is lost.
+const REPEATS: [Duration; 2] = [Duration::from_millis(200), Duration::from_millis(1200)];
+/// Upper bound on the segments that are repeated between two looks for new orders.
+const REPEAT_BATCH: usize = 4096;
 
-/// The lost backends that a scan has left alone, and for how long they are to stay so.
-pub(super) type Postponed = Vec<(BackendKey, Duration)>;
+/// Yields how many connections an order has reset.
+pub(super) type Receipt = oneshot::Receiver<usize>;
 
-pub(super) struct ResetState {
-    conntrack: Conntrack,
-    scanner: Worker<Conntrack>,
-    events: Events,
-    /// When each postponed backend is to be looked at again.
-    postponed: HashMap<BackendKey, Instant>,
-    is_scanning: bool,
+/// Orders that are carried out in one scan.
+type Batch = Vec<(Order, oneshot::Sender<usize>)>;
+
+/// The way to the thread.
+#[derive(Clone)]
+pub(super) struct Resets {
+    orders: mpsc::Sender<Batch>,
+    pub counts: ResetCounts,
 }
 
-impl ResetState {
-    pub(super) fn new(conntrack: Conntrack, scanner: Worker<Conntrack>, events: Events) -> Self {
-        Self { conntrack, scanner, events, postponed: HashMap::new(), is_scanning: false }
+/// What has been reset since the agent started: of each backend, and under `None`, of all.
+#[derive(Clone, Default)]
+pub(super) struct ResetCounts(Arc<Mutex<Counts>>);
+
+type Counts = BTreeMap<(Option<BackendKey>, Cause), u64>;
+
+impl ResetCounts {
+    pub(super) fn get(&self, backend: Option<BackendKey>, cause: Cause) -> u64 {
+        lock(&self.0).get(&(backend, cause)).copied().unwrap_or(0)
     }
 
-    /// Judges the failed backends, and has the connections of all lost ones reset in one scan. `plan`
-    /// is the one in the maps, and `lags` says that a newer one is on its way there.
-    pub(super) fn reset_lost(
-        &mut self,
-        plan: &Arc<Plan>,
-        lags: bool,
-        probes: &Probes,
-        host: &Host,
-        installed: &Installed,
-        now: Instant,
+    /// Counts and logs some resets.
+    pub(super) fn record(
+        &self,
+        context: &Context,
+        key: BackendKey,
+        cause: Cause,
+        evidence: &str,
+        count: usize,
     ) {
-        if self.is_scanning {
+        if count == 0 {
             return;
         }
-        self.postponed.retain(|_, until| *until > now);
-        let unresponsive: BTreeSet<_> = probes.monitor().unresponsive().collect();
-        let table = self.conntrack.read();
-        let suspects: HashMap<_, _> = (plan.backends.iter())
-            .filter(|(key, _)| {
-                unresponsive.contains(&key.address) && !self.postponed.contains_key(key)
-            })
-            // It must leave the pool first, or the clients that are reset would come back to it.
-            .filter(|(_, backend)| !(backend.eligible && lags))
-            .filter_map(|(&key, _)| Some((key, installed.get(&key)?.index)))
-            .filter(|&(_, index)| table.load(index).is_ok_and(|load| load.established > 0))
-            .collect();
-        if suspects.is_empty() {
-            return;
-        }
-        let evidence = |(&key, backend): (&BackendKey, &crate::plan::Backend)| {
-            let (state, liveness) =
-                probes.monitor().liveness(key.address, probes.check(key.service)?)?;
-            Some(Evidence {
-                key,
-                listed: backend.listed,
-                egress: Egress::of(backend.reach, host, now),
-                state,
-                liveness,
-            })
-        };
-        let all: Vec<_> = plan.backends.iter().filter_map(evidence).collect();
-        let judge = |suspect: &Evidence| {
-            let (key, index) = (suspect.key, *suspects.get(&suspect.key)?);
-            let limit = probes.silence_limit(key.service)?;
-            Some(LostBackend { key, index, loss: loss::judge(suspect, limit, &all, now)?, limit })
-        };
-        let lost: Vec<_> = all.iter().filter_map(judge).collect();
-        if lost.is_empty() {
-            return;
-        }
-        self.is_scanning = true;
-        let (plan, events) = (plan.clone(), self.events.clone());
-        self.scanner.submit(move |conntrack| {
-            let postponed = reset(conntrack, &plan, &lost).unwrap_or_else(|error| {
-                log::error!("cannot reset the connections of lost backends: {error:#}");
-                lost.iter().map(|lost| (lost.key, FAILURE_PAUSE)).collect()
-            });
-            events.send(Event::Scanned(postponed));
+        let (mut counts, address) = (lock(&self.0), key.address);
+        counts.retain(|(known, _), _| {
+            known.is_none_or(|known| context.installed.contains_key(&known))
         });
-    }
-
-    pub(super) fn record(&mut self, postponed: Postponed, now: Instant) {
-        self.is_scanning = false;
-        self.postponed.extend(postponed.into_iter().map(|(key, pause)| (key, now + pause)));
+        for backend in [None, Some(key)] {
+            *counts.entry((backend, cause)).or_default() += count as u64;
+        }
+        let what = match cause {
+            Cause::Silent => "is silent",
+            Cause::Hung => "is hung",
+            Cause::Gone => "has lost connections",
+            Cause::Evicted => "stays unready",
+            Cause::Drained => "is drained",
+            Cause::Rebalanced => "has more than its share",
+            Cause::AddressLeft => "has clients on a lost address",
+        };
+        log::warn!(backend:% = address, reset = count, cause:% = cause, evidence = evidence; "backend {address} {what}; connections reset: {count}; {evidence}");
     }
 }
 
-/// The scanner's job.
-fn reset(conntrack: &Conntrack, plan: &Plan, lost: &[LostBackend]) -> Result<Postponed> {
-    let _waiting = worker::waiting_for("the resets of lost backends' connections");
-    let table = conntrack.write();
-    let (slots, hop_epoch) = (table.slots()?, table.settings()?.hop_epoch);
-    let actions = resets::decide(lost, plan, slots.iter(), datapath::now());
-    let (mut postponed, mut sent, mut sender) = (Postponed::new(), Vec::new(), None);
-    for (&LostBackend { key, loss, limit, .. }, action) in lost.iter().zip(actions) {
-        let found = match action {
-            Action::Reset(found) if !found.is_empty() => found,
-            Action::Reset(_) => {
-                // The rest are a peer's, unless their address moves here.
-                postponed.push((key, STANDBY_PAUSE));
-                continue;
-            }
-            Action::Wait(left) => {
-                postponed.push((key, left));
-                continue;
-            }
+impl Resets {
+    pub(super) fn start(conntrack: Conntrack, contexts: Contexts, sender: Arc<Sender>) -> Self {
+        let ((orders, inbox), counts) = (mpsc::channel(), ResetCounts::default());
+        let mut resetter = Resetter {
+            conntrack,
+            sender,
+            counts: counts.clone(),
+            repeats: BTreeMap::new(),
+            serial: 0,
         };
-        let sender = match &mut sender {
-            Some(sender) => sender,
-            none => none.insert(
-                rst::Sender::open().context("cannot open raw sockets, which needs CAP_NET_RAW")?,
-            ),
+        worker::spawn("resets", move || resetter.run(&inbox, &contexts));
+        Self { orders, counts }
+    }
+
+    /// Never waits.
+    pub(super) fn order(&self, orders: impl IntoIterator<Item = Order>) -> Vec<Receipt> {
+        let with_receipt = |order| {
+            let (reply, receipt) = oneshot::channel();
+            ((order, reply), receipt)
         };
-        let (first, mut count) = (sent.len(), 0);
-        for (slot, state) in found {
-            let Some(entry) = slots.get(slot).filter(|entry| entry.state.same_connection(state))
-            else {
-                continue;
-            };
-            // With many backends to see to, this one may have come back since the scan.
-            let is_back =
-                loss == Loss::Silent && resets::backend_silence(&entry, datapath::now()) < limit;
-            if !is_back && table.execute(Verb::Abort, slot, entry)? {
-                count += 1;
-                sent.extend(Reset::of(&entry, Side::Client, hop_epoch));
-                if loss == Loss::Hung {
-                    sent.extend(Reset::of(&entry, Side::Backend, hop_epoch));
+        let (batch, receipts): (Batch, _) = orders.into_iter().map(with_receipt).unzip();
+        if !batch.is_empty() {
+            // The thread runs for as long as the process does.
+            let _ = self.orders.send(batch);
+        }
+        receipts
+    }
+}
+
+struct Resetter {
+    conntrack: Conntrack,
+    sender: Arc<Sender>,
+    counts: ResetCounts,
+    /// The segments to send again, by when they are due.
+    repeats: BTreeMap<(Instant, u64), Arc<Vec<Segment>>>,
+    serial: u64,
+}
+
+impl Resetter {
+    fn run(&mut self, inbox: &mpsc::Receiver<Batch>, contexts: &Contexts) {
+        loop {
+            let due = self.repeats.first_key_value().map(|(&(due, _), _)| due);
+            let wait =
+                due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now()));
+            match inbox.recv_timeout(wait) {
+                Ok(first) => {
+                    let batch: Batch =
+                        first.into_iter().chain(inbox.try_iter().flatten()).collect();
+                    if let Some(Err(error)) =
+                        contexts.latest().map(|context| self.carry_out(batch, &context))
+                    {
+                        log::error!("cannot reset connections: {error:#}");
+                    }
+                }
+                Err(mpsc::RecvTimeoutError::Timeout) => {
+                    let segments =
+                        self.repeats.pop_first().map(|(_, segments)| segments).unwrap_or_default();
+                    segments.iter().for_each(|segment| self.sender.send(segment));
+                }
+                Err(mpsc::RecvTimeoutError::Disconnected) => return,
+            }
+        }
+    }
+
+    fn carry_out(&mut self, batch: Batch, context: &Context) -> Result<()> {
+        let _waiting = worker::waiting_for("the resets of connections");
+        let conntrack = self.conntrack.clone();
+        let table = conntrack.write();
+        let (slots, orders) =
+            (table.slots()?, Vec::from_iter(batch.iter().map(|(order, _)| order)));
+        let chosen = resets::decide(&orders, &context.view.plan, slots.iter(), datapath::now());
+        let hop_epoch = table.settings()?.hop_epoch;
+        for ((order, reply), chosen) in batch.into_iter().zip(chosen) {
+            let (mut count, mut sent) = (0, Vec::new());
+            for (slot, state) in chosen {
+                let Some(entry) =
+                    slots.get(slot).filter(|entry| entry.state.same_connection(state))
+                else {
+                    continue;
+                };
+                // With many connections to see to, the backend may have come back since the scan.
+                if silence(&entry, Side::Backend, datapath::now()) < order.unless_heard_within {
+                    break;
+                }
+                let segments = abort(&table, context, (slot, entry), hop_epoch, order.cause)?;
+                segments.iter().for_each(|segment| self.sender.send(segment));
+                count += usize::from(!segments.is_empty());
+                sent.extend(segments);
+                if sent.len() >= REPEAT_BATCH {
+                    self.repeat(std::mem::take(&mut sent));
                 }
             }
+            self.repeat(sent);
+            self.counts.record(context, order.key, order.cause, &order.evidence, count);
+            let _ = reply.send(count);
         }
-        sender.send(&sent[first..]);
-        if count > 0 {
-            log::warn!(backend:% = key.address, reset = count; "backend {} is {loss}; connections reset: {count}", key.address);
+        Ok(())
+    }
+
+    fn repeat(&mut self, segments: Vec<Segment>) {
+        let (segments, now) = (Arc::new(segments), Instant::now());
+        for after in REPEATS.into_iter().filter(|_| !segments.is_empty()) {
+            self.serial += 1;
+            self.repeats.insert((now + after, self.serial), segments.clone());
         }
     }
-    if let Some(sender) = sender {
-        // On a thread of their own, so that they hold up no later scan.
-        worker::spawn("resets", move || {
-            for pause in REPEAT_PAUSES {
-                std::thread::sleep(pause);
-                sender.send(&sent);
-            }
-        });
+}
+
+/// Ends a connection in the table. Returns the segments that tell its ends, or none if it had ended.
+pub(super) fn abort(
+    table: &TableGuard,
+    context: &Context,
+    (slot, entry): (u32, ConntrackEntry),
+    hop_epoch: u32,
+    cause: Cause,
+) -> Result<Vec<Segment>> {
+    if !table.execute(Verb::Abort, slot, entry)? {
+        return Ok(Vec::new());
     }
-    Ok(postponed)
+    let mut segments = End::client(&entry, hop_epoch).resets();
+    if cause != Cause::Silent {
+        segments.extend(End::backend(&entry, context.reach(entry.backend)).resets());
+    }
+    Ok(segments)
 }

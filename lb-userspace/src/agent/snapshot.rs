@@ -14,11 +14,11 @@ use std::{
 use anyhow::{Context as _, Result};
 use lb_common::{
     counters::{DropReason, Path},
-    layout::Load,
+    layout::{Load, SynCounts},
 };
 use tokio::sync::watch;
 
-use super::view::View;
+use super::{context::Contexts, resets::Resets, view::View};
 use crate::{
     config::Mode,
     datapath::{Attachment, Conntrack, Counters, HookReport, Installed},
@@ -114,6 +114,8 @@ pub(super) struct Reader {
     pub snapshots: watch::Receiver<Option<Snapshot>>,
     pub conntrack: Conntrack,
     pub counters: Counters,
+    pub contexts: Contexts,
+    pub resets: Resets,
     pub peers: PeerStatus,
     /// Lines that the connection log has lost.
     pub lost_lines: Arc<AtomicU64>,
@@ -135,7 +137,8 @@ impl Reader {
         let Snapshot { view, hooks, installed, .. } = &snapshot;
         let (desired, table) = (&view.basis.resolved.desired, self.conntrack.read());
 
-        let loads = installed.iter().map(|(&key, backend)| Ok((key, table.load(backend.index)?)));
+        let counts = |index| anyhow::Ok((table.load(index)?, table.syn_counts(index)?));
+        let loads = installed.iter().map(|(&key, backend)| Ok((key, counts(backend.index)?)));
         let loads: BTreeMap<_, _> = loads.collect::<Result<_>>()?;
         let uplink = |Attachment { interface, xdp, note, .. }: &Attachment| status::Interface {
             name: interface.name.clone(),
@@ -172,13 +175,14 @@ impl Reader {
                 .resolved
                 .sources
                 .iter()
-                .map(|owned| service(owned, view, &loads))
+                .map(|owned| self.service(owned, view, &loads))
                 .collect(),
-            connections: loads.values().map(|load| u64::from(load.established)).sum(),
+            connections: loads.values().map(|(load, _)| u64::from(load.established)).sum(),
             max_connections: desired.settings.max_connections.min(table.capacity()),
             packets: self.counters(Path::ALL.iter())?,
             refused: reasons(true)?,
             dropped: reasons(false)?,
+            resets: status::by_cause(|cause| self.resets.counts.get(None, cause)),
             programs: hooks.program_ids.clone(),
             peers: view.plan.peers.keys().copied().collect(),
             replication,
@@ -201,44 +205,69 @@ impl Reader {
             .map(|&(counter, name)| Ok((name.to_owned(), self.counters.get(counter)?)))
             .collect()
     }
-}
 
-fn service(owned: Owned, view: &View, loads: &BTreeMap<BackendKey, Load>) -> status::Service {
-    let (id, service, plan) = (owned.id(), owned.service, &view.plan);
-    let load = |key| loads.get(&key).copied().unwrap_or_default();
-    let backend = |(address, weight)| {
-        let key = BackendKey { service: id, address };
-        let found = &view.findings[&key];
-        status::Backend {
-            address,
-            state: found.health.state,
-            reason: found.health.reason.clone(),
-            since: humantime::format_rfc3339_millis(found.since).to_string(),
-            readiness_unknown: found.health.readiness_unknown,
-            draining: weight == 0 || view.basis.resolved.desired.applied.drained.contains(&address),
-            weight,
-            local: plan.backends.get(&key).is_some_and(|backend| backend.reach == Reach::Local),
+    fn service(
+        &self,
+        owned: Owned,
+        view: &View,
+        loads: &BTreeMap<BackendKey, (Load, SynCounts)>,
+    ) -> status::Service {
+        let (applied, context) = (&view.basis.resolved.desired.applied, self.contexts.latest());
+        let (id, service, plan) = (owned.id(), owned.service, &view.plan);
+        let counts = |key| loads.get(&key).copied().unwrap_or_default();
+        let load = |key| counts(key).0;
+        let backend = |(address, weight)| {
+            let key = BackendKey { service: id, address };
+            let found = &view.findings[&key];
+            status::Backend {
+                address,
+                state: found.health.state,
+                reason: found.health.reason.clone(),
+                since: humantime::format_rfc3339_millis(found.since).to_string(),
+                readiness_unknown: found.health.readiness_unknown,
+                draining: weight == 0 || applied.drained.contains(&address),
+                weight,
+                local: plan.backends.get(&key).is_some_and(|backend| backend.reach == Reach::Local),
+                connections: load(key).established,
+                connections_total: load(key).total,
+                backup: service.is_backup(address),
+                in_pool: plan.backends.get(&key).is_some_and(|backend| backend.eligible),
+                client_path: view.paths.get(&key).map(|path| path.found).unwrap_or_default(),
+                drain_deadline: (applied.drain_deadlines.get(&address))
+                    .map(|&time| humantime::format_rfc3339_millis(time).to_string()),
+                retried_syns: counts(key).1.retried,
+                unanswered_syns: counts(key).1.unanswered,
+                resets: status::by_cause(|cause| self.resets.counts.get(Some(key), cause)),
+                probe_times: (context.as_ref())
+                    .and_then(|context| Some(*context.probes.get(&key)?.handle.times()))
+                    .unwrap_or_default(),
+            }
+        };
+        let removed =
+            plan.backends.iter().filter(|(key, backend)| key.service == id && !backend.listed);
+        let removed = removed.map(|(&key, _)| status::RemovedBackend {
+            address: key.address,
             connections: load(key).established,
-            connections_total: load(key).total,
+        });
+        let frontends = plan.frontends.iter().filter(|(_, frontend)| frontend.service == id);
+        let standby =
+            frontends.clone().filter(|(_, frontend)| frontend.vip_role == VipRole::Standby);
+        status::Service {
+            name: service.name.clone(),
+            source: owned.source.clone(),
+            frontends: frontends.clone().map(|(&address, _)| address).collect(),
+            standby_frontends: standby.map(|(&address, _)| address).collect(),
+            held_frontends: frontends
+                .clone()
+                .filter(|(_, it)| it.local)
+                .map(|(&address, _)| address)
+                .collect(),
+            serving: frontends.clone().any(|(_, frontend)| !frontend.candidates.is_empty()),
+            blocked: view.is_blocked(id),
+            algorithm: service.algorithm,
+            sticky: service.sticky,
+            backends: service.weighted().map(backend).collect(),
+            removed_backends: removed.filter(|removed| removed.connections > 0).collect(),
         }
-    };
-    let removed =
-        plan.backends.iter().filter(|(key, backend)| key.service == id && !backend.listed);
-    let removed = removed.map(|(&key, _)| status::RemovedBackend {
-        address: key.address,
-        connections: load(key).established,
-    });
-    let frontends = plan.frontends.iter().filter(|(_, frontend)| frontend.service == id);
-    let standby = frontends.clone().filter(|(_, frontend)| frontend.vip_role == VipRole::Standby);
-    status::Service {
-        name: service.name.clone(),
-        source: owned.source.clone(),
-        frontends: frontends.clone().map(|(&address, _)| address).collect(),
-        standby_frontends: standby.map(|(&address, _)| address).collect(),
-        serving: frontends.clone().any(|(_, frontend)| !frontend.candidates.is_empty()),
-        algorithm: service.algorithm,
-        sticky: service.sticky,
-        backends: service.weighted().map(backend).collect(),
-        removed_backends: removed.filter(|removed| removed.connections > 0).collect(),
     }
 }

@@ -3,14 +3,19 @@
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use anyhow::Result;
+use lb_common::tcp::Mode;
 
 use super::services::Resolved;
 use crate::{
     datapath::Installed,
     health::Finding,
     host::Host,
-    model::{BackendKey, health::State},
+    model::{
+        BackendKey,
+        health::{ClientPath, State},
+    },
     plan::{self, Attached, Inputs, Interfaces, Plan, VipRole},
+    replication::Setup,
 };
 
 /// A desired state, and a host that has its routes.
@@ -23,6 +28,47 @@ pub(super) struct Basis {
 /// The health of each listed backend.
 pub(super) type Findings = BTreeMap<BackendKey, Finding>;
 
+/// The backends to which clients do not get through the usual way.
+pub(super) type PathFindings = BTreeMap<BackendKey, PathFinding>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct PathFinding {
+    pub found: ClientPath,
+    /// `Open` while the usual way is tried again.
+    pub in_effect: ClientPath,
+    /// The usual way.
+    pub mode: Mode,
+}
+
+impl PathFinding {
+    fn warning(self, key: BackendKey) -> String {
+        let (source, cause) = match self.mode {
+            Mode::SnatToVip => {
+                ("the VIP", "a firewall, or a cloud's anti-spoofing, drops the VIP as a source")
+            }
+            Mode::LocalBackend => (
+                "their own addresses",
+                "this host's firewall does not open the backend's port to them",
+            ),
+            _ => (
+                "`nat-addresses` or `nat-ports`",
+                "a firewall drops those, or the backend has no route back to them",
+            ),
+        };
+        let outcome = match (self.found, self.mode) {
+            (ClientPath::Detour, Mode::SnatToVip) => {
+                "They come from this node's address instead, and would not survive a move of the VIP"
+            }
+            (ClientPath::Detour, _) => "They come from this node's address instead",
+            _ => "It gets connections only for want of another backend",
+        };
+        format!(
+            "backend {} answers probes, but clients do not get through from {source}; most likely {cause}. {outcome}",
+            key.address
+        )
+    }
+}
+
 impl Basis {
     pub(super) fn interfaces(&self, attached: &Attached) -> Interfaces {
         let Resolved { desired, sources, .. } = &self.resolved;
@@ -32,6 +78,7 @@ impl Basis {
     pub(super) fn plan(
         &self,
         findings: &Findings,
+        paths: &PathFindings,
         installed: &Installed,
         attached: &Attached,
         now: Instant,
@@ -42,6 +89,7 @@ impl Basis {
             sources,
             host: &self.host,
             health: &|key| findings.get(&key).map_or(State::Unknown, |found| found.health.state),
+            client_path: &|key| paths.get(&key).map_or(ClientPath::Open, |path| path.in_effect),
             recovered: &|key| Some(now - findings.get(&key)?.recovered?),
             installed: &installed.keys().copied().collect(),
             attached,
@@ -55,6 +103,7 @@ impl Basis {
 pub(super) struct View {
     pub basis: Basis,
     pub findings: Findings,
+    pub paths: PathFindings,
     pub plan: Arc<Plan>,
     /// Everything in it that is not as the operator asked.
     pub warnings: Vec<String>,
@@ -65,10 +114,12 @@ impl View {
     pub(super) fn new(
         basis: Basis,
         findings: Findings,
+        mut paths: PathFindings,
         plan: Plan,
         look_ups: impl IntoIterator<Item = String>,
     ) -> Self {
         let Resolved { desired, sources, .. } = &basis.resolved;
+        paths.retain(|key, _| findings.contains_key(key));
         let denied = sources.iter().filter(|owned| {
             let service = owned.id();
             let is_denied = |address| {
@@ -101,9 +152,35 @@ impl View {
             .chain(look_ups)
             .chain(sources.iter().flat_map(|owned| owned.service.warnings()))
             .chain(denied)
+            .chain(paths.iter().map(|(&key, path)| path.warning(key)))
             .chain(replication.map(str::to_owned))
             .collect();
-        Self { basis, findings, plan: Arc::new(plan), warnings }
+        Self { basis, findings, paths, plan: Arc::new(plan), warnings }
+    }
+
+    /// Whom to replicate with, unless replication is off.
+    pub(super) fn replication(&self) -> Option<Setup> {
+        let (plan, desired) = (&self.plan, &self.basis.resolved.desired);
+        desired.peer_key.clone().filter(|_| !plan.peers.is_empty()).map(|key| Setup {
+            peers: plan.peers.clone(),
+            port: desired.settings.peer_port,
+            key,
+            ports: plan.nat.vip_ports,
+            frontends: plan.frontends_in(&[VipRole::Active, VipRole::Standby]),
+        })
+    }
+
+    /// Whether the service has backends for new connections, and remote clients get through to none.
+    pub(super) fn is_blocked(&self, service: u64) -> bool {
+        let is_blocked =
+            |key| self.paths.get(key).is_some_and(|path| path.in_effect == ClientPath::Blocked);
+        let pool = || {
+            self.plan
+                .backends
+                .iter()
+                .filter(|(key, backend)| key.service == service && backend.eligible)
+        };
+        !self.paths.is_empty() && pool().next().is_some() && pool().all(|(key, _)| is_blocked(key))
     }
 }
 

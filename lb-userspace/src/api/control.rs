@@ -35,6 +35,7 @@ const WANTS_PROGRESS: &[u8] = b"\t\n";
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a caller waits for an agent that says what it waits for.
 const PROGRESS_TIMEOUT: Duration = Duration::from_mins(2);
+const UNREADABLE: &str = "the agent cannot read the request";
 const NO_ANSWER: &str = "the agent did not answer";
 
 #[derive(Deserialize, Serialize)]
@@ -48,6 +49,12 @@ pub(crate) enum Request {
     Apply { source: Name, services: Vec<Service>, peers: Vec<IpAddr> },
     /// Answered with warnings.
     Drain { backend: SocketAddr, draining: bool },
+    /// A drain that resets what is left after `timeout`. Answered with warnings.
+    DrainWithin { backend: SocketAddr, timeout: Duration },
+    /// Resets up to `count` of a backend's connections in one service. Answered with how many.
+    Rebalance { source: Name, service: Name, backend: SocketAddr, count: u32 },
+    /// Passes a request on. Answered with each peer's [`PeerAnswer`](crate::model::status::PeerAnswer).
+    Peers(Box<Request>),
     /// Answered with the [`Sources`](crate::model::sources::Sources).
     Sources,
     /// Answered with the [`Settings`](crate::config::Settings).
@@ -138,6 +145,14 @@ pub(crate) fn call_within<T: DeserializeOwned>(
     for response in serde_json::Deserializer::from_reader(BufReader::new(stream)).into_iter() {
         match response.context(NO_ANSWER)? {
             Response::Ok(answer) => return Ok(answer),
+            Response::Err(error)
+                if error.starts_with(UNREADABLE) && error.contains(": unknown ") =>
+            {
+                return Err(error::with_help(
+                    error,
+                    "the agent is older than this command; restart it",
+                ));
+            }
             Response::Err(error) => bail!(error),
             Response::Waiting(what) if began.elapsed() > PROGRESS_TIMEOUT => {
                 return Err(error::with_help(
@@ -209,7 +224,7 @@ async fn answer<F: Future<Output = Result<Value>> + Send + 'static>(
                 }
             }
         }
-        Err(error) => Response::Err(format!("the agent cannot read the request: {error}")),
+        Err(error) => Response::Err(format!("{UNREADABLE}: {error}")),
     };
     write(&mut stream, &response).await
 }

@@ -3,10 +3,10 @@
 use std::{collections::BTreeMap, time::UNIX_EPOCH};
 
 use anyhow::Result;
-use prometheus::{CounterVec, Gauge, GaugeVec, Opts, Registry, TextEncoder};
+use prometheus::{CounterVec, Gauge, GaugeVec, Opts, Registry, TextEncoder, proto};
 
 use crate::model::{
-    health::State,
+    health::{ClientPath, ProbeTimes, State},
     status::{Backend, Service, Status},
 };
 
@@ -50,7 +50,111 @@ impl Status {
         self.add_datapath(&metrics)?;
         self.add_services(&metrics)?;
         self.add_replication(&metrics)?;
-        Ok(TextEncoder::new().encode_to_string(&metrics.0.gather())?)
+        self.add_verdicts(&metrics)?;
+        let mut families = metrics.0.gather();
+        families.extend(Some(self.probe_times()).filter(|family| !family.get_metric().is_empty()));
+        Ok(TextEncoder::new().encode_to_string(&families)?)
+    }
+
+    /// Each backend, with its values for [`BACKEND`].
+    fn backends(&self) -> impl Iterator<Item = ([String; 3], &Backend)> {
+        self.services.iter().flat_map(|service| {
+            service.backends.iter().map(move |backend| {
+                (
+                    [
+                        service.source.to_string(),
+                        service.name.to_string(),
+                        backend.address.to_string(),
+                    ],
+                    backend,
+                )
+            })
+        })
+    }
+
+    fn add_verdicts(&self, metrics: &Metrics) -> Result<()> {
+        let resets = self.resets.iter().map(|(cause, &count)| ([cause.clone()], count));
+        metrics.add("resets_total", "Connections that the agent has reset.", ["cause"], resets)?;
+        let resets = self.backends().flat_map(|([source, service, address], backend)| {
+            let labels = move |cause: &String| {
+                [source.clone(), service.clone(), address.clone(), cause.clone()]
+            };
+            backend.resets.iter().map(move |(cause, &count)| (labels(cause), count))
+        });
+        metrics.add(
+            "backend_resets_total",
+            "The backend's connections that the agent has reset.",
+            ["source", "service", "backend", "cause"],
+            resets,
+        )?;
+        let add = |name, help, value: fn(&Backend) -> u64| {
+            metrics.add(
+                name,
+                help,
+                BACKEND,
+                self.backends().map(|(labels, it)| (labels, value(it))),
+            )
+        };
+        add(
+            "backend_retried_syns_total",
+            "SYNs that the backend rejected, and that were sent again.",
+            |it| it.retried_syns,
+        )?;
+        add("backend_unanswered_syns_total", "SYNs that the backend left unanswered.", |it| {
+            it.unanswered_syns
+        })?;
+        add(
+            "backend_detour",
+            "1 if clients reach the backend only from the node's address.",
+            |it| (it.client_path == ClientPath::Detour).into(),
+        )?;
+        add("backend_blocked", "1 if probes reach the backend, and clients do not.", |it| {
+            (it.client_path == ClientPath::Blocked).into()
+        })?;
+        let blocked = self
+            .services
+            .iter()
+            .map(|it| ([it.source.to_string(), it.name.to_string()], it.blocked.into()));
+        metrics.add(
+            "service_blocked",
+            "1 if clients get through to none of the service's backends.",
+            ["source", "service"],
+            blocked,
+        )
+    }
+
+    /// The library's own histogram can only be filled one observation at a time.
+    fn probe_times(&self) -> proto::MetricFamily {
+        let metric = |(labels, Backend { probe_times: times, .. }): ([String; 3], &Backend)| {
+            let bucket = |(bound, count)| {
+                let mut bucket = proto::Bucket::default();
+                bucket.set_upper_bound(bound);
+                bucket.set_cumulative_count(count);
+                bucket
+            };
+            let label = |(name, value): (&str, String)| {
+                let mut label = proto::LabelPair::default();
+                label.set_name(name.to_owned());
+                label.set_value(value);
+                label
+            };
+            let mut histogram = proto::Histogram::default();
+            histogram.set_bucket(
+                ProbeTimes::BOUNDS.into_iter().zip(times.buckets).map(bucket).collect(),
+            );
+            histogram.set_sample_count(times.count);
+            histogram.set_sample_sum(times.sum_seconds);
+            let mut metric =
+                proto::Metric::from_label(BACKEND.into_iter().zip(labels).map(label).collect());
+            metric.set_histogram(histogram);
+            metric
+        };
+        let mut family = proto::MetricFamily::default();
+        family.set_name("apilb_backend_probe_duration_seconds".to_owned());
+        family.set_help("How long the backend took to answer a probe.".to_owned());
+        family.set_field_type(proto::MetricType::HISTOGRAM);
+        family.set_metric(self.backends().map(metric).collect());
+        family
     }
 
     fn add_agent(&self, metrics: &Metrics) -> Result<()> {
@@ -156,14 +260,7 @@ impl Status {
             active,
         )?;
 
-        let backends = || {
-            self.services.iter().flat_map(|service| {
-                service.backends.iter().map(move |backend| {
-                    let [source, name] = names(service);
-                    ([source, name, backend.address.to_string()], backend)
-                })
-            })
-        };
+        let backends = || self.backends();
         let add = |name, help, value: fn(&Backend) -> u64| {
             metrics.add(
                 name,
@@ -219,6 +316,14 @@ impl Status {
             "1 if connections are replicated to and from the peer.",
             ["peer"],
             peers,
+        )?;
+        let lacking =
+            replication.peers.iter().map(|peer| ([peer.address.to_string()], peer.without_room));
+        metrics.add(
+            "peer_connections_without_room",
+            "The peer's connections that found no room here.",
+            ["peer"],
+            lacking,
         )?;
         let messages = [
             ("sent", replication.sent),

@@ -1,19 +1,14 @@
 //! Commands that change what the running agent does.
 
-use std::{
-    net::{IpAddr, SocketAddr},
-    path::Path,
-    time::Duration,
-};
+use std::{net::IpAddr, path::Path};
 
 use anyhow::{Result, bail, ensure};
 
-use super::output::{count, done, print};
+use super::output::{count, done};
 use crate::{
     api::control::{self, Request},
     config::{Config, Name, Settings, input::Input},
     error, juju,
-    model::status::Status,
 };
 
 pub(super) fn reload(state_dir: &Path) -> Result<()> {
@@ -51,29 +46,4 @@ pub(super) fn apply(
         &Request::Apply { source, services, peers: Vec::new() },
     )?);
     done(warnings, message)
-}
-
-pub(super) fn drain(state_dir: &Path, backend: SocketAddr, wait: bool) -> Result<()> {
-    done(
-        control::call(state_dir, &Request::Drain { backend, draining: true })?,
-        format!("{backend} is draining"),
-    )?;
-    let mut shown = None;
-    loop {
-        let left = control::call::<Status>(state_dir, &Request::Status)?.connections_to(backend);
-        if shown.replace(left) != Some(left) {
-            print(format!("{} left", count(left as usize, "connection")))?;
-        }
-        if left == 0 || !wait {
-            return Ok(());
-        }
-        std::thread::sleep(Duration::from_millis(200));
-    }
-}
-
-pub(super) fn undrain(state_dir: &Path, backend: SocketAddr) -> Result<()> {
-    done(
-        control::call(state_dir, &Request::Drain { backend, draining: false })?,
-        format!("{backend} is no longer draining"),
-    )
 }

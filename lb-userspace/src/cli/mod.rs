@@ -3,12 +3,14 @@
 mod change;
 mod connections;
 mod doctor;
+mod drain;
 mod files;
 mod filter;
 mod lifecycle;
 mod logging;
 mod manual;
 mod output;
+mod rebalance;
 mod status;
 mod trace;
 
@@ -16,6 +18,7 @@ use std::{
     net::{IpAddr, SocketAddr},
     path::PathBuf,
     process::ExitCode,
+    time::Duration,
 };
 
 use clap::{Args, Parser, Subcommand};
@@ -57,6 +60,9 @@ enum Command {
         /// Show it anew each second, with rates
         #[arg(long)]
         watch: bool,
+        /// Show this node and every peer in one table
+        #[arg(long, conflicts_with = "watch")]
+        peers: bool,
     },
     /// List connections, and so which client is behind a NAT address and port
     Connections {
@@ -106,20 +112,13 @@ enum Command {
         file: PathBuf,
     },
     /// Stop giving a backend new connections, also after a restart
-    Drain {
-        /// The backend, as `status` shows it
-        #[arg(value_name = "ADDR:PORT")]
-        backend: SocketAddr,
-        /// Show the count of its connections until there is none
-        #[arg(long)]
-        wait: bool,
-    },
+    Drain(drain::Drain),
     /// Give a drained backend new connections again
-    Undrain {
-        /// The backend, as `status` shows it
-        #[arg(value_name = "ADDR:PORT")]
-        backend: SocketAddr,
-    },
+    Undrain(drain::Target),
+    /// Reset the fewest connections that even the backends out
+    ///
+    /// Their clients connect again, and get the backends that have fewest. Ctrl-C stops it.
+    Rebalance(rebalance::Rebalance),
     /// With the agent stopped, remove everything that apilb put in the kernel
     Detach(PinDir),
     /// With the agent stopped, move the pinned maps to an older release's layout
@@ -202,8 +201,9 @@ pub fn main() -> ExitCode {
     }
     let result = match command {
         Command::Run(arguments) => lifecycle::run(arguments, &state_dir),
-        Command::Status { json, watch: false } => status::status(&state_dir, json),
-        Command::Status { json, watch: true } => status::watch(&state_dir, json),
+        Command::Status { json, peers: true, .. } => status::peers::show(&state_dir, json),
+        Command::Status { json, watch: false, .. } => status::status(&state_dir, json),
+        Command::Status { json, watch: true, .. } => status::watch(&state_dir, json),
         Command::Connections { json, all, filter } => {
             connections::list(&state_dir, &filter, all, json)
         }
@@ -221,8 +221,9 @@ pub fn main() -> ExitCode {
         Command::JujuHook { pins, root } => {
             juju::hook(&juju::Paths { state_dir, pin_dir: pins.pin_dir, root })
         }
-        Command::Drain { backend, wait } => change::drain(&state_dir, backend, wait),
-        Command::Undrain { backend } => change::undrain(&state_dir, backend),
+        Command::Drain(arguments) => drain::drain(&state_dir, &arguments),
+        Command::Undrain(target) => drain::undrain(&state_dir, &target),
+        Command::Rebalance(arguments) => rebalance::rebalance(&state_dir, &arguments),
         Command::Detach(PinDir { pin_dir }) => lifecycle::detach(&state_dir, &pin_dir),
         Command::Downgrade { layout, pins } => {
             lifecycle::downgrade(&state_dir, &pins.pin_dir, layout)
@@ -240,6 +241,15 @@ pub fn main() -> ExitCode {
         },
         |()| ExitCode::SUCCESS,
     )
+}
+
+/// Reads a flag's duration, which may be 0.
+fn duration(text: &str) -> Result<Duration, String> {
+    let duration =
+        humantime::parse_duration(text).ok().filter(|&time| time <= Duration::from_hours(24 * 365));
+    duration.ok_or_else(|| {
+        "it is not a duration with a unit, such as 30s or 5m, of up to a year".to_owned()
+    })
 }
 
 fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {

@@ -36,6 +36,8 @@ pub(crate) struct HealthCheck {
     pub rise: Bounded<1, 100>,
     pub fall: Bounded<1, 100>,
     pub reset_after: Option<Limit>,
+    #[serde(skip_serializing_if = "is_never")]
+    pub evict_after: Option<Limit>,
     #[serde(deserialize_with = "trimmed_option")]
     pub ca: Option<PathBuf>,
     #[serde(deserialize_with = "trimmed_option")]
@@ -51,6 +53,12 @@ pub(crate) struct HealthCheck {
     pub accept_denial: bool,
 }
 
+/// The default is not stored, so that an older release can read the file.
+#[expect(clippy::ref_option, reason = "serde passes the field")]
+fn is_never(limit: &Option<Limit>) -> bool {
+    !matches!(limit, Some(Limit::After(_)))
+}
+
 impl Default for HealthCheck {
     fn default() -> Self {
         Self {
@@ -62,6 +70,7 @@ impl Default for HealthCheck {
             rise: Bounded(2),
             fall: Bounded(2),
             reset_after: None,
+            evict_after: None,
             ca: None,
             cert: None,
             key: None,
@@ -90,6 +99,11 @@ impl HealthCheck {
             Some(Limit::Never) => None,
             Some(Limit::After(period)) => Some(period.0),
         }
+    }
+
+    /// How long the backend may be unready before its connections are reset, unless for ever.
+    pub(crate) fn eviction_limit(&self) -> Option<Duration> {
+        if let Some(Limit::After(period)) = self.evict_after { Some(period.0) } else { None }
     }
 
     /// Whether probes say who they are, so that a 401 or 403 means that something is wrong.

@@ -7,7 +7,7 @@ use lb_common::layout::{MAX_CANDIDATES, MAX_FRONTENDS};
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::{
-    BackendAddress, EndpointSlices, Frontend, HealthCheck, Prefix,
+    BackendAddress, EndpointSlices, Frontend, HealthCheck, Prefix, ProbeKind,
     values::{Bounded, Limit, Name, flag, keywords, list},
 };
 
@@ -48,6 +48,8 @@ pub(crate) struct Service {
     /// `None` admits everyone, and an empty list nobody.
     #[serde(default, deserialize_with = "list", skip_serializing_if = "Option::is_none")]
     pub allow: Option<Vec<Prefix>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_connections_per_client: Option<Bounded<1, 16_000_000>>,
     #[serde(default)]
     pub nat_source: NatSource,
     #[serde(default)]
@@ -70,6 +72,7 @@ impl Service {
             sticky: false,
             slow_start: None,
             allow: None,
+            max_connections_per_client: None,
             nat_source: NatSource::default(),
             health: HealthCheck::default(),
             extra_health: Vec::new(),
@@ -122,6 +125,10 @@ impl Service {
             self.extra_health.len() <= MAX_EXTRA_CHECKS,
             "it has more than {MAX_EXTRA_CHECKS} checks in `extra-health`"
         );
+        ensure!(
+            self.extra_health.iter().all(|check| check.eviction_limit().is_none()),
+            "`evict-after` belongs in `health`, from where it follows `extra-health` too"
+        );
         self.endpoint_slices.iter().try_for_each(EndpointSlices::validate)?;
         self.checks().try_for_each(HealthCheck::validate)
     }
@@ -168,7 +175,12 @@ impl Service {
         })
     }
 
-    /// The same without the weights.
+    /// Whether the backend with this address is listed as `backup`.
+    pub(crate) fn is_backup(&self, address: SocketAddr) -> bool {
+        self.backends.iter().any(|it| it.backup && it.address == BackendAddress::Ip(address))
+    }
+
+    /// The backends that are given by IP address.
     pub(crate) fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
         self.weighted().map(|(address, _)| address)
     }
@@ -183,6 +195,13 @@ impl Service {
         let mut warnings = Vec::new();
         if self.allow.as_ref().is_some_and(Vec::is_empty) {
             warnings.push("`allow` is empty, so it admits nobody".to_owned());
+        }
+        if self.health.kind == ProbeKind::None && self.backends.iter().any(|backend| backend.backup)
+        {
+            warnings.push(
+                "with `kind: none` every backend counts as up, so a `backup` is never used"
+                    .to_owned(),
+            );
         }
         let is_complete = !self.has_look_ups();
         for frontend in &self.frontends {
@@ -207,6 +226,9 @@ pub(crate) struct Backend {
     /// 0 gives it no new connections.
     #[serde(default = "default_weight")]
     pub weight: Bounded<0, 1000>,
+    /// Whether it is used only while no other backend is up.
+    #[serde(default, deserialize_with = "flag", skip_serializing_if = "std::ops::Not::not")]
+    pub backup: bool,
 }
 
 fn default_weight() -> Bounded<0, 1000> {
@@ -215,7 +237,7 @@ fn default_weight() -> Bounded<0, 1000> {
 
 impl From<BackendAddress> for Backend {
     fn from(address: BackendAddress) -> Self {
-        Self { address, weight: default_weight() }
+        Self { address, weight: default_weight(), backup: false }
     }
 }
 
@@ -232,7 +254,8 @@ impl<'de> Deserialize<'de> for Backend {
         impl<'de> de::Visitor<'de> for Either {
             type Value = Backend;
             fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-                formatter.write_str("ADDRESS:PORT, or a mapping with `address` and `weight`")
+                formatter
+                    .write_str("ADDRESS:PORT, or a mapping with `address`, `weight` and `backup`")
             }
             fn visit_str<E: de::Error>(self, text: &str) -> Result<Backend, E> {
                 text.trim().parse::<BackendAddress>().map(Backend::from).map_err(E::custom)

@@ -9,7 +9,7 @@ use anyhow::{Context as _, Result};
 use aya::maps::{Array, MapData};
 use bytemuck::Zeroable as _;
 use lb_common::{
-    layout::{Backend, Load, MAX_BACKENDS},
+    layout::{Backend, BackendFlags, Load, MAX_BACKENDS, SynCounts},
     net::Hop,
 };
 
@@ -33,6 +33,8 @@ pub(crate) struct InstalledBackend {
     /// The health that was last written, perhaps by an earlier agent.
     pub health: State,
     eligible: bool,
+    pub(super) flags: BackendFlags,
+    pub(super) client_limit: u32,
 }
 
 impl InstalledBackend {
@@ -95,6 +97,7 @@ impl Backends {
             format!("all {MAX_BACKENDS} entries are taken; a removed backend keeps its own until its connections end")
         })?;
         conntrack.loads.set(&u32::from(index), &Load::default())?;
+        conntrack.syn_counts.set(&u32::from(index), &SynCounts::default())?;
         self.entries.insert(
             key,
             Entry { index, written: Backend::zeroed(), unused_since: None, listed: false },
@@ -130,6 +133,8 @@ impl Backends {
             index: *index,
             health: State::from_stored(written.health),
             eligible: written.eligible != 0,
+            flags: written.flags(),
+            client_limit: written.client_limit(),
         };
         self.entries.iter().map(|(&key, entry)| (key, describe(entry))).collect()
     }
@@ -150,8 +155,9 @@ fn encode(key: BackendKey, backend: &plan::Backend) -> Backend {
     };
     match backend.reach {
         Reach::Remote { hop, source } => (entry.hop, entry.nat_address) = (hop, source.into()),
-        Reach::Local => entry.hop = Hop::LOOPBACK,
+        Reach::Local => (entry.hop, entry.nat_address) = (Hop::LOOPBACK, key.address.ip().into()),
         Reach::Unreachable => {}
     }
+    entry.set_options(backend.flags, backend.client_limit);
     entry
 }

@@ -10,9 +10,10 @@ use anyhow::{Context as _, Result};
 use lb_common::{
     layout::{
         AgentCommand, COMMAND_OFFSET, ConntrackEntry, GlobalSettings, IndexValue, Load,
-        MAX_HANDSHAKES, Pool, SWEEP_BATCH, Totals, Verb,
+        MAX_HANDSHAKES, Pool, SWEEP_BATCH, SavedSyn, SynCounts, Totals, Verb,
     },
     net::Tuple,
+    tcp::State,
 };
 
 use super::{
@@ -80,6 +81,8 @@ pub(crate) struct Table {
     pub(super) loads: RawMap,
     pub(super) index: RawMap,
     pub(super) handshakes: RawMap,
+    pub(super) syn_counts: RawMap,
+    pub(super) clients: RawMap,
     connections: RawMap,
     pool_copy: RawMap,
     sweep: OwnedFd,
@@ -95,6 +98,8 @@ impl Table {
             loads: programs.raw_map("LOADS")?,
             index: programs.raw_map("INDEX")?,
             handshakes: programs.raw_map("HANDSHAKES")?,
+            syn_counts: programs.raw_map("SYN_COUNTS")?,
+            clients: programs.raw_map("CLIENTS")?,
             connections: programs.raw_map("CONNECTIONS")?,
             pool_copy: programs.raw_map("POOL_COPY")?,
             sweep: program(SWEEP)?,
@@ -125,6 +130,28 @@ impl Table {
     pub(crate) fn load(&self, backend: u16) -> Result<Load> {
         let load: Load = self.loads.at(backend.into()).context("cannot read a backend's load")?;
         Ok(Load { established: settled(load.established), ..load })
+    }
+
+    /// What became of the SYNs of the backend with this index.
+    pub(crate) fn syn_counts(&self, backend: u16) -> Result<SynCounts> {
+        self.syn_counts.at(backend.into()).context("cannot read a backend's counts")
+    }
+
+    /// How many handshakes have begun. It wraps.
+    pub(crate) fn handshakes_begun(&self) -> Result<u32> {
+        Ok(self.totals.at::<Totals>(0)?.next_handshake)
+    }
+
+    /// The entry of the handshake with this number, if that is still under way.
+    pub(crate) fn handshake(&self, number: u32) -> Result<Option<ConntrackEntry>> {
+        let syn: SavedSyn = self.handshakes.at(number % MAX_HANDSHAKES)?;
+        Ok(self.entry((syn.slot, syn.state))?.filter(|entry| entry.state.is_opening()))
+    }
+
+    /// The entry in a slot, if that still has the connection that was found there in this state.
+    pub(crate) fn entry(&self, (slot, state): (u32, State)) -> Result<Option<ConntrackEntry>> {
+        let found = self.connections.get::<ConntrackEntry>(&slot)?;
+        Ok(found.filter(|entry| entry.state.is_occupied() && entry.state.same_connection(state)))
     }
 
     pub(crate) fn settings(&self) -> Result<GlobalSettings> {

@@ -5,10 +5,12 @@
 
 mod attachments;
 mod backends;
+mod clients;
 mod conntrack;
 mod counters;
 mod events;
 mod frontends;
+mod half_open;
 mod hook;
 mod hooks;
 mod layouts;
@@ -21,7 +23,8 @@ mod programs;
 mod raw_map;
 mod recover;
 mod roles;
-pub(crate) mod rst;
+pub(crate) mod segments;
+mod sender;
 mod slots;
 mod sys;
 
@@ -30,9 +33,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context as _, Result};
 pub(crate) use attachments::{Attachment, Effort};
 pub(crate) use backends::Installed;
-pub(crate) use conntrack::{Conntrack, TableGuard};
+pub(crate) use clients::Client;
+pub(crate) use conntrack::{Conntrack, Table, TableGuard};
 pub(crate) use counters::Counters;
 pub(crate) use events::Events;
+pub(crate) use half_open::HalfOpenReports;
 pub(crate) use hook::inspect;
 pub(crate) use hooks::{HookReport, Hooks};
 use layouts::Layout;
@@ -40,6 +45,7 @@ use lb_common::layout::MAX_HANDSHAKES;
 pub(crate) use maps::Maps;
 use pins::Pins;
 pub(crate) use privilege::check as check_privilege;
+pub(crate) use sender::Sender;
 pub(crate) use slots::now;
 
 /// The parts of a datapath beside its [`Hooks`]. It goes on forwarding when they are dropped.
@@ -48,6 +54,7 @@ pub(crate) struct Datapath {
     pub conntrack: Conntrack,
     pub counters: Counters,
     pub events: Events,
+    pub half_open: HalfOpenReports,
     pub pin_dir: PathBuf,
     /// Whether an earlier agent made it.
     pub was_adopted: bool,
@@ -71,6 +78,7 @@ impl Datapath {
                 maps: Maps::adopt(pins, conntrack.clone(), cgroup)?,
                 counters: Counters::open(pins)?,
                 events: Events::open(pins)?,
+                half_open: HalfOpenReports::open(pins)?,
                 was_adopted: pins.existed(),
                 conntrack,
                 pin_dir: std::path::absolute(pin_dir)?,

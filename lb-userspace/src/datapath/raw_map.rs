@@ -134,6 +134,14 @@ impl RawMap {
         Ok(self.access(bpf_cmd::BPF_MAP_UPDATE_ELEM, key, &mut value)?)
     }
 
+    /// Removes a key from a hash map, if it is there.
+    pub(super) fn remove(&self, key: &impl Pod) -> Result<()> {
+        match self.access(bpf_cmd::BPF_MAP_DELETE_ELEM, bytemuck::bytes_of(key), &mut []) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+
     fn access(&self, command: bpf_cmd, key: &[u8], value: &mut [u8]) -> io::Result<()> {
         assert!(
             key.len() == self.shape.key_size as usize
@@ -142,8 +150,10 @@ impl RawMap {
         let mut element = sys::attributes();
         element.__bindgen_anon_2.map_fd = self.descriptor.as_raw_fd().cast_unsigned();
         element.__bindgen_anon_2.key = key.as_ptr() as u64;
-        element.__bindgen_anon_2.__bindgen_anon_1.value = value.as_mut_ptr() as u64;
-        // SAFETY: the key and the value have the map's sizes.
+        if !value.is_empty() {
+            element.__bindgen_anon_2.__bindgen_anon_1.value = value.as_mut_ptr() as u64;
+        }
+        // SAFETY: the key, and the value if the command takes one, have the map's sizes.
         unsafe { sys::bpf(command, &mut element) }.map(drop)
     }
 
@@ -162,7 +172,7 @@ impl RawMap {
     }
 
     /// All keys, side by side, and all values.
-    fn get_all(&self) -> Result<(Vec<u8>, Vec<u8>)> {
+    pub(super) fn get_all(&self) -> Result<(Vec<u8>, Vec<u8>)> {
         let (key_size, (copies, length)) = (self.shape.key_size as usize, self.shape.copies()?);
         let capacity = self.shape.max_entries as usize;
         let (mut keys, mut values) =

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use lb_common::layout::{Policy, Pool, RoleFlags};
+use lb_common::layout::{BackendFlags, Policy, Pool, RoleFlags};
 
 use super::{
     backends::Backends,
@@ -59,14 +59,18 @@ pub(super) fn services(
         let candidates =
             || pools.iter().flat_map(|pool| &pool.candidates[..pool.candidate_count.into()]);
         let own = installed.iter().filter(|(key, _)| pool_id(key.service) == id);
+        let limit = own.clone().map(|(_, backend)| backend.client_limit).find(|&limit| limit != 0);
+        let service = Service { max_connections_per_client: limit.map(Bounded), ..service };
         let backends = own.filter(|(_, backend)| backend.was_listed()).map(|(key, backend)| {
             let candidate = candidates().find(|candidate| candidate.backend == backend.index);
-            // One that is up and yet no candidate is being drained.
-            let otherwise = u32::from(backend.health != State::Up);
+            // One that is up, and no candidate for no other reason, is being drained.
+            let is_outranked = backend.flags.contains(BackendFlags::OUTRANKED);
+            let otherwise = u32::from(backend.health != State::Up || is_outranked);
             let weight = candidate.map_or(otherwise, |candidate| candidate.weight.into());
             Backend {
                 address: BackendAddress::Ip(key.address),
                 weight: Bounded(weight.min(MAX_WEIGHT)),
+                backup: backend.flags.contains(BackendFlags::BACKUP),
             }
         });
         Service { backends: backends.collect(), health: HealthCheck::tcp(), ..service }

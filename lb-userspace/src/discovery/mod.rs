@@ -137,7 +137,7 @@ impl Discovery {
         let last =
             |question| self.following.get(&question).map_or(&[][..], |following| &following.last);
         let mut backends = Vec::new();
-        for Backend { address, weight } in &service.backends {
+        for Backend { address, weight, backup } in &service.backends {
             let addresses = match address {
                 BackendAddress::Ip(address) => vec![*address],
                 BackendAddress::Named(name, port) => last(Question::Name(name.clone()))
@@ -145,12 +145,11 @@ impl Discovery {
                     .map(|found| SocketAddr::new(found.ip(), *port))
                     .collect(),
             };
-            backends.extend(
-                addresses.into_iter().map(|address| Backend {
-                    address: BackendAddress::Ip(address),
-                    weight: *weight,
-                }),
-            );
+            backends.extend(addresses.into_iter().map(|address| Backend {
+                address: BackendAddress::Ip(address),
+                weight: *weight,
+                backup: *backup,
+            }));
         }
         if let Some(found @ [_, ..]) = slices::Query::of(service).map(Question::Slices).map(last) {
             // One that is also listed keeps its weight.

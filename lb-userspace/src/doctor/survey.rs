@@ -11,7 +11,7 @@ use crate::{
     discovery::Discovery,
     host::{Host, Netlink},
     model::{
-        health::State,
+        health::{ClientPath, State},
         sources::{self, Owned, Sources},
         status::Status,
     },
@@ -57,6 +57,7 @@ impl Survey {
             sources: &sources,
             host: &host,
             health: &|_| State::Up,
+            client_path: &|_| ClientPath::Open,
             recovered: &|_| None,
             installed: &BTreeSet::new(),
             attached: &Attached {

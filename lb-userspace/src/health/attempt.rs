@@ -6,22 +6,31 @@ use std::{
 };
 
 use hyper::StatusCode;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
-use super::{Health, State, Target, dialer::Dialer, liveness::SharedLiveness};
+use super::{Health, State, Target, dialer::Dialer, liveness::ProbeHandle, tcp_info::Meter};
 use crate::{config::ProbeKind, https::Connection};
 
 /// A longer body is not read to its end, at the price of a new connection for the next probe.
 const MAX_BODY: usize = 64 << 10;
-/// How long a late answer is still awaited. Without etcd, `/readyz` takes 2 s to say so.
-pub(super) const LATE_ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a late answer is still awaited: longer than a backend may be hung.
+const LATE_ANSWER_TIMEOUT: Duration = Duration::from_secs(12);
+/// How often a request that waits looks whether the backend's kernel has acknowledged it.
+const ACK_POLL_INTERVAL: Duration = Duration::from_millis(25);
 /// Allows for one retransmitted SYN.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
+
+/// A connection that can be used again.
+pub(super) struct Kept {
+    pub connection: Connection,
+    pub meter: Meter,
+    pub opened: Instant,
+}
 
 /// How an attempt ended.
 pub(super) enum Outcome {
     /// The backend answered, perhaps on a connection that can be used again.
-    Answer(Health, Option<Connection>),
+    Answer(Health, Option<Kept>),
     /// The probe cannot work, which says nothing about the backend.
     OwnFault(Health),
     /// A server may close an idle connection at any time, so only a new one can fail.
@@ -33,33 +42,82 @@ pub(super) enum Outcome {
 /// Asks on a connection that an earlier attempt left, or else on a new one.
 pub(super) async fn run(
     target: &Target,
-    kept: Option<Connection>,
-    liveness: &SharedLiveness,
+    kept: Option<Kept>,
+    handle: &ProbeHandle,
     dialer: &Dialer,
 ) -> Outcome {
     let limit = target.check.fall_timeout().max(LATE_ANSWER_TIMEOUT);
+    let sent = Instant::now();
+    handle.liveness().on_question(sent);
     let outcome = match kept {
-        Some(connection) => timeout(limit, ask(target, connection))
-            .await
-            .map(|asked| asked.unwrap_or(Outcome::Closed)),
-        None => timeout(limit, on_new_connection(target, liveness, dialer)).await,
+        Some(kept) => timeout(limit, on_kept_connection(target, kept, handle, sent)).await,
+        None => timeout(limit, on_new_connection(target, handle, dialer, sent)).await,
     };
     outcome.unwrap_or(Outcome::Nothing(None))
 }
 
-async fn on_new_connection(target: &Target, liveness: &SharedLiveness, dialer: &Dialer) -> Outcome {
+async fn on_kept_connection(
+    target: &Target,
+    kept: Kept,
+    handle: &ProbeHandle,
+    sent: Instant,
+) -> Outcome {
+    let (Kept { connection, meter, opened }, mut is_acked) = (kept, false);
+    let before = meter.read().bytes_acked;
+    let answer = {
+        let mut answer = std::pin::pin!(ask(target, connection));
+        loop {
+            let answer = tokio::select! {
+                biased;
+                answer = &mut answer => Some(answer),
+                () = sleep(ACK_POLL_INTERVAL), if !is_acked => None,
+            };
+            let (info, mut liveness) = (meter.read(), handle.liveness());
+            if info.bytes_acked > before {
+                is_acked = true;
+                liveness.on_heard(sent, Some(info.rtt), Instant::now());
+                liveness.on_delivered();
+            }
+            if info.was_reset {
+                liveness.on_disturbance();
+            }
+            if let Some(answer) = answer {
+                break answer;
+            }
+        }
+    };
+    answer.map_or(Outcome::Closed, |(health, connection)| {
+        Outcome::Answer(health, connection.map(|connection| Kept { connection, meter, opened }))
+    })
+}
+
+async fn on_new_connection(
+    target: &Target,
+    handle: &ProbeHandle,
+    dialer: &Dialer,
+    sent: Instant,
+) -> Outcome {
     let check = &target.check;
     let address = SocketAddr::new(
         target.backend.ip(),
         check.port.map_or(target.backend.port(), |port| port.0),
     );
-    let stream =
-        match timeout(check.fall_timeout().max(CONNECT_TIMEOUT), dialer.connect(address)).await {
-            Ok(Ok(stream)) => stream,
-            Ok(Err(error)) => return failed(&error),
-            Err(_) => return Outcome::Nothing(None),
-        };
-    liveness.lock().on_connected(Instant::now());
+    let connect = async {
+        dialer.connect(address).await.and_then(|stream| Ok((Meter::new(&stream)?, stream)))
+    };
+    let (meter, stream) = match timeout(check.fall_timeout().max(CONNECT_TIMEOUT), connect).await {
+        Ok(Ok(connected)) => connected,
+        Ok(Err(error)) => {
+            let outcome = failed(&error);
+            if matches!(outcome, Outcome::Answer(..)) {
+                handle.liveness().on_heard(sent, None, Instant::now());
+            }
+            return outcome;
+        }
+        Err(_) => return Outcome::Nothing(None),
+    };
+    handle.liveness().on_heard(sent, Some(meter.read().rtt), Instant::now());
+    handle.liveness().on_delivered();
     if check.kind == ProbeKind::Tcp {
         return Outcome::Answer(Health::new(State::Up, "accepts connections"), None);
     }
@@ -71,7 +129,9 @@ async fn on_new_connection(target: &Target, liveness: &SharedLiveness, dialer: &
         _ => None,
     };
     let exchange = async { ask(target, Connection::open(stream, secure).await?).await };
-    exchange.await.unwrap_or_else(|error| Outcome::Answer(Health::new(State::Hung, error), None))
+    let (health, connection) =
+        exchange.await.unwrap_or_else(|error| (Health::new(State::Hung, error), None));
+    Outcome::Answer(health, connection.map(|connection| Kept { connection, meter, opened: sent }))
 }
 
 fn failed(error: &std::io::Error) -> Outcome {
@@ -85,6 +145,7 @@ fn failed(error: &std::io::Error) -> Outcome {
             | libc::ENETDOWN
             | libc::ETIMEDOUT
             | libc::EINVAL
+            | libc::EADDRNOTAVAIL
             | libc::EACCES,
         ) => Outcome::Nothing(Some(error.kind().to_string())),
         _ => Outcome::OwnFault(Health::new(
@@ -94,7 +155,11 @@ fn failed(error: &std::io::Error) -> Outcome {
     }
 }
 
-async fn ask(Target { check, .. }: &Target, mut connection: Connection) -> anyhow::Result<Outcome> {
+/// Also returns the connection, if it can be used again.
+async fn ask(
+    Target { check, .. }: &Target,
+    mut connection: Connection,
+) -> anyhow::Result<(Health, Option<Connection>)> {
     let (status, body) = connection.get(&check.path, MAX_BODY).await?;
     let denied = matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN);
     let has_credentials = check.has_credentials();
@@ -111,5 +176,5 @@ async fn ask(Target { check, .. }: &Target, mut connection: Connection) -> anyho
     };
     // After a denial, only a new connection would use renewed credentials.
     let is_reusable = body.is_some() && !(denied && has_credentials);
-    Ok(Outcome::Answer(health, is_reusable.then_some(connection)))
+    Ok((health, is_reusable.then_some(connection)))
 }

@@ -1,62 +1,79 @@
-//! Opens the probes' connections, from ports by which another apilb knows not to balance them.
+//! Opens the probes' connections, from an address and a port by which another apilb knows not to
+//! balance them.
 
 use std::{
-    hash::{BuildHasher as _, RandomState},
+    collections::BTreeMap,
     io::{self, ErrorKind},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
-    sync::{Arc, Mutex, MutexGuard},
+    sync::{Arc, Mutex},
+    time::Duration,
 };
 
-use tokio::net::{TcpSocket, TcpStream};
+use socket2::{Domain, Socket, Type};
+use tokio::net::TcpStream;
 
-use crate::{config::PortRange, worker};
+use crate::{config::PortRange, worker::lock};
 
 /// Shared by all probes.
 #[derive(Clone, Default)]
-pub(super) struct Dialer(Arc<Mutex<Option<PortRange>>>);
+pub(crate) struct Dialer(Arc<Mutex<Origins>>);
+
+#[derive(Default)]
+struct Origins {
+    /// `None` leaves the choice to the kernel.
+    ports: Option<PortRange>,
+    /// The source for each remote address.
+    sources: BTreeMap<IpAddr, IpAddr>,
+}
 
 impl Dialer {
-    fn ports(&self) -> MutexGuard<'_, Option<PortRange>> {
-        worker::lock(&self.0)
+    pub(crate) fn set_origins(&self, ports: Option<PortRange>, sources: BTreeMap<IpAddr, IpAddr>) {
+        *lock(&self.0) = Origins { ports, sources };
     }
 
-    /// `None` leaves the choice to the kernel.
-    pub(super) fn set_ports(&self, ports: Option<PortRange>) {
-        *self.ports() = ports;
-    }
-
-    /// Starts at a random port, since the backend may remember the last one.
-    pub(super) async fn connect(&self, to: SocketAddr) -> io::Result<TcpStream> {
-        let (ports, [high, low, ..]) =
-            (*self.ports(), RandomState::new().hash_one(()).to_be_bytes());
-        let turn = u16::from_be_bytes([high, low]);
-        let in_turn = ports.into_iter().flat_map(|ports| {
-            (0..ports.count())
-                .map(move |step| ports.first + turn.wrapping_add(step) % ports.count())
-        });
-        for port in in_turn {
-            match connect_from(port, to).await {
-                Err(error)
-                    if matches!(
-                        error.kind(),
-                        ErrorKind::AddrInUse | ErrorKind::AddrNotAvailable
-                    ) => {}
-                result => return result,
+    /// Sends a SYN, from the probes' address unless another is given, and does not wait.
+    pub(crate) fn begin(&self, from: Option<IpAddr>, to: SocketAddr) -> io::Result<Socket> {
+        let (ports, source) = {
+            let origins = lock(&self.0);
+            (origins.ports, from.or(origins.sources.get(&to.ip()).copied()))
+        };
+        let any =
+            if to.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        let begin = |port| begin_from(SocketAddr::new(source.unwrap_or(any), port), to);
+        let Some(ports) = ports else { return begin(0) };
+        // It starts at a random port, since the backend may remember the last one.
+        let first = fastrand::u16(..ports.count());
+        let mut outcome = Err(ErrorKind::AddrInUse.into());
+        for step in 0..ports.count() {
+            outcome = begin(ports.first + (first + step) % ports.count());
+            if !outcome.as_ref().is_err_and(is_taken) {
+                break;
             }
         }
-        connect_from(0, to).await
+        outcome
+    }
+
+    pub(super) async fn connect(&self, to: SocketAddr) -> io::Result<TcpStream> {
+        let stream = TcpStream::from_std(self.begin(None, to)?.into())?;
+        stream.writable().await?;
+        stream.take_error()?.map_or(Ok(stream), Err)
     }
 }
 
-async fn connect_from(port: u16, to: SocketAddr) -> io::Result<TcpStream> {
-    let (socket, any): (_, IpAddr) = if to.is_ipv4() {
-        (TcpSocket::new_v4()?, Ipv4Addr::UNSPECIFIED.into())
-    } else {
-        (TcpSocket::new_v6()?, Ipv6Addr::UNSPECIFIED.into())
-    };
+fn is_taken(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::AddrInUse | ErrorKind::AddrNotAvailable)
+}
+
+fn begin_from(from: SocketAddr, to: SocketAddr) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(to), Type::STREAM.nonblocking(), None)?;
     // One port serves any number of backends.
-    socket.set_reuseaddr(true)?;
-    socket.set_nodelay(true)?;
-    socket.bind(SocketAddr::new(any, port))?;
-    socket.connect(to).await
+    socket.set_reuse_address(true)?;
+    socket.set_tcp_nodelay(true)?;
+    // In TIME_WAIT, the few ports would run out.
+    socket.set_linger(Some(Duration::ZERO))?;
+    socket.bind(&from.into())?;
+    match socket.connect(&to.into()) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+        _ => Ok(socket),
+    }
 }

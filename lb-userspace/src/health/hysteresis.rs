@@ -1,6 +1,38 @@
 //! How single probes add up to a backend's state: `rise` and `fall`.
 
+use std::time::{Duration, Instant};
+
 use crate::model::health::{Health, State};
+
+/// How long a starting apiserver may deny every probe, while it loads its RBAC rules.
+const STARTING_DENIAL: Duration = Duration::from_secs(5);
+
+/// Tells a starting apiserver's denials from those of one that never tells a stranger more.
+#[derive(Default)]
+pub(super) struct Denials {
+    has_told_readiness: bool,
+    /// When the present run of denials began.
+    since: Option<Instant>,
+}
+
+impl Denials {
+    /// Takes an answer from a backend in this `state`, and returns what it means.
+    pub(super) fn interpret(&mut self, seen: Health, state: State, now: Instant) -> Health {
+        if !seen.readiness_unknown {
+            self.has_told_readiness |= matches!(seen.state, State::Up | State::Unready);
+            self.since = None;
+            return seen;
+        }
+        let is_recent = now - *self.since.get_or_insert(now) < STARTING_DENIAL;
+        if self.has_told_readiness && is_recent && !matches!(state, State::Up | State::Unknown) {
+            return Health::new(
+                State::Unready,
+                "it denies the probe, as an apiserver does while it starts",
+            );
+        }
+        seen
+    }
+}
 
 /// Lets a backend become, or cease to be, up only after enough probes in a row agree.
 pub(super) struct Hysteresis {
@@ -60,6 +92,22 @@ mod tests {
     fn the_first_probe_decides_at_once() {
         assert_eq!(changes(Unknown, &[Up]), [(0, Up)]);
         assert_eq!(changes(Unknown, &[Down]), [(0, Down)]);
+    }
+
+    #[test]
+    fn a_denial_holds_back_only_a_returning_backend_that_used_to_answer_and_not_for_long() {
+        let (mut denials, start) = (Denials::default(), Instant::now());
+        let denial = Health { readiness_unknown: true, ..Health::new(Up, "") };
+        let mut meaning = |seen: &Health, state, seconds| {
+            denials.interpret(seen.clone(), state, start + Duration::from_secs(seconds)).state
+        };
+        assert_eq!(meaning(&denial, Down, 0), Up, "it has never said more");
+        assert_eq!(meaning(&Health::new(Up, ""), Up, 1), Up);
+        assert_eq!(meaning(&denial, Up, 2), Up, "it was not away");
+        assert_eq!(meaning(&Health::new(Down, ""), Up, 10), Down);
+        assert_eq!(meaning(&denial, Down, 20), Unready);
+        assert_eq!(meaning(&denial, Unready, 24), Unready);
+        assert_eq!(meaning(&denial, Unready, 25), Up);
     }
 
     #[test]

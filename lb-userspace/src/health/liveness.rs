@@ -5,98 +5,147 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::worker;
+use tokio::sync::Notify;
 
-/// Handshakes that must go unanswered before a backend counts as silent.
-const MIN_UNANSWERED_SYNS: u32 = 3;
-/// An answer that takes longer than this is a reason to try a fresh handshake.
-pub(super) const RETRY_INTERVAL: Duration = Duration::from_millis(100);
+use crate::{model::health::ProbeTimes, worker};
 
-/// The durations grow by the probe's timer ticks, so the time in which the agent was paused does not count.
+/// The pause between two questions to a host that has not answered.
+pub(crate) const ROUND: Duration = Duration::from_millis(100);
+/// Questions that must go unanswered before a host counts as silent.
+pub(super) const MIN_UNANSWERED: u32 = 3;
+/// Taken for the round trip until one is measured.
+const ASSUMED_RTT: Duration = Duration::from_millis(150);
+
+/// A question is a SYN or a request, and the host's kernel answers it with any segment. The durations
+/// grow by the probe's timer ticks, so the time in which the agent was paused does not count.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Liveness {
     /// When the backend's host last answered anything.
     pub last_heard: Instant,
-    /// When the first SYN since then was sent.
-    pub first_syn: Option<Instant>,
-    /// How many connections have been begun since then.
-    pub unanswered_syns: u32,
-    /// How long the first SYN has been unanswered.
+    /// When the first question since then was sent.
+    pub asked: Option<Instant>,
+    /// How many questions have been sent since then.
+    pub unanswered: u32,
+    /// How long the first has been unanswered.
     pub silence: Duration,
-    /// When a SYN was last found overdue.
-    pub last_timeout: Option<Instant>,
-    /// How long HTTP has been silent since TCP answered.
-    pub http_wait: Option<Duration>,
+    /// When the latest question that has an answer was sent. The way there and back was sound then.
+    pub proof: Option<Instant>,
+    /// How long the process has left a request unanswered that its kernel has taken.
+    pub starving: Option<Duration>,
+    /// How often the host may have lost its sockets: it was silent, or it reset a probe.
+    pub disturbances: u32,
+    rtt: Option<Duration>,
 }
 
 impl Liveness {
     pub(crate) fn new(now: Instant) -> Self {
         Self {
             last_heard: now,
-            first_syn: None,
-            unanswered_syns: 0,
+            asked: None,
+            unanswered: 0,
             silence: Duration::ZERO,
-            last_timeout: None,
-            http_wait: None,
+            proof: None,
+            starving: None,
+            disturbances: 0,
+            rtt: None,
         }
     }
 
-    /// A new connection is begun.
-    pub(crate) fn on_syn_sent(&mut self, now: Instant) {
-        self.first_syn.get_or_insert(now);
-        self.unanswered_syns = self.unanswered_syns.saturating_add(1);
+    /// How long an answer may take before it is overdue.
+    pub(crate) fn patience(&self) -> Duration {
+        ROUND + self.rtt.unwrap_or(ASSUMED_RTT) * 3 / 2
     }
 
-    /// A handshake has succeeded.
-    pub(crate) fn on_connected(&mut self, now: Instant) {
-        let http_wait = self.http_wait.or(Some(Duration::ZERO));
-        *self = Self { last_timeout: self.last_timeout, http_wait, ..Self::new(now) };
+    /// Whether a question is overdue.
+    pub(crate) fn is_lapsing(&self) -> bool {
+        self.silence >= self.patience()
     }
 
-    /// A probe has its answer, of whatever kind.
-    pub(crate) fn on_answer(&mut self, now: Instant) {
-        *self = Self { last_timeout: self.last_timeout, ..Self::new(now) };
+    pub(super) fn on_question(&mut self, now: Instant) {
+        self.asked.get_or_insert(now);
+        self.unanswered = self.unanswered.saturating_add(1);
+    }
+
+    /// The host has answered the question that was `sent` then.
+    pub(super) fn on_heard(&mut self, sent: Instant, rtt: Option<Duration>, now: Instant) {
+        if self.is_lapsing() {
+            self.on_disturbance();
+        }
+        (self.last_heard, self.proof, self.rtt) =
+            (now, self.proof.max(Some(sent)), rtt.or(self.rtt));
+        self.forget_questions();
+    }
+
+    /// The host's kernel has taken a request, or a connection for one.
+    pub(super) fn on_delivered(&mut self) {
+        self.starving.get_or_insert_default();
+    }
+
+    /// The process has answered in whatever way, or nothing listens.
+    pub(super) fn on_answer(&mut self) {
+        self.starving = None;
+    }
+
+    pub(super) fn on_disturbance(&mut self) {
+        self.disturbances = self.disturbances.wrapping_add(1);
     }
 
     /// A probe has failed by our own fault, so its silence means nothing.
-    pub(crate) fn on_own_fault(&mut self, now: Instant) {
-        *self = Self { last_timeout: Some(now), ..Self::new(self.last_heard) };
+    pub(super) fn on_own_fault(&mut self) {
+        self.starving = None;
+        self.forget_questions();
+    }
+
+    fn forget_questions(&mut self) {
+        (self.asked, self.unanswered, self.silence) = (None, 0, Duration::ZERO);
     }
 
     /// A probe has waited for another `step`.
-    pub(crate) fn on_tick(&mut self, step: Duration, now: Instant) {
-        self.http_wait = self.http_wait.map(|http_wait| http_wait + step);
-        if self.unanswered_syns > 0 {
+    pub(super) fn on_tick(&mut self, step: Duration) {
+        self.starving = self.starving.map(|starving| starving + step);
+        if self.asked.is_some() {
             self.silence += step;
-            if self.silence >= RETRY_INTERVAL {
-                self.last_timeout = Some(now);
-            }
         }
     }
 
-    /// Whether a probe has waited beyond its first try.
-    pub(crate) fn is_waiting(&self) -> bool {
-        self.http_wait.is_some() || self.unanswered_syns > 1
-    }
-
     /// Whether nothing was heard for `limit`, though we asked for at least half of that time.
-    pub(crate) fn is_silent(&self, limit: Duration, now: Instant) -> bool {
-        self.unanswered_syns >= MIN_UNANSWERED_SYNS
-            && self.silence >= limit / 2
+    pub(super) fn is_silent(&self, limit: Duration, now: Instant) -> bool {
+        self.unanswered >= MIN_UNANSWERED
+            && self.silence >= (limit / 2).max(self.patience())
             && now - self.last_heard >= limit
     }
 }
 
-/// Written by a probe's task, and read by the agent's.
+/// What any thread can see of a running probe, and ask of it.
 #[derive(Clone)]
-pub(super) struct SharedLiveness(Arc<Mutex<Liveness>>);
+pub(crate) struct ProbeHandle(Arc<Shared>);
 
-impl SharedLiveness {
+struct Shared {
+    liveness: Mutex<Liveness>,
+    times: Mutex<ProbeTimes>,
+    hurry: Notify,
+}
+
+impl ProbeHandle {
     pub(super) fn new(now: Instant) -> Self {
-        Self(Arc::new(Mutex::new(Liveness::new(now))))
+        let liveness = Mutex::new(Liveness::new(now));
+        Self(Arc::new(Shared { liveness, times: Mutex::default(), hurry: Notify::new() }))
     }
 
-    pub(super) fn lock(&self) -> MutexGuard<'_, Liveness> {
-        worker::lock(&self.0)
+    pub(crate) fn liveness(&self) -> MutexGuard<'_, Liveness> {
+        worker::lock(&self.0.liveness)
+    }
+
+    pub(crate) fn times(&self) -> MutexGuard<'_, ProbeTimes> {
+        worker::lock(&self.0.times)
+    }
+
+    /// Has the probe ask at once, as a witness for the way to another backend.
+    pub(crate) fn hurry(&self) {
+        self.0.hurry.notify_one();
+    }
+
+    pub(super) async fn hurried(&self) {
+        self.0.hurry.notified().await;
     }
 }

@@ -1,11 +1,13 @@
 //! Keeps one probe running for each backend and check, and knows what they found.
 
 mod attempt;
+mod client_path;
 mod dialer;
 mod hysteresis;
+pub(crate) mod judge;
 mod liveness;
-pub(crate) mod loss;
 mod probe;
+mod tcp_info;
 
 use std::{
     collections::HashMap,
@@ -13,15 +15,15 @@ use std::{
     time::{Instant, SystemTime},
 };
 
-use dialer::Dialer;
-use hysteresis::Hysteresis;
-use liveness::{Liveness, SharedLiveness};
+pub(crate) use client_path::PathRecord;
+pub(crate) use dialer::Dialer;
+pub(crate) use liveness::{Liveness, ProbeHandle, ROUND};
 use probe::Probe;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    config::{HealthCheck, PortRange, ProbeKind, Service},
+    config::{HealthCheck, ProbeKind, Service},
     https::CredentialCache,
     model::health::{Health, State},
 };
@@ -63,8 +65,8 @@ impl Finding {
 
 struct Running {
     finding: Finding,
-    liveness: SharedLiveness,
-    _task: Option<AbortOnDropHandle<()>>,
+    /// `None` for a check that probes nothing.
+    task: Option<(ProbeHandle, AbortOnDropHandle<()>)>,
 }
 
 /// The probes of one check.
@@ -88,8 +90,7 @@ impl Monitor {
     }
 
     /// Probes these targets and no others. A new one is in the given state until its first probe.
-    pub(crate) fn watch(&mut self, targets: Targets, ports: Option<PortRange>) {
-        self.dialer.set_ports(ports);
+    pub(crate) fn watch(&mut self, targets: Targets) {
         self.checks.retain(|check, _| targets.contains_key(check));
         for (check, backends) in targets {
             let new =
@@ -99,28 +100,24 @@ impl Monitor {
             probes.retain(|backend, _| backends.contains_key(backend));
             for (backend, state) in backends {
                 probes.entry(backend).or_insert_with(|| {
-                    let liveness = SharedLiveness::new(Instant::now());
                     if check.kind == ProbeKind::None {
-                        let finding = Finding::new(State::Up, "not checked");
-                        return Running { finding, liveness, _task: None };
+                        return Running {
+                            finding: Finding::new(State::Up, "not checked"),
+                            task: None,
+                        };
                     }
-                    let probe = Probe {
-                        target: Target {
-                            backend,
-                            check: check.clone(),
-                            credentials: credentials.clone(),
-                        },
-                        hysteresis: Hysteresis::new(state, check.rise.0, check.fall.0),
-                        liveness: liveness.clone(),
-                        dialer: self.dialer.clone(),
-                        reports: self.reports.clone(),
-                    };
-                    let task = Some(AbortOnDropHandle::new(tokio::spawn(probe.run())));
-                    Running {
-                        finding: Finding::new(state, "not probed yet"),
-                        liveness,
-                        _task: task,
-                    }
+                    let (handle, credentials) =
+                        (ProbeHandle::new(Instant::now()), credentials.clone());
+                    let target = Target { backend, check: check.clone(), credentials };
+                    let probe = Probe::new(
+                        target,
+                        state,
+                        handle.clone(),
+                        self.dialer.clone(),
+                        self.reports.clone(),
+                    );
+                    let task = Some((handle, AbortOnDropHandle::new(tokio::spawn(probe.run()))));
+                    Running { finding: Finding::new(state, "not probed yet"), task }
                 });
             }
         }
@@ -131,13 +128,17 @@ impl Monitor {
         Report { target: Target { backend, check, .. }, health, sent }: Report,
     ) {
         let running = self.checks.get_mut(&check).and_then(|check| check.probes.get_mut(&backend));
-        let Some(Running { finding, .. }) = running else { return };
+        let Some(Running { finding, task }) = running else { return };
         if finding.health.state != health.state {
             let level = if health.state == State::Up { log::Level::Info } else { log::Level::Warn };
             log::log!(level, backend:% = backend, state:% = health.state, reason:% = health.reason; "backend {backend} is {}: {}", health.state, health.reason);
             let is_back = health.state == State::Up && finding.health.state != State::Unknown;
             finding.recovered = is_back.then_some(sent);
             finding.since = SystemTime::now();
+            // A host that refuses may have just booted.
+            if let Some((handle, _)) = task.as_ref().filter(|_| health.state == State::Down) {
+                handle.liveness().on_disturbance();
+            }
         }
         finding.health = health;
     }
@@ -157,36 +158,19 @@ impl Monitor {
         }
     }
 
-    /// What one check found, and the signs of life behind that.
-    pub(crate) fn liveness(
-        &self,
-        backend: SocketAddr,
-        check: &HealthCheck,
-    ) -> Option<(State, Liveness)> {
-        let running = self.find(backend, check).filter(|_| check.kind != ProbeKind::None)?;
-        Some((running.finding.health.state, *running.liveness.lock()))
+    /// The probe of one check, unless that has none.
+    pub(crate) fn handle(&self, backend: SocketAddr, check: &HealthCheck) -> Option<&ProbeHandle> {
+        self.find(backend, check)?.task.as_ref().map(|(handle, _)| handle)
     }
 
-    /// The backends that leave a probe unanswered.
-    pub(crate) fn unresponsive(&self) -> impl Iterator<Item = SocketAddr> {
-        let is_waiting = |running: &Running| {
-            running.finding.health.state.has_failed() && running.liveness.lock().is_waiting()
-        };
-        self.probes().filter(move |(_, running)| is_waiting(running)).map(|(&backend, _)| backend)
-    }
-
-    /// Whether any backend is hung or down.
-    pub(crate) fn has_failures(&self) -> bool {
-        self.probes().any(|(_, running)| running.finding.health.state.has_failed())
+    pub(crate) fn dialer(&self) -> &Dialer {
+        &self.dialer
     }
 
     /// Whether no backend's state is unknown.
     pub(crate) fn is_settled(&self) -> bool {
-        self.probes().all(|(_, running)| running.finding.health.state != State::Unknown)
-    }
-
-    fn probes(&self) -> impl Iterator<Item = (&SocketAddr, &Running)> {
-        self.checks.values().flat_map(|check| &check.probes)
+        let mut probes = self.checks.values().flat_map(|check| check.probes.values());
+        probes.all(|running| running.finding.health.state != State::Unknown)
     }
 
     fn find(&self, backend: SocketAddr, check: &HealthCheck) -> Option<&Running> {

@@ -1,8 +1,7 @@
 //! Probes one backend, for as long as it is watched.
 //!
 //! A probe asks on a kept-alive connection. If the answer is overdue, it also tries new connections,
-//! and takes the first answer on any. That rides out a lost packet, and tells a hung server, whose
-//! kernel still accepts connections, from a silent host.
+//! and takes the first answer on any, which rides out a lost packet.
 
 use std::{
     mem,
@@ -17,59 +16,82 @@ use tokio::{
 
 use super::{
     Health, Report, State, Target,
-    attempt::{self, LATE_ANSWER_TIMEOUT, Outcome},
+    attempt::{self, Kept, Outcome},
     dialer::Dialer,
-    hysteresis::Hysteresis,
-    liveness::{Liveness, RETRY_INTERVAL, SharedLiveness},
+    hysteresis::{Denials, Hysteresis},
+    liveness::{Liveness, ProbeHandle, ROUND},
 };
-use crate::{
-    config::{HealthCheck, Period},
-    https::Connection,
-};
+use crate::config::{HealthCheck, Period};
 
 /// How often a waiting probe looks at the time.
-const STEP: Duration = Duration::from_millis(50);
-/// The pause between new connections to a server that accepts them and is slow, perhaps from overload.
+const STEP: Duration = Duration::from_millis(25);
+/// The pause between new connections to a server that takes requests and is slow, perhaps from overload.
 const OVERLOAD_RETRY_INTERVAL: Duration = Duration::from_millis(500);
+/// A host that is silent for longer is asked only at the check's own interval.
+const LASTING_SILENCE: Duration = Duration::from_secs(5);
 /// How old the credentials may get while a probe keeps its connection, so that the next has current ones.
 const CREDENTIALS_MAX_AGE: Duration = Duration::from_secs(10);
+/// How long a connection is kept. One that another node balanced before it knew us is on the wrong backend.
+const CONNECTION_MAX_AGE: Duration = Duration::from_mins(1);
 
 pub(super) struct Probe {
-    pub target: Target,
-    pub hysteresis: Hysteresis,
-    pub liveness: SharedLiveness,
-    pub dialer: Dialer,
-    pub reports: mpsc::UnboundedSender<Report>,
+    target: Target,
+    hysteresis: Hysteresis,
+    denials: Denials,
+    /// How long the last answer took.
+    last_time: Duration,
+    handle: ProbeHandle,
+    dialer: Dialer,
+    reports: mpsc::UnboundedSender<Report>,
 }
 
 impl Probe {
+    pub(super) fn new(
+        target: Target,
+        state: State,
+        handle: ProbeHandle,
+        dialer: Dialer,
+        reports: mpsc::UnboundedSender<Report>,
+    ) -> Self {
+        let hysteresis = Hysteresis::new(state, target.check.rise.0, target.check.fall.0);
+        Self {
+            target,
+            hysteresis,
+            denials: Denials::default(),
+            last_time: Duration::ZERO,
+            handle,
+            dialer,
+            reports,
+        }
+    }
+
     pub(super) async fn run(mut self) {
         let mut turns = ticks(self.target.check.interval.0);
-        let mut is_early = false;
-        let mut kept = None;
+        let (mut is_early, mut is_hurried, mut kept) = (false, false, None);
         loop {
             // The first reading is awaited here, where the wait does not count against the backend.
             let _ = self.target.credentials.get(CREDENTIALS_MAX_AGE).await;
-            kept = self.once(kept).await;
+            kept = self.once(kept, is_hurried).await;
             // Never twice in a row, since a server may close every connection after its answer.
-            is_early = match &mut kept {
-                Some(connection) if !is_early => tokio::select! {
-                    _ = turns.tick() => false,
-                    () = connection.closed() => true,
-                },
-                _ => {
-                    turns.tick().await;
-                    false
+            let watched = kept.as_mut().filter(|_| !is_early);
+            (is_early, is_hurried) = tokio::select! {
+                _ = turns.tick() => (false, false),
+                () = self.handle.hurried() => (false, true),
+                Some(was_reset) = closed(watched) => {
+                    if was_reset {
+                        self.handle.liveness().on_disturbance();
+                    }
+                    (true, false)
                 }
             };
-            kept = kept.filter(|_| !is_early);
+            kept = kept.filter(|kept| !is_early && kept.opened.elapsed() < CONNECTION_MAX_AGE);
         }
     }
 
     /// Goes on until something answers. Returns a connection for the next time.
-    async fn once(&mut self, kept: Option<Connection>) -> Option<Connection> {
-        let Self { target, hysteresis, liveness, dialer, reports } = self;
-        let (target, liveness, dialer, check) = (&*target, &*liveness, &*dialer, &target.check);
+    async fn once(&mut self, kept: Option<Kept>, is_hurried: bool) -> Option<Kept> {
+        let Self { target, hysteresis, denials, last_time, handle, dialer, reports } = self;
+        let (target, handle, dialer, check) = (&*target, &*handle, &*dialer, &target.check);
         let report = |health: Option<Health>| {
             if let Some(health) = health {
                 // The receiver outlives this task.
@@ -77,14 +99,10 @@ impl Probe {
                     reports.send(Report { target: target.clone(), health, sent: Instant::now() });
             }
         };
-        let start = |kept: Option<Connection>, began: Duration| {
-            if kept.is_none() {
-                liveness.lock().on_syn_sent(Instant::now());
-            }
-            async move { (attempt::run(target, kept, liveness, dialer).await, began) }
+        let start = |kept, began: Duration| async move {
+            (attempt::run(target, kept, handle, dialer).await, began)
         };
-        let mut broke = false;
-        let step = STEP.min(check.timeout.0);
+        let (started, step, mut broke) = (Instant::now(), STEP.min(check.timeout.0), false);
         let (mut waited, mut latest, mut cause) = (Duration::ZERO, Duration::ZERO, None);
         let (mut attempts, mut steps) =
             (FuturesUnordered::from_iter([start(kept, waited)]), ticks(step));
@@ -96,14 +114,26 @@ impl Probe {
                     Outcome::Answer(health, _) if health.state == State::Hung && !mem::replace(&mut broke, true) => {
                         attempts.push(start(None, waited));
                     }
-                    Outcome::Answer(health, connection) => {
-                        liveness.lock().on_answer(Instant::now());
-                        let is_slow = health.state == State::Up && waited > began + check.fall_timeout();
-                        report(hysteresis.observe(if is_slow { late(check.fall_timeout()) } else { health }));
+                    Outcome::Answer(mut health, connection) => {
+                        handle.liveness().on_answer();
+                        *last_time = waited.saturating_sub(began);
+                        if health.state != State::Down {
+                            handle.times().observe(started.elapsed());
+                        }
+                        if !check.accept_denial {
+                            health = denials.interpret(health, hysteresis.state(), Instant::now());
+                        }
+                        if health.state == State::Up && *last_time > check.fall_timeout() {
+                            health = late(check.fall_timeout());
+                        }
+                        // `rise` and `fall` count probes at the check's own interval.
+                        if !is_hurried || *last_time >= check.interval.0 {
+                            report(hysteresis.observe(health));
+                        }
                         return connection;
                     }
                     Outcome::OwnFault(health) => {
-                        liveness.lock().on_own_fault(Instant::now());
+                        handle.liveness().on_own_fault();
                         report(hysteresis.observe(health));
                         return None;
                     }
@@ -112,18 +142,31 @@ impl Probe {
                 },
                 _ = steps.tick() => {
                     waited += step;
-                    liveness.lock().on_tick(step, Instant::now());
-                    let seen = *liveness.lock();
-                    let failure = failure(check, hysteresis.state(), &seen, waited, cause.as_deref(), Instant::now());
+                    handle.liveness().on_tick(step);
+                    let (seen, state) = (*handle.liveness(), hysteresis.state());
+                    // One that is slow to say that it is unready would otherwise flap between the two states.
+                    let allowance = if state == State::Unready { *last_time * 2 } else { Duration::ZERO };
+                    let failure = failure(check, &seen, waited, allowance, cause.as_deref(), Instant::now());
                     report(failure.and_then(|failure| hysteresis.force(failure)));
-                    if waited >= latest + pace(check, hysteresis.state(), &seen) {
+                    if waited >= latest + pace(check, &seen) {
                         latest = waited;
                         attempts.push(start(None, waited));
                     }
                 }
+                () = handle.hurried(), if waited >= latest + ROUND / 2 => {
+                    latest = waited;
+                    attempts.push(start(None, waited));
+                }
             }
         }
     }
+}
+
+/// Waits until the server ends the connection, and says whether by a RST.
+async fn closed(kept: Option<&mut Kept>) -> Option<bool> {
+    let kept = kept?;
+    kept.connection.closed().await;
+    Some(kept.meter.read().was_reset)
 }
 
 /// After a pause of the agent it ticks once, and does not catch up.
@@ -137,36 +180,37 @@ fn late(timeout: Duration) -> Health {
     Health::new(State::Hung, format_args!("no answer within {}", Period(timeout)))
 }
 
-/// What follows from a probe that has `waited` in vain so far.
-fn failure(
+/// What follows from a probe that has `waited` in vain so far. The answer may take `allowance`.
+pub(super) fn failure(
     check: &HealthCheck,
-    state: State,
     liveness: &Liveness,
     waited: Duration,
+    allowance: Duration,
     cause: Option<&str>,
     now: Instant,
 ) -> Option<Health> {
     let is_overdue = waited >= check.fall_timeout();
-    let has_no_handshake = liveness.unanswered_syns > 0
-        && (liveness.http_wait.is_none() || liveness.silence >= check.timeout.0);
+    let has_no_handshake = liveness.asked.is_some()
+        && (liveness.starving.is_none()
+            || liveness.silence >= check.timeout.0.max(liveness.patience()));
     let is_silent = check.silence_limit().is_some_and(|limit| liveness.is_silent(limit, now));
     if is_silent || (is_overdue && has_no_handshake) {
         Some(Health::new(State::Down, cause.unwrap_or("no TCP handshake")))
     } else {
-        // One that is slow to say that it is unready would otherwise flap between the two states.
-        (is_overdue && (state != State::Unready || waited >= LATE_ANSWER_TIMEOUT))
-            .then(|| late(check.fall_timeout()))
+        (is_overdue && waited >= allowance).then(|| late(check.fall_timeout()))
     }
 }
 
 /// How long after the last attempt the next one starts.
-fn pace(check: &HealthCheck, state: State, liveness: &Liveness) -> Duration {
-    if liveness.unanswered_syns == 0 && liveness.http_wait.is_some() {
+pub(super) fn pace(check: &HealthCheck, liveness: &Liveness) -> Duration {
+    if liveness.asked.is_none() && liveness.starving.is_some() {
         OVERLOAD_RETRY_INTERVAL.max(check.interval.0)
-    } else if state == State::Down && liveness.silence > LATE_ANSWER_TIMEOUT {
-        RETRY_INTERVAL.max(check.interval.0)
+    } else if liveness.silence > LASTING_SILENCE {
+        ROUND.max(check.interval.0)
+    } else if liveness.is_lapsing() {
+        ROUND
     } else {
-        RETRY_INTERVAL
+        liveness.patience()
     }
 }
 
@@ -175,28 +219,30 @@ mod tests {
     use super::*;
 
     /// When a probe that gets no answer first fails, and how. `connects` if the backend accepts it.
-    fn first_failure(state: State, connects: bool) -> Option<(u128, State)> {
+    fn first_failure(connects: bool, allowance: Duration) -> Option<(u128, State)> {
         let (check, start) = (HealthCheck::default(), Instant::now());
         let mut liveness = Liveness::new(start);
-        liveness.on_syn_sent(start);
+        liveness.on_question(start);
         if connects {
-            liveness.on_connected(start);
+            liveness.on_heard(start, None, start);
+            liveness.on_delivered();
         }
-        (1..200).map(|steps| STEP * steps).find_map(|waited| {
-            liveness.on_tick(STEP, start + waited);
-            let failure = failure(&check, state, &liveness, waited, None, start + waited)?;
+        (1..400).map(|steps| STEP * steps).find_map(|waited| {
+            liveness.on_tick(STEP);
+            let failure = failure(&check, &liveness, waited, allowance, None, start + waited)?;
             Some((waited.as_millis(), failure.state))
         })
     }
 
     #[test]
     fn silence_means_down_without_a_handshake_and_hung_with_one() {
-        assert_eq!(first_failure(State::Up, false), Some((600, State::Down)));
-        assert_eq!(first_failure(State::Up, true), Some((600, State::Hung)));
+        assert_eq!(first_failure(false, Duration::ZERO), Some((600, State::Down)));
+        assert_eq!(first_failure(true, Duration::ZERO), Some((600, State::Hung)));
     }
 
     #[test]
-    fn an_unready_backend_gets_longer_to_say_so_again() {
-        assert_eq!(first_failure(State::Unready, true), Some((5000, State::Hung)));
+    fn an_allowance_is_for_the_process_and_not_for_its_host() {
+        assert_eq!(first_failure(true, Duration::from_secs(4)), Some((4000, State::Hung)));
+        assert_eq!(first_failure(false, Duration::from_secs(4)), Some((600, State::Down)));
     }
 }

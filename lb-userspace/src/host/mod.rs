@@ -2,6 +2,7 @@
 
 pub(crate) mod machine;
 mod netlink;
+mod ping;
 mod watcher;
 
 use std::{
@@ -18,6 +19,7 @@ use ipnet::IpNet;
 use netlink::NeighbourState;
 pub(crate) use netlink::Netlink;
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
+pub(crate) use ping::Pinger;
 pub(crate) use watcher::Watcher;
 
 use crate::{config::PortRange, error};
@@ -101,6 +103,19 @@ impl Host {
     /// The index of the link with this name.
     pub(crate) fn link_index(&self, name: &str) -> Option<u32> {
         self.links.iter().find(|(_, link)| link.name == name).map(|(&index, _)| index)
+    }
+
+    /// The addresses that `before` had, and that have been taken from a link which is still running.
+    pub(crate) fn departed_since(&self, before: &Self) -> BTreeSet<IpAddr> {
+        let is_running = |index: &u32| self.links.get(index).is_some_and(|link| link.is_running);
+        let earlier = before.links.iter().filter(|(index, _)| is_running(index));
+        let earlier = earlier.flat_map(|(_, link)| &link.addresses).map(IpNet::addr);
+        earlier.filter(|&address| !self.has_address(address)).collect()
+    }
+
+    /// Whether one of the links has this address.
+    pub(crate) fn has_address(&self, address: IpAddr) -> bool {
+        self.links.values().flat_map(|link| &link.addresses).any(|net| net.addr() == address)
     }
 
     /// The links that have `address` in one of their subnets.

@@ -96,7 +96,7 @@ impl Draft {
         place: &str,
         host: &str,
         port: &str,
-        weight: u32,
+        (weight, backup): (u32, bool),
         notes: &mut Notes,
     ) {
         let port = port.parse().map_err(|_| format!("{port:?} is not a port"));
@@ -104,7 +104,7 @@ impl Draft {
         match port.and_then(|port| BackendAddress::new(host, port)) {
             Ok(address) => match self.backends.iter_mut().find(|known| known.address == address) {
                 Some(known) => known.weight.0 = (known.weight.0 + weight.0).min(1000),
-                None => self.backends.push(Backend { address, weight }),
+                None => self.backends.push(Backend { address, weight, backup }),
             },
             Err(problem) => {
                 notes.add(place, format_args!("a server is not carried over: {problem}"));
@@ -191,9 +191,12 @@ pub(super) fn yaml(service: &Service) -> String {
         ),
         "backends:".to_owned(),
     ];
-    lines.extend(service.backends.iter().map(|Backend { address, weight }| match weight.0 {
-        1 => format!("  - {}", quoted(address)),
-        weight => format!("  - {{address: {}, weight: {weight}}}", quoted(address)),
+    lines.extend(service.backends.iter().map(|Backend { address, weight, backup }| {
+        let weight = (weight.0 != 1).then(|| format!(", weight: {}", weight.0)).unwrap_or_default();
+        match weight + if *backup { ", backup: true" } else { "" } {
+            options if options.is_empty() => format!("  - {}", quoted(address)),
+            options => format!("  - {{address: {}{options}}}", quoted(address)),
+        }
     }));
     lines.push(if service.sticky {
         "sticky: true".to_owned()

@@ -47,7 +47,7 @@ fn haproxy_is_carried_over_and_the_rest_is_listed() {
         json!([
             backend("192.0.2.11:6443", "2"),
             backend("[2001:db8::12]:6443", "1"),
-            backend("cp.example:6443", "0")
+            {"address": "cp.example:6443", "weight": "1", "backup": true}
         ])
     );
     assert_eq!(service["allow"], json!(["192.0.2.0/25", "2001:db8::/64"]));
@@ -55,12 +55,7 @@ fn haproxy_is_carried_over_and_the_rest_is_listed() {
         ["kind", "path", "interval", "fall"].map(|key| &service["health"][key]),
         ["https", "/healthz", "2s", "3"]
     );
-    for note in [
-        "line 9: `option forwardfor` is not",
-        "line 33: `backup` is not",
-        "line 35: `stats` is left out",
-        "retries",
-    ] {
+    for note in ["line 9: `option forwardfor` is not", "line 35: `stats` is left out", "retries"] {
         assert!(notes.contains(note), "{note} in {notes}");
     }
     assert!(!notes.contains("secret") && !notes.contains("by request"), "{notes}");

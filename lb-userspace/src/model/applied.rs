@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::{IpAddr, SocketAddr},
+    time::SystemTime,
 };
 
 use anyhow::Result;
@@ -19,6 +20,8 @@ pub(crate) struct Applied {
     pub peers: BTreeMap<Name, Vec<IpAddr>>,
     /// The backends that the operator has taken out of service, whether or not they are listed now.
     pub drained: BTreeSet<SocketAddr>,
+    /// For some of those: when the connections that are left are to be reset.
+    pub drain_deadlines: BTreeMap<SocketAddr, SystemTime>,
     pub unknown: Unknown,
 }
 

@@ -13,7 +13,10 @@ use serde::{Deserialize, Serialize};
 use crate::{
     config::{Algorithm, Mode, Name},
     error,
-    model::health::State,
+    model::{
+        health::{Cause, ClientPath, ProbeTimes, State},
+        sources,
+    },
 };
 
 #[derive(Deserialize, Serialize)]
@@ -35,6 +38,9 @@ pub(crate) struct Status {
     pub refused: BTreeMap<String, u64>,
     /// By reason.
     pub dropped: BTreeMap<String, u64>,
+    /// The connections that this agent has reset, by cause.
+    #[serde(default)]
+    pub resets: BTreeMap<String, u64>,
     /// Ids in the kernel, by name.
     pub programs: BTreeMap<String, u32>,
     /// The other apilb nodes.
@@ -108,10 +114,13 @@ impl Replication {
     /// These come and go with the peers, and are logged where they arise.
     pub(crate) fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::from_iter(self.problem.clone());
-        for Peer { address, problem, ports_overlap, .. } in &self.peers {
+        for Peer { address, problem, ports_overlap, without_room, .. } in &self.peers {
             warnings.extend(
                 problem.iter().map(|problem| format!("cannot replicate to {address}: {problem}")),
             );
+            warnings.extend((*without_room > 0).then(|| {
+                format!("some connections of {address} found no room here, and would not survive a move of the VIP; raise `max-connections`")
+            }));
             warnings.extend(ports_overlap.then(|| {
                 format!("{address} takes some of the same NAT ports; give every node the same `peers` and `nat-ports`")
             }));
@@ -130,6 +139,12 @@ pub(crate) struct Peer {
     pub caught_up: bool,
     /// Whether its slice of the NAT ports overlaps ours.
     pub ports_overlap: bool,
+    /// Whether it says that its clients get through to no backend of some service.
+    #[serde(default)]
+    pub blocked: bool,
+    /// How many of its connections found no room here, until a full sync has brought them all.
+    #[serde(default)]
+    pub without_room: u64,
     /// Why we are not sending.
     pub problem: Option<String>,
 }
@@ -146,6 +161,8 @@ impl Peer {
             receiving: false,
             caught_up: false,
             ports_overlap: false,
+            blocked: false,
+            without_room: 0,
             problem: None,
         }
     }
@@ -184,9 +201,15 @@ pub(crate) struct Service {
     /// Those of them that translate from their own address, which this host does not have now.
     #[serde(default)]
     pub standby_frontends: Vec<SocketAddr>,
+    /// Those of them whose address this host has.
+    #[serde(default)]
+    pub held_frontends: Vec<SocketAddr>,
     /// Whether a frontend has a backend for a new connection.
     #[serde(default)]
     pub serving: bool,
+    /// Whether remote clients get through to none of those backends.
+    #[serde(default)]
+    pub blocked: bool,
     pub algorithm: Algorithm,
     pub sticky: bool,
     pub backends: Vec<Backend>,
@@ -195,6 +218,7 @@ pub(crate) struct Service {
 }
 
 #[derive(Deserialize, Serialize)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent")]
 pub(crate) struct Backend {
     pub address: SocketAddr,
     pub state: State,
@@ -211,12 +235,44 @@ pub(crate) struct Backend {
     pub local: bool,
     pub connections: u32,
     pub connections_total: u64,
+    #[serde(default)]
+    pub backup: bool,
+    /// Whether it gets new connections now.
+    #[serde(default)]
+    pub in_pool: bool,
+    #[serde(default)]
+    pub client_path: ClientPath,
+    /// When the connections that a drain leaves are reset, in RFC 3339.
+    #[serde(default)]
+    pub drain_deadline: Option<String>,
+    /// SYNs that it rejected, and that were sent again unseen.
+    #[serde(default)]
+    pub retried_syns: u64,
+    #[serde(default)]
+    pub unanswered_syns: u64,
+    /// Its connections that this agent has reset, by cause.
+    #[serde(default)]
+    pub resets: BTreeMap<String, u64>,
+    #[serde(default)]
+    pub probe_times: ProbeTimes,
 }
 
 #[derive(Deserialize, Serialize)]
 pub(crate) struct RemovedBackend {
     pub address: SocketAddr,
     pub connections: u32,
+}
+
+/// A count for every cause, by its name.
+pub(crate) fn by_cause(count: impl Fn(Cause) -> u64) -> BTreeMap<String, u64> {
+    Cause::ALL.into_iter().map(|cause| (cause.to_string(), count(cause))).collect()
+}
+
+/// One peer's answer to a command.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct PeerAnswer<T> {
+    pub peer: IpAddr,
+    pub answer: Result<T, String>,
 }
 
 impl Status {
@@ -239,18 +295,36 @@ impl Status {
                 if is_named {
                     service.name == *name
                 } else {
-                    service.source == super::sources::recovered()
+                    service.source == sources::recovered()
                 }
             };
             let mut found = self.services.iter().filter(is_meant).peekable();
             ensure!(found.peek().is_some(), "there is no service `{name}`");
-            ensure!(found.all(|service| service.serving), "service `{name}` has no usable backend");
+            for service in found {
+                ensure!(service.serving, "service `{name}` has no usable backend");
+                ensure!(
+                    !self.yields(service),
+                    "clients get through to no backend of service `{name}`"
+                );
+            }
         }
         ensure!(
             self.services.iter().any(|service| service.serving),
             "no service has a usable backend"
         );
+        ensure!(
+            self.services.iter().any(|service| service.serving && !self.yields(service)),
+            "clients get through to no backend"
+        );
         Ok(())
+    }
+
+    /// Whether clients do not get through here, and might on another node. If all nodes gave the VIP
+    /// up, their own clients and the open connections would lose it too.
+    fn yields(&self, service: &Service) -> bool {
+        let may_do_better = |peer: &Peer| peer.receiving && !peer.blocked;
+        service.blocked
+            && self.replication.as_ref().is_none_or(|it| it.peers.iter().any(may_do_better))
     }
 
     /// The name of the service that has this frontend.

@@ -2,9 +2,11 @@
 
 mod interfaces;
 mod nat;
+pub(crate) mod rebalance;
 pub(crate) mod replicas;
 pub(crate) mod resets;
 pub(crate) mod schedule;
+pub(crate) mod survey;
 #[cfg(test)]
 mod tests;
 
@@ -18,17 +20,17 @@ use anyhow::{Result, ensure};
 pub(crate) use interfaces::{Attached, Interface, Interfaces, check_names};
 use ipnet::IpNet;
 use lb_common::{
-    layout::{MAX_ALLOWED, MAX_BACKENDS, MAX_FRONTENDS, Policy, RoleFlags},
+    layout::{BackendFlags, MAX_ALLOWED, MAX_BACKENDS, MAX_FRONTENDS, Policy, RoleFlags},
     net::{Hop, Mac},
 };
-pub(crate) use nat::{Nat, probe_ports};
+pub(crate) use nat::{Nat, probe_ports, probe_sources};
 
 use crate::{
     config::{self, Algorithm, NatSource, Service, Settings},
     host::{Host, Route},
     model::{
         BackendKey,
-        health::State,
+        health::{ClientPath, State},
         sources::{Owned, Sources},
     },
 };
@@ -43,6 +45,7 @@ pub(crate) struct Inputs<'a> {
     pub sources: &'a Sources,
     pub host: &'a Host,
     pub health: &'a dyn Fn(BackendKey) -> State,
+    pub client_path: &'a dyn Fn(BackendKey) -> ClientPath,
     /// How long ago a backend came back up.
     pub recovered: &'a dyn Fn(BackendKey) -> Option<Duration>,
     /// The backends that the datapath holds now. Removed ones may still have connections.
@@ -103,6 +106,24 @@ pub(crate) struct Backend {
     pub listed: bool,
     /// Whether it gets new connections.
     pub eligible: bool,
+    pub flags: BackendFlags,
+    /// Its service's `max-connections-per-client`, or 0.
+    pub client_limit: u32,
+}
+
+impl Backend {
+    /// One that its service no longer lists.
+    pub(crate) fn removed(reach: Reach) -> Self {
+        let flags = BackendFlags::empty();
+        Self {
+            reach,
+            health: State::Unknown,
+            listed: false,
+            eligible: false,
+            flags,
+            client_limit: 0,
+        }
+    }
 }
 
 /// How packets get to a backend.
@@ -131,14 +152,15 @@ pub(crate) fn plan(inputs: &Inputs) -> Plan {
     for owned in inputs.sources.iter() {
         plan.add_service(inputs, &vips, owned);
     }
+    let limits: BTreeMap<_, _> =
+        inputs.sources.iter().map(|owned| (owned.id(), client_limit(owned.service))).collect();
     for key in inputs.installed {
         if !plan.backends.contains_key(key) {
             let reach =
                 plan.reach(inputs.host, &vips, key.address.ip()).unwrap_or(Reach::Unreachable);
-            plan.backends.insert(
-                *key,
-                Backend { reach, health: State::Unknown, listed: false, eligible: false },
-            );
+            // Its connections still count for their clients.
+            let client_limit = limits.get(&key.service).copied().unwrap_or(0);
+            plan.backends.insert(*key, Backend { client_limit, ..Backend::removed(reach) });
         }
     }
     plan.roles = nat::roles(&plan);
@@ -168,7 +190,26 @@ impl Plan {
         Ok(())
     }
 
-    fn add_service(&mut self, inputs: &Inputs, vips: &BTreeSet<IpAddr>, owned: Owned) {
+    /// Whether another backend is up and takes new connections, to which the clients of `key` could
+    /// go. Those of a service that is gone could go to any.
+    pub(crate) fn has_alternative_to(&self, key: BackendKey) -> bool {
+        let is_service = self.frontends.values().any(|frontend| frontend.service == key.service);
+        self.backends.iter().any(|(other, backend)| {
+            (other.service == key.service || !is_service)
+                && other.address != key.address
+                && other.address.is_ipv4() == key.address.is_ipv4()
+                && backend.eligible
+                && backend.health == State::Up
+        })
+    }
+
+    /// Adds the service's backends. Returns those that could take connections, with weight and rank.
+    fn add_backends(
+        &mut self,
+        inputs: &Inputs,
+        vips: &BTreeSet<IpAddr>,
+        owned: Owned,
+    ) -> Vec<(SocketAddr, u16, u8)> {
         let (id, service) = (owned.id(), owned.service);
         let step = |address| {
             ramp_step(service.ramp()?, (inputs.recovered)(BackendKey { service: id, address })?)
@@ -183,30 +224,46 @@ impl Plan {
                 self.warnings.insert(format!("backend {address} gets no connections: {why}"));
                 Reach::Unreachable
             });
-            let health = (inputs.health)(BackendKey { service: id, address });
-            self.backends.insert(
-                BackendKey { service: id, address },
-                Backend { reach, health, listed: true, eligible: false },
-            );
+            let key = BackendKey { service: id, address };
+            let (health, path) = ((inputs.health)(key), (inputs.client_path)(key));
             let is_wanted = weight > 0 && !inputs.drained.contains(&address);
-            if is_wanted && reach != Reach::Unreachable && health != State::Down {
-                usable.push((address, weight, health));
+            let is_usable = is_wanted && reach != Reach::Unreachable && health != State::Down;
+            let mut flags = BackendFlags::empty();
+            flags.set(BackendFlags::SNAT_TO_NODE, path == ClientPath::Detour);
+            flags.set(BackendFlags::BACKUP, service.is_backup(address));
+            flags.set(BackendFlags::OUTRANKED, is_usable);
+            let client_limit = client_limit(service);
+            self.backends.insert(
+                key,
+                Backend { reach, health, listed: true, eligible: false, flags, client_limit },
+            );
+            if is_usable {
+                usable.push((
+                    address,
+                    weight,
+                    rank(health, path, flags.contains(BackendFlags::BACKUP)),
+                ));
             }
         }
         usable.sort_by_key(|&(address, ..)| address);
+        usable
+    }
 
+    fn add_service(&mut self, inputs: &Inputs, vips: &BTreeSet<IpAddr>, owned: Owned) {
+        let (id, service, usable) =
+            (owned.id(), owned.service, self.add_backends(inputs, vips, owned));
         for (address, local) in self.expand(inputs.host, service) {
             let family =
                 || usable.iter().filter(|(backend, ..)| backend.is_ipv4() == address.is_ipv4());
-            // When etcd stalls, all apiservers are unready at once, and still serve reads and watches.
-            let any_up = family().any(|&(.., health)| health == State::Up);
-            let chosen = family().filter(|&&(.., health)| health == State::Up || !any_up);
+            let best = family().map(|&(.., rank)| rank).min();
+            let chosen = family().filter(|&&(.., rank)| Some(rank) == best);
             let candidates: Vec<_> =
                 chosen.map(|&(backend, weight, _)| (backend, weight)).collect();
             for &(address, _) in &candidates {
-                self.backends
-                    .entry(BackendKey { service: id, address })
-                    .and_modify(|backend| backend.eligible = true);
+                self.backends.entry(BackendKey { service: id, address }).and_modify(|backend| {
+                    (backend.eligible, backend.flags) =
+                        (true, backend.flags - BackendFlags::OUTRANKED);
+                });
             }
             let allow = service.allow.as_ref().map(|allow| {
                 allow
@@ -287,6 +344,25 @@ impl Plan {
             source: nat::steady_source(host, vips, next_hop, source),
         })
     }
+}
+
+/// Only the backends with the lowest rank get new connections.
+///
+/// When etcd stalls, all apiservers are unready at once, and still serve reads and watches. So one
+/// that is not up is better than none.
+fn rank(health: State, path: ClientPath, is_backup: bool) -> u8 {
+    let blocked = if path == ClientPath::Blocked { 4 } else { 0 };
+    let state = match health {
+        State::Up => 0,
+        State::Unready => 1,
+        State::Unknown => 2,
+        State::Hung | State::Down => 3,
+    };
+    2 * (blocked + state) + u8::from(is_backup)
+}
+
+fn client_limit(service: &Service) -> u32 {
+    service.max_connections_per_client.map_or(0, |limit| limit.0)
 }
 
 /// From 1 up, until the ramp is over.

@@ -37,6 +37,30 @@ pub(crate) fn probe_ports(all: PortRange) -> Option<PortRange> {
         .then(|| PortRange { first: all.last - (PROBE_PORTS - 1), last: all.last })
 }
 
+/// The address that each remote backend is to be probed from.
+///
+/// Another apilb knows a probe by its source, which must be a backend's or a peer's address. The
+/// kernel may prefer a VIP, a temporary address or just another one of the same subnet.
+pub(crate) fn probe_sources(
+    sources: &Sources,
+    peers: &BTreeSet<IpAddr>,
+    host: &Host,
+) -> BTreeMap<IpAddr, IpAddr> {
+    let backends = sources.iter().flat_map(|owned| owned.service.addresses());
+    let known: BTreeSet<_> =
+        backends.map(|backend| backend.ip()).chain(peers.iter().copied()).collect();
+    let vips = vips(sources);
+    let source = |&address: &IpAddr| {
+        let Route::Remote { next_hop, source } = host.route(address)? else { return None };
+        let steady = steady_source(host, &vips, next_hop, source);
+        let nets = host.links.get(&next_hop.interface)?.addresses.iter();
+        let beside = nets.filter(|net| net.contains(&steady) || net.contains(&next_hop.address));
+        let mut choices = [steady].into_iter().chain(beside.map(IpNet::addr));
+        Some((address, choices.find(|own| known.contains(own)).unwrap_or(steady)))
+    };
+    known.iter().filter_map(source).collect()
+}
+
 /// The frontends' addresses that may move to another node.
 pub(super) fn vips(sources: &Sources) -> BTreeSet<IpAddr> {
     let services = sources.iter().map(|owned| owned.service);

@@ -51,6 +51,13 @@ impl Plan {
         entry.state.mode() == Mode::SnatToVip && self.vip_role(entry.frontend()) == VipRole::Standby
     }
 
+    /// Whether the entry is a balanced connection that is established, and that this node carries.
+    pub(crate) fn carries(&self, entry: &ConntrackEntry) -> bool {
+        entry.state.is_established()
+            && entry.state.mode() != Mode::PortReservation
+            && !self.is_standby_for(entry)
+    }
+
     /// Whether a peer's word counts for more than this entry.
     pub(crate) fn yields_to_peers(&self, entry: &ConntrackEntry) -> bool {
         self.is_standby_for(entry) || entry.state.contains(StateFlags::REPLICA)

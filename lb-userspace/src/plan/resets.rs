@@ -1,6 +1,6 @@
-//! Which connections of lost backends to reset, from one pass over the conntrack table.
+//! Which connections to reset, from one pass over the conntrack table.
 
-use std::{collections::HashMap, time::Duration};
+use std::{cmp::Reverse, collections::HashMap, time::Duration};
 
 use lb_common::{
     layout::ConntrackEntry,
@@ -8,60 +8,76 @@ use lb_common::{
     time::Instant,
 };
 
-use super::Plan;
-use crate::model::{BackendKey, health::Loss};
+use super::{Plan, survey::silence};
+use crate::model::{BackendKey, health::Cause};
 
-/// A backend that its probes show to be lost.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct LostBackend {
+/// Asks for resets of one backend's connections.
+#[derive(Clone, Debug)]
+pub(crate) struct Order {
     pub key: BackendKey,
-    /// The index by which its connections refer to it.
+    /// The index by which its connections refer to the backend.
     pub index: u16,
-    pub loss: Loss,
-    /// How long it may be silent: its `reset-after`.
-    pub limit: Duration,
+    pub cause: Cause,
+    /// Why, for the log.
+    pub evidence: String,
+    /// Upper bound on the connections. The oldest go first, since short ones end by themselves.
+    pub count: usize,
+    /// The order is void if the backend sent a segment on any connection within this time.
+    pub unless_heard_within: Duration,
+    /// The clients behind this interface are left alone.
+    pub spared_interface: Option<u32>,
 }
 
-#[derive(Debug, PartialEq)]
-pub(crate) enum Action {
-    /// The backend spoke on a connection too recently to count as silent. Look again after this long.
-    Wait(Duration),
-    /// Reset the connections in these slots, each if it still has that generation.
-    Reset(Vec<(u32, State)>),
+impl Order {
+    /// An order for all of the backend's connections.
+    pub(crate) fn new(key: BackendKey, index: u16, cause: Cause, evidence: String) -> Self {
+        let unless_heard_within = Duration::ZERO;
+        Self {
+            key,
+            index,
+            cause,
+            evidence,
+            count: usize::MAX,
+            unless_heard_within,
+            spared_interface: None,
+        }
+    }
 }
 
-/// What to do about each of `lost`, given all `entries` of the table with their slots.
+/// For each order, the slots to reset, each if it still has that generation.
 pub(crate) fn decide(
-    lost: &[LostBackend],
+    orders: &[&Order],
     plan: &Plan,
     entries: impl Iterator<Item = (u32, ConntrackEntry)>,
     now: Instant,
-) -> Vec<Action> {
+) -> Vec<Vec<(u32, State)>> {
     // Traffic under any service shows that an address is alive.
     let mut silences: HashMap<_, _> =
-        lost.iter().map(|lost| (lost.key.address, Duration::MAX)).collect();
-    let mut slots: HashMap<_, _> = lost.iter().map(|lost| (lost.index, Vec::new())).collect();
+        orders.iter().map(|order| (order.key.address, Duration::MAX)).collect();
+    let mut found: HashMap<_, _> = orders.iter().map(|order| (order.index, Vec::new())).collect();
     for (slot, entry) in entries {
-        let Some(silence) = silences.get_mut(&entry.backend_address()) else { continue };
+        let Some(shortest) = silences.get_mut(&entry.backend_address()) else { continue };
         if entry.state.is_opening() || plan.is_standby_for(&entry) {
             continue;
         }
-        *silence = backend_silence(&entry, now).min(*silence);
-        if let Some(slots) = slots.get_mut(&entry.backend).filter(|_| entry.state.is_established())
+        *shortest = silence(&entry, Side::Backend, now).min(*shortest);
+        if let Some(found) = found.get_mut(&entry.backend).filter(|_| entry.state.is_established())
         {
-            slots.push((slot, entry.state));
+            found.push((slot, entry.state, now.since(entry.opened), entry.client_hop.interface));
         }
     }
-    let action = |lost: &LostBackend| match lost.limit.checked_sub(silences[&lost.key.address]) {
-        Some(left) if lost.loss == Loss::Silent => Action::Wait(left),
-        _ => Action::Reset(slots.remove(&lost.index).unwrap_or_default()),
+    let choose = |order: &&Order| {
+        if silences[&order.key.address] < order.unless_heard_within {
+            return Vec::new();
+        }
+        let mut own = found[&order.index].clone();
+        own.retain(|&(.., interface)| Some(interface) != order.spared_interface);
+        if order.count < own.len() {
+            own.select_nth_unstable_by_key(order.count, |&(_, _, age, _)| Reverse(age));
+        }
+        own.into_iter().take(order.count).map(|(slot, state, ..)| (slot, state)).collect()
     };
-    lost.iter().map(action).collect()
-}
-
-/// How long ago the backend last sent a segment on the connection.
-pub(crate) fn backend_silence(entry: &ConntrackEntry, now: Instant) -> Duration {
-    now.since(entry.seq[Side::Backend as usize].last_seen).into()
+    orders.iter().map(choose).collect()
 }
 
 #[cfg(test)]
@@ -76,23 +92,25 @@ mod tests {
 
     const NOW: Instant = Instant(1 << 20);
 
-    /// The slots that are reset, or `None` for a wait. Each entry is a phase, a backend's index and its silence.
-    fn resets(role: VipRole, loss: Loss, table: &[(Phase, u16, u32)]) -> Option<Vec<u32>> {
+    fn order() -> Order {
+        let key = BackendKey { service: 1, address: entry(Phase::Established).backend_address() };
+        Order::new(key, 7, Cause::Hung, String::new())
+    }
+
+    /// The slots that are reset. Each entry is a phase, a backend's index, and its silence and age.
+    fn resets(role: VipRole, order: &Order, table: &[(Phase, u16, u32)]) -> Vec<u32> {
         let entries = table.iter().map(|&(phase, backend, silence)| {
-            let mut entry = ConntrackEntry { backend, ..entry(phase) };
-            entry.seq[Side::Backend as usize].last_seen = NOW.before(Ticks::milliseconds(silence));
+            let opened = NOW.before(Ticks::milliseconds(silence));
+            let mut entry = ConntrackEntry { backend, opened, ..entry(phase) };
+            entry.seq[Side::Backend as usize].last_seen = opened;
             entry
         });
-        let key = BackendKey { service: 1, address: entry(Phase::Established).backend_address() };
-        let backend = LostBackend { key, index: 7, loss, limit: Duration::from_millis(750) };
-        match decide(&[backend], &plan_with(role), (0..).zip(entries), NOW).remove(0) {
-            Action::Wait(_) => None,
-            Action::Reset(slots) => Some(slots.into_iter().map(|(slot, _)| slot).collect()),
-        }
+        let chosen = decide(&[order], &plan_with(role), (0..).zip(entries), NOW).remove(0);
+        chosen.into_iter().map(|(slot, _)| slot).collect()
     }
 
     #[test]
-    fn only_the_backends_own_established_connections_are_reset() {
+    fn only_the_backends_own_established_connections_are_reset_and_the_oldest_first() {
         let table = [
             (Phase::Established, 7, 900),
             (Phase::SynSent, 7, 0),
@@ -100,14 +118,18 @@ mod tests {
             (Phase::Closed, 7, 900),
             (Phase::Established, 7, 9000),
         ];
-        assert_eq!(resets(VipRole::Active, Loss::Silent, &table), Some(vec![0, 4]));
-        assert_eq!(resets(VipRole::Standby, Loss::Silent, &table), Some(vec![]));
+        assert_eq!(resets(VipRole::Active, &order(), &table), [0, 4]);
+        assert_eq!(resets(VipRole::Active, &Order { count: 1, ..order() }, &table), [4]);
+        assert_eq!(resets(VipRole::Standby, &order(), &table), [0; 0]);
+        let spared = Order { spared_interface: Some(0), ..order() };
+        assert_eq!(resets(VipRole::Active, &spared, &table), [0; 0]);
     }
 
     #[test]
-    fn traffic_under_any_service_spares_a_silent_backend_but_not_a_hung_one() {
+    fn traffic_under_any_service_voids_an_order_that_rests_on_silence() {
         let table = [(Phase::Established, 7, 9000), (Phase::Established, 8, 100)];
-        assert_eq!(resets(VipRole::Active, Loss::Silent, &table), None);
-        assert_eq!(resets(VipRole::Active, Loss::Hung, &table), Some(vec![0]));
+        let silent = Order { unless_heard_within: Duration::from_millis(750), ..order() };
+        assert_eq!(resets(VipRole::Active, &silent, &table), [0; 0]);
+        assert_eq!(resets(VipRole::Active, &order(), &table), [0]);
     }
 }

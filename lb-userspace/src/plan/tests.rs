@@ -16,6 +16,7 @@ struct Case {
     service: serde_json::Value,
     host: Host,
     health: [State; 3],
+    paths: [ClientPath; 3],
     /// That of the first backend.
     recovered: Option<Duration>,
     installed: BTreeSet<BackendKey>,
@@ -59,6 +60,7 @@ impl Case {
             service,
             host,
             health: [Up; 3],
+            paths: [ClientPath::Open; 3],
             recovered: None,
             installed: [].into(),
             attached: Attached::default(),
@@ -74,15 +76,15 @@ impl Case {
                 vec![serde_json::from_value(self.service.clone()).unwrap()],
             )
             .unwrap();
-        let health = |key: BackendKey| {
-            self.health[BACKENDS.iter().position(|&b| address(b) == key.address).unwrap()]
-        };
+        let place =
+            |key: BackendKey| BACKENDS.iter().position(|&b| address(b) == key.address).unwrap();
         let Self { settings, host, installed, attached, .. } = self;
         plan(&Inputs {
             settings,
             sources: &sources,
             host,
-            health: &health,
+            health: &|key| self.health[place(key)],
+            client_path: &|key| self.paths[place(key)],
             recovered: &|key| self.recovered.filter(|_| key.address == address(BACKENDS[0])),
             installed,
             attached,
@@ -113,7 +115,7 @@ impl Case {
 fn health_decides_the_candidates() {
     let with = |health| Case { health, ..Case::new() }.candidates();
     assert_eq!(with([Up, Unready, Hung]), BACKENDS[..1]);
-    assert_eq!(with([Unknown, Unready, Hung]), BACKENDS);
+    assert_eq!(with([Unknown, Unready, Hung]), BACKENDS[1..2]);
     assert_eq!(with([Down, Unready, Down]), BACKENDS[1..2]);
     assert!(with([Down; 3]).is_empty());
 }
@@ -238,4 +240,44 @@ fn only_a_veth_without_a_subnet_leads_to_a_pod() {
     assert_eq!(local(&case), ["lo", "pod"]);
     case.settings.local_clients = false;
     assert!(local(&case).is_empty());
+}
+
+#[test]
+fn the_fallback_is_ranked_and_a_backup_waits_until_no_other_is_up() {
+    use ClientPath::{Blocked, Detour, Open};
+    let mut case = Case::new();
+    case.service["backends"][2] = json!({"address": BACKENDS[2], "backup": true});
+    for (health, paths, expected) in [
+        ([Up, Unready, Up], [Open; 3], &[0][..]),
+        ([Unready, Down, Up], [Open; 3], &[2]),
+        ([Unready, Unready, Unready], [Open; 3], &[0, 1]),
+        ([Hung, Unknown, Unready], [Open; 3], &[2]),
+        ([Hung, Unknown, Down], [Open; 3], &[1]),
+        ([Hung, Down, Down], [Open; 3], &[0]),
+        ([Up, Up, Up], [Detour, Blocked, Open], &[0]),
+        ([Up, Unready, Down], [Blocked, Open, Open], &[1]),
+        ([Up, Up, Down], [Blocked, Blocked, Open], &[0, 1]),
+    ] {
+        (case.health, case.paths) = (health, paths);
+        let expected: Vec<_> = expected.iter().map(|&index| BACKENDS[index]).collect();
+        assert_eq!(case.candidates(), expected, "{health:?} {paths:?}");
+    }
+}
+
+#[test]
+fn probes_leave_from_an_address_that_the_other_nodes_know() {
+    let mut case = Case::new();
+    let (temporary, next_hop) = (
+        address("192.0.2.77:0").ip(),
+        Neighbour { interface: 2, address: address(BACKENDS[1]).ip() },
+    );
+    case.host.links.get_mut(&2).unwrap().addresses.insert(0, "192.0.2.77/24".parse().unwrap());
+    case.host.routes.insert(next_hop.address, Some(Route::Remote { next_hop, source: temporary }));
+    let mut sources = Sources::default();
+    sources
+        .replace(&Name::fixed("test"), vec![serde_json::from_value(case.service).unwrap()])
+        .unwrap();
+    let chosen = probe_sources(&sources, &case.peers, &case.host);
+    assert_eq!(chosen[&next_hop.address], address(BACKENDS[0]).ip());
+    assert_eq!(chosen[&address(BACKENDS[2]).ip()], address("198.51.100.1:0").ip());
 }

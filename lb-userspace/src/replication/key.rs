@@ -26,7 +26,7 @@ use rustls::{
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use super::message::PROTOCOL;
+use super::{commands, message::PROTOCOL};
 use crate::{error, https};
 
 /// Whoever reaches the port can test guesses offline.
@@ -58,7 +58,8 @@ impl Key {
         Ok(Self(seed.as_ref().to_vec()))
     }
 
-    pub(super) fn tls(&self) -> Result<(TlsConnector, TlsAcceptor)> {
+    /// The connector asks for `protocol`, and the acceptor speaks any of ours.
+    pub(super) fn tls(&self, protocol: &[u8]) -> Result<(TlsConnector, TlsAcceptor)> {
         let provider = https::provider();
         let private = PrivatePkcs8KeyDer::from([&PKCS8_PREFIX[..], &self.0].concat());
         let private = provider.key_provider.load_private_key(private.into())?;
@@ -74,12 +75,12 @@ impl Key {
                 own.clone(),
             )));
         (client.alpn_protocols, client.resumption) =
-            (vec![PROTOCOL.to_vec()], Resumption::disabled());
+            (vec![protocol.to_vec()], Resumption::disabled());
         let mut server = ServerConfig::builder_with_provider(provider)
             .with_protocol_versions(&[&TLS13])?
             .with_client_cert_verifier(same)
             .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(own)));
-        server.alpn_protocols = vec![PROTOCOL.to_vec()];
+        server.alpn_protocols = vec![PROTOCOL.to_vec(), commands::PROTOCOL.to_vec()];
         (server.session_storage, server.send_tls13_tickets) =
             (Arc::new(NoServerSessionStorage {}), 0);
         Ok((Arc::new(client).into(), Arc::new(server).into()))
@@ -182,11 +183,11 @@ mod tests {
     #[tokio::test]
     async fn the_server_checks_the_clients_key_too() {
         let (right, wrong) = (key("0123456789abcdef").unwrap(), key("0123456789abcdeg").unwrap());
-        let (connector, acceptor) = right.tls().unwrap();
+        let (connector, acceptor) = right.tls(PROTOCOL).unwrap();
         for (identity, is_accepted) in [(&right, true), (&wrong, false)] {
             let mut config = ClientConfig::clone(connector.config());
             config.client_auth_cert_resolver =
-                identity.tls().unwrap().0.config().client_auth_cert_resolver.clone();
+                identity.tls(PROTOCOL).unwrap().0.config().client_auth_cert_resolver.clone();
             let (near, far) = tokio::io::duplex(1 << 16);
             let connecting = TlsConnector::from(Arc::new(config))
                 .connect(ServerName::try_from("peer").unwrap(), near);

@@ -4,7 +4,7 @@ use std::{net::SocketAddr, time::Duration};
 
 use anyhow::{Result, bail};
 use bytemuck::{Pod, Zeroable};
-use lb_common::{layout::ConntrackEntry, net::Tuple, ports::Ports, time::Instant};
+use lb_common::{layout::ConntrackEntry, net::Tuple, ports::Ports, tcp::StateFlags, time::Instant};
 
 /// The version, as TLS negotiates it.
 pub(super) const PROTOCOL: &[u8] = b"apilb-peers/1";
@@ -17,13 +17,18 @@ pub(crate) enum Message {
         node: u32,
         ports: Ports,
     },
-    /// Nothing has happened for a while.
-    Keepalive,
-    /// A connection is established. `active` if the sender has its frontend's address.
+    /// Sent when nothing has happened for a while, and when `blocked` changes. That says whether the
+    /// sender's clients get through to no backend of some service.
+    Keepalive {
+        blocked: bool,
+    },
+    /// A connection is established. `active` if the sender has its frontend's address, and
+    /// `second_hand` if it knows the connection only from a peer.
     Open {
         tuples: [Tuple; 2],
         age: Duration,
         active: bool,
+        second_hand: bool,
     },
     Ended {
         tuples: [Tuple; 2],
@@ -40,14 +45,18 @@ pub(crate) enum Message {
 struct Record {
     kind: u8,
     active: u8,
-    reserved: [u8; 2],
+    /// `second_hand` or `blocked`. The first release sends 0 and ignores it.
+    flag: u8,
+    reserved: u8,
     number: [u8; 4],
     tuples: [Tuple; 2],
 }
 
 impl Message {
     pub(crate) fn open(connection: &ConntrackEntry, now: Instant, active: bool) -> Self {
-        Self::Open { tuples: connection.tuples, age: now.since(connection.opened).into(), active }
+        let (age, second_hand) =
+            (now.since(connection.opened).into(), connection.state.contains(StateFlags::REPLICA));
+        Self::Open { tuples: connection.tuples, age, active, second_hand }
     }
 
     pub(crate) fn encode(self) -> [u8; SIZE] {
@@ -63,11 +72,12 @@ impl Message {
                     ..of(1)
                 }
             }
-            Self::Keepalive => of(2),
-            Self::Open { tuples, age, active } => {
+            Self::Keepalive { blocked } => Record { flag: blocked.into(), ..of(2) },
+            Self::Open { tuples, age, active, second_hand } => {
                 let milliseconds = u32::try_from(age.as_millis()).unwrap_or(u32::MAX);
                 Record {
                     active: active.into(),
+                    flag: second_hand.into(),
                     number: milliseconds.to_be_bytes(),
                     tuples,
                     ..of(3)
@@ -83,7 +93,7 @@ impl Message {
     }
 
     pub(crate) fn decode(bytes: &[u8; SIZE]) -> Result<Self> {
-        let Record { kind, active, number, tuples, .. } = bytemuck::pod_read_unaligned(bytes);
+        let Record { kind, active, flag, number, tuples, .. } = bytemuck::pod_read_unaligned(bytes);
         let (number, [first, _]) = (u32::from_be_bytes(number), tuples);
         Ok(match kind {
             1 => Self::Hello {
@@ -93,11 +103,12 @@ impl Message {
                     count: first.destination_port.number(),
                 },
             },
-            2 => Self::Keepalive,
+            2 => Self::Keepalive { blocked: flag != 0 },
             3 => Self::Open {
                 tuples,
                 age: Duration::from_millis(number.into()),
                 active: active != 0,
+                second_hand: flag != 0,
             },
             4 => Self::Ended { tuples },
             5 => Self::Begin,
@@ -118,8 +129,13 @@ mod tests {
     fn the_format_is_fixed() {
         let endpoint = |text: &str| text.parse::<SocketAddr>().unwrap().into();
         let tuple = Tuple::new(&endpoint("192.0.2.10:258"), &endpoint("192.0.2.100:6443"));
-        let bytes = Message::Open { tuples: [tuple; 2], age: Duration::from_secs(1), active: true }
-            .encode();
+        let bytes = Message::Open {
+            tuples: [tuple; 2],
+            age: Duration::from_secs(1),
+            active: true,
+            second_hand: false,
+        }
+        .encode();
         let mapped = |last| [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 255, 255, 192, 0, 2, last];
         let tuple = [&mapped(10)[..], &mapped(100), &[1, 2, 0x19, 0x2b]].concat();
         assert_eq!(bytes[..], [&[3, 1, 0, 0, 0, 0, 3, 232][..], &tuple, &tuple].concat());

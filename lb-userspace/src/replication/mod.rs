@@ -1,6 +1,7 @@
 //! Carries connections between nodes. Each node sends on the TCP connections that it opens, and
 //! listens on the others. `agent::replicas` decides what to tell, and what to make of it.
 
+mod commands;
 mod key;
 mod message;
 mod receive;
@@ -10,16 +11,20 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     hash::{BuildHasher as _, RandomState},
     net::{IpAddr, SocketAddr},
-    sync::{Arc, Mutex, MutexGuard, OnceLock},
+    sync::{
+        Arc, Mutex, MutexGuard, OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
+pub(crate) use commands::{Requests, call};
 pub(crate) use key::Key;
 use lb_common::ports::Ports;
 pub(crate) use message::Message;
 use tokio::{
-    sync::{broadcast, mpsc},
+    sync::{Notify, broadcast, mpsc},
     task::JoinSet,
 };
 
@@ -68,13 +73,21 @@ enum Outbound {
 struct Common {
     node: u32,
     events: mpsc::Sender<PeerEvent>,
+    requests: mpsc::Sender<commands::Request>,
     outbound: broadcast::Sender<Outbound>,
+    /// Has a full sync fetched from each peer whose connections found no room.
+    refetch: Notify,
+    is_blocked: AtomicBool,
     status: Mutex<Replication>,
     /// When this node started with an empty table, if it did.
     newcomer_since: OnceLock<Instant>,
 }
 
 impl Common {
+    fn keepalive(&self) -> Message {
+        Message::Keepalive { blocked: self.is_blocked.load(Ordering::Relaxed) }
+    }
+
     fn status(&self) -> MutexGuard<'_, Replication> {
         lock(&self.status)
     }
@@ -93,17 +106,20 @@ pub(crate) struct Peers {
 }
 
 impl Peers {
-    pub(crate) fn new() -> (Self, mpsc::Receiver<PeerEvent>) {
-        let (events, receiver) = mpsc::channel(4);
+    pub(crate) fn new() -> (Self, mpsc::Receiver<PeerEvent>, Requests) {
+        let ((events, receiver), (requests, commands)) = (mpsc::channel(4), mpsc::channel(4));
         let node = (RandomState::new().hash_one(()) >> 32) as u32;
         let common = Common {
             node,
             events,
+            requests,
+            refetch: Notify::new(),
+            is_blocked: AtomicBool::new(false),
             outbound: broadcast::Sender::new(BACKLOG),
             status: Mutex::default(),
             newcomer_since: OnceLock::new(),
         };
-        (Self { common: Arc::new(common), setup: None, tasks: JoinSet::new() }, receiver)
+        (Self { common: Arc::new(common), setup: None, tasks: JoinSet::new() }, receiver, commands)
     }
 
     /// Starts, changes or, with `None`, ends replication.
@@ -120,7 +136,7 @@ impl Peers {
             .map(|&address| Peer::new(address))
             .collect();
         let Some(setup) = setup else { return Ok(()) };
-        let (connector, acceptor) = setup.key.tls()?;
+        let (connector, acceptor) = setup.key.tls(message::PROTOCOL)?;
         self.tasks.spawn(receive::listen(self.common.clone(), setup.clone(), acceptor));
         for (&peer, &from) in &setup.peers {
             let peer = send::Peer { address: SocketAddr::new(peer, setup.port), from };
@@ -152,6 +168,28 @@ impl Peers {
 
     pub(crate) fn count_skipped(&self, count: u64) {
         self.common.status().skipped += count;
+    }
+
+    /// Notes how many of the peer's connections have found no room.
+    pub(crate) fn note_without_room(&self, peer: IpAddr, count: impl FnOnce(u64) -> u64) {
+        self.common.note(peer, |peer| peer.without_room = count(peer.without_room));
+    }
+
+    /// How many of the peers' connections have found no room.
+    pub(crate) fn without_room(&self) -> u64 {
+        self.common.status().peers.iter().map(|peer| peer.without_room).sum()
+    }
+
+    /// Has those sent again.
+    pub(crate) fn refetch(&self) {
+        self.common.refetch.notify_one();
+    }
+
+    /// Tells the peers whether this node's clients get through to no backend of some service.
+    pub(crate) fn set_blocked(&self, is_blocked: bool) {
+        if self.common.is_blocked.swap(is_blocked, Ordering::Relaxed) != is_blocked {
+            self.tell(&[self.common.keepalive()]);
+        }
     }
 
     pub(crate) fn note_caught_up(&self, peer: IpAddr) {

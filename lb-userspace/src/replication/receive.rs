@@ -20,7 +20,7 @@ use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    BATCH, Common, Message, PeerEvent, Setup, TIMEOUT,
+    BATCH, Common, Message, PeerEvent, Setup, TIMEOUT, commands,
     message::{PROTOCOL, SIZE},
 };
 
@@ -44,6 +44,12 @@ pub(super) async fn listen(common: Arc<Common>, setup: Setup, tls: TlsAcceptor) 
     };
     loop {
         tokio::select! {
+            () = common.refetch.notified() => {
+                // A peer connects again, and starts with its whole table.
+                for peer in common.status().peers.iter_mut().filter(|peer| peer.without_room > 0) {
+                    peer.receiving &= sessions.remove(&peer.address).is_none();
+                }
+            }
             accepted = listener.accept() => {
                 let Ok((socket, from)) = accepted else {
                     sleep(RETRY).await;
@@ -61,7 +67,8 @@ pub(super) async fn listen(common: Arc<Common>, setup: Setup, tls: TlsAcceptor) 
             }
             Some(Ok((from, handshake))) = handshakes.join_next() => match handshake {
                 Err(why) => refuse(from, why),
-                Ok((stream, ports)) => {
+                Ok((stream, None)) => drop(tokio::spawn(commands::answer(from, stream, common.requests.clone()))),
+                Ok((stream, Some(ports))) => {
                     common.note(from, |peer| (peer.receiving, peer.ports_overlap) = (true, overlap(ports, setup.ports)));
                     sessions.insert(from, AbortOnDropHandle::new(tokio::spawn(follow(common.clone(), from, stream))));
                 }
@@ -97,16 +104,25 @@ fn overlap(one: Ports, other: Ports) -> bool {
     u32::from(one.first.max(other.first)) < end(one).min(end(other))
 }
 
-async fn accept_peer(tls: TlsAcceptor, socket: TcpStream, own: u32) -> Result<(Stream, Ports)> {
+/// Also returns the peer's NAT ports, unless it has come with a command.
+async fn accept_peer(
+    tls: TlsAcceptor,
+    socket: TcpStream,
+    own: u32,
+) -> Result<(Stream, Option<Ports>)> {
     let stream =
         tls.accept(socket).await.context("it lacks the key, or speaks another protocol")?;
-    ensure!(stream.get_ref().1.alpn_protocol() == Some(PROTOCOL), "it names no version");
     let mut stream = BufReader::with_capacity(BATCH * SIZE, stream);
+    match stream.get_ref().get_ref().1.alpn_protocol() {
+        Some(PROTOCOL) => {}
+        Some(commands::PROTOCOL) => return Ok((stream, None)),
+        _ => bail!("it names no version"),
+    }
     let Message::Hello { node, ports } = Message::decode(&read(&mut stream).await?)? else {
         bail!("it says no hello")
     };
     ensure!(node != own, "it is this node");
-    Ok((stream, ports))
+    Ok((stream, Some(ports)))
 }
 
 async fn read(stream: &mut Stream) -> io::Result<[u8; SIZE]> {
@@ -129,9 +145,12 @@ async fn forward_messages(common: &Common, peer: IpAddr, stream: &mut Stream) ->
         let mut batch = Vec::new();
         loop {
             match timeout(TIMEOUT, read(stream)).await {
-                Ok(Ok(bytes)) => batch.extend(
-                    Some(Message::decode(&bytes)?).filter(|message| *message != Message::Keepalive),
-                ),
+                Ok(Ok(bytes)) => match Message::decode(&bytes)? {
+                    Message::Keepalive { blocked } => {
+                        common.note(peer, |peer| peer.blocked = blocked)
+                    }
+                    message => batch.push(message),
+                },
                 Ok(Err(error)) if error.kind() == io::ErrorKind::InvalidData => {
                     return Err(error.into());
                 }

@@ -43,6 +43,16 @@ impl Peer {
         socket.bind(SocketAddr::new(self.from.context("there is no route to it")?, 0))?;
         Ok(socket.connect(self.address).await?)
     }
+
+    /// Connects, and has both ends prove the key.
+    pub(super) async fn open(self, tls: &TlsConnector) -> Result<TlsStream<TcpStream>> {
+        let socket =
+            timeout(CONNECT_TIMEOUT, self.connect()).await.ok().context("it does not answer")??;
+        socket.set_nodelay(true)?;
+        SockRef::from(&socket).set_tcp_user_timeout(Some(TIMEOUT))?;
+        let stream = timeout(TIMEOUT, tls.connect(self.address.ip().into(), socket)).await;
+        Ok(stream.ok().context("its agent does not answer")??)
+    }
 }
 
 pub(super) async fn keep_informed(
@@ -73,15 +83,7 @@ async fn inform(
     tls: &TlsConnector,
 ) -> Result<Infallible> {
     let peer = target.address;
-    let socket =
-        timeout(CONNECT_TIMEOUT, target.connect()).await.ok().context("it does not answer")??;
-    socket.set_nodelay(true)?;
-    SockRef::from(&socket).set_tcp_user_timeout(Some(TIMEOUT))?;
-    let stream = timeout(TIMEOUT, tls.connect(peer.ip().into(), socket))
-        .await
-        .ok()
-        .context("its agent does not answer")??;
-    let mut session = Session { stream, common };
+    let mut session = Session { stream: target.open(tls).await?, common };
     session.write(&[Message::Hello { node: common.node, ports }.encode()]).await?;
     common.note(peer.ip(), |peer| (peer.sending, peer.problem) = (true, None));
     log::info!(peer:% = peer.ip(); "replicating to {peer}");
@@ -89,6 +91,7 @@ async fn inform(
     loop {
         // What happens during the scan follows it, and so puts it right.
         let mut outbound = common.outbound.subscribe();
+        session.write(&[common.keepalive().encode()]).await?;
         session.write_full_sync().await?;
         let (earliest, mut due) =
             (Instant::now() + MIN_SYNC_INTERVAL, Instant::now() + MAX_SYNC_INTERVAL);
@@ -101,7 +104,7 @@ async fn inform(
                     }
                     Ok(Outbound::FullSync) | Err(_) => due = earliest,
                 },
-                () = sleep_until(due.min(Instant::now() + KEEPALIVE_INTERVAL)) => session.write(&[Message::Keepalive.encode()]).await?,
+                () = sleep_until(due.min(Instant::now() + KEEPALIVE_INTERVAL)) => session.write(&[common.keepalive().encode()]).await?,
             }
         }
         // The table says nothing of the connections that have ended.

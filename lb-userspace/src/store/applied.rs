@@ -21,6 +21,8 @@ use crate::{
 /// the services that were lost. Version 1 ignores the key.
 pub(super) const DAMAGED: &str = "damaged";
 
+const DEADLINES: &str = "drain-deadlines";
+
 /// Also returns why the file is damaged, if a part of it can neither be read nor be written back.
 pub(super) fn decode(bytes: &[u8]) -> (Applied, Option<String>) {
     let mut file: Map<String, Value> = match serde_json::from_slice(bytes) {
@@ -36,6 +38,9 @@ pub(super) fn decode(bytes: &[u8]) -> (Applied, Option<String>) {
             .collect(),
         drained: (take::<Vec<_>>(&mut file, "drained", &mut damage).into_iter())
             .filter_map(|entry| read("drained", entry, &mut damage))
+            .collect(),
+        drain_deadlines: (take::<Map<_, _>>(&mut file, DEADLINES, &mut damage).into_iter())
+            .filter_map(|entry| read(DEADLINES, json!(entry), &mut damage))
             .collect(),
         unknown: Unknown {
             version: take(&mut file, "version", &mut damage),
@@ -57,7 +62,8 @@ pub(super) fn decode(bytes: &[u8]) -> (Applied, Option<String>) {
 }
 
 /// The file, with the lowest version that describes it.
-pub(super) fn encode(Applied { sources, peers, drained, unknown }: &Applied) -> Result<Value> {
+pub(super) fn encode(applied: &Applied) -> Result<Value> {
+    let Applied { sources, peers, drained, drain_deadlines, unknown } = applied;
     let mut file = json!({"sources": serde_json::to_value(sources.applied())?});
     for (source, UnknownSource { stored, .. }) in &unknown.sources {
         file["sources"][source] = stored.clone();
@@ -67,6 +73,9 @@ pub(super) fn encode(Applied { sources, peers, drained, unknown }: &Applied) -> 
     }
     if !drained.is_empty() {
         file["drained"] = json!(drained);
+    }
+    if !drain_deadlines.is_empty() {
+        file[DEADLINES] = json!(drain_deadlines);
     }
     if unknown.needs_recovery {
         file[DAMAGED] = json!(true);
@@ -193,14 +202,12 @@ mod tests {
         let mut file = released();
         (file["version"], file["vip"]) = (json!(3), json!("192.0.2.100"));
         file["sources"]["team"][0]["guard"] = json!(true);
-        file["sources"]["team"][0]["backends"][1]["backup"] = json!(true);
-        file["sources"]["team"][0]["health"]["evict-after"] = json!("60s");
+        file["sources"]["team"][0]["backends"][1]["zone"] = json!(true);
+        file["sources"]["team"][0]["health"]["jitter"] = json!("60s");
         let mut applied = read(&file);
         assert_eq!(applied.sources.of(&team()), read(&released()).sources.of(&team()));
         let notes = applied.unknown.notes(version::KNOWN).join("\n");
-        for named in
-            ["version 3", "`vip`", "`guard`", "`backends[1].backup`", "`health.evict-after`"]
-        {
+        for named in ["version 3", "`vip`", "`guard`", "`backends[1].zone`", "`health.jitter`"] {
             assert!(notes.contains(named), "{named} is not in {notes}");
         }
         assert_eq!(encode(&applied).unwrap(), file);
@@ -221,6 +228,20 @@ mod tests {
         assert_eq!(version_after(|file| file["comment"] = json!("by hand")), 1);
         assert_eq!(version_after(|file| file["sources"]["team"][0]["sticky"] = json!([])), 2);
         assert_eq!(version_after(|file| file["sources"]["other"] = json!(7)), 2);
+    }
+
+    #[test]
+    fn the_keys_of_version_2_open_whole_and_are_written_alike() {
+        let mut file = released();
+        file["version"] = json!(2);
+        file[DEADLINES] =
+            json!({"192.0.2.11:6443": {"secs_since_epoch": 1_800_000_000, "nanos_since_epoch": 0}});
+        file["sources"]["team"][0]["max-connections-per-client"] = json!("100");
+        file["sources"]["team"][0]["backends"][1]["backup"] = json!(true);
+        file["sources"]["team"][0]["health"]["evict-after"] = json!("1m");
+        let applied = read(&file);
+        assert_eq!(applied.unknown.notes(version::KNOWN), [""; 0]);
+        assert_eq!(encode(&applied).unwrap(), file);
     }
 
     #[test]

@@ -7,7 +7,7 @@
 use serde_json::Value;
 
 /// The highest version that this release understands whole.
-pub(crate) const KNOWN: u32 = 1;
+pub(crate) const KNOWN: u32 = 2;
 
 /// The keys of version 1. These lists never change.
 const TOP: [&str; 5] = ["version", "sources", "peers", "drained", super::applied::DAMAGED];

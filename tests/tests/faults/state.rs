@@ -156,7 +156,7 @@ fn an_unknown_key_at_the_top() {
 #[test]
 fn an_unknown_key_in_a_later_version() {
     an_unknown_key_is_named_and_kept(|stored| {
-        stored["version"] = 2.into();
+        stored["version"] = 9.into();
         stored["sources"]["team"][0][UNKNOWN_KEY] = 1.into();
     });
 }

@@ -1,5 +1,6 @@
 //! Commands that show what the agent is doing.
 
+pub(super) mod peers;
 pub(super) mod text;
 
 use std::{

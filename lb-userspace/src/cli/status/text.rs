@@ -11,7 +11,7 @@ use comfy_table::{Cell, Color, Table, presets};
 use crate::{
     error::printable,
     model::{
-        health::State,
+        health::{ClientPath, State},
         status::{Backend, Interface, OtherProgram, Peer, RemovedBackend, Service, Status},
     },
 };
@@ -34,6 +34,14 @@ pub(crate) fn brief(time: Duration) -> String {
         seconds @ ..86_400 => format!("{}h{}m", seconds / 3600, seconds / 60 % 60),
         seconds => format!("{}d{}h", seconds / 86_400, seconds / 3600 % 24),
     }
+}
+
+/// A backend's health, and what else decides whether it gets connections.
+pub(super) fn state(backend: &Backend) -> String {
+    let path = (backend.client_path != ClientPath::Open).then(|| backend.client_path.to_string());
+    let marks = [(backend.backup, "backup"), (backend.draining, "draining")];
+    let marks = marks.into_iter().filter(|&(holds, _)| holds).map(|(_, mark)| mark.to_owned());
+    list([backend.state.to_string()].into_iter().chain(path).chain(marks))
 }
 
 fn list(items: impl Iterator<Item = String>) -> String {
@@ -83,6 +91,9 @@ impl fmt::Display for Text<'_> {
         line(out, "packets", self.counters(|status| &status.packets))?;
         line(out, "refused", self.counters(|status| &status.refused))?;
         line(out, "dropped", self.counters(|status| &status.dropped))?;
+        if status.resets.values().any(|&count| count > 0) {
+            line(out, "resets", self.counters(|status| &status.resets))?;
+        }
         if let Some(replication) = &status.replication {
             let peer = |peer: &Peer| {
                 format!(
@@ -154,7 +165,9 @@ impl Text<'_> {
         table.set_header(titles.into_iter().chain(self.earlier.map(|_| "NEW/S")).chain(["REASON"]));
         for backend in &service.backends {
             let colour = match backend.state {
-                State::Up if !backend.draining => Color::Green,
+                State::Up if !backend.draining && backend.client_path == ClientPath::Open => {
+                    Color::Green
+                }
                 State::Hung | State::Down => Color::Red,
                 _ => Color::Yellow,
             };
@@ -167,12 +180,7 @@ impl Text<'_> {
                     backend.address,
                     if backend.local { " (local)" } else { "" }
                 )),
-                Cell::new(format!(
-                    "{}{}",
-                    backend.state,
-                    if backend.draining { ", draining" } else { "" }
-                ))
-                .fg(colour),
+                Cell::new(state(backend)).fg(colour),
                 Cell::new(since.map(brief).unwrap_or_default()),
                 Cell::new(backend.weight),
                 Cell::new(backend.connections),

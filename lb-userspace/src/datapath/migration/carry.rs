@@ -45,7 +45,7 @@ pub(super) fn other_map(
 ) -> Result<()> {
     match name {
         // Streams start empty. Peers get the whole table from each agent that starts.
-        "CAPTURES" | "EVENTS" => Ok(()),
+        "CAPTURES" | "EVENTS" | "HALF_OPEN" => Ok(()),
         "POOLS" => pools(old, target.shapes(1)?[INNER_POOLS], &next.raw_map(name)?),
         _ => RawMap::from_pin(&pins.path(name))?.copy_to(&next.raw_map(name)?),
     }

@@ -248,7 +248,7 @@ impl Reader<'_> {
 
     fn read_server(&mut self, place: &str, address: &str, options: &[&str]) {
         let (mut weight, mut is_idle, mut options) = (1, false, options.iter().copied());
-        let health = &mut self.draft.health;
+        let (health, mut backup) = (&mut self.draft.health, false);
         while let Some(option) = options.next() {
             let mut value = || options.next().unwrap_or_default();
             let is_read = match option {
@@ -259,8 +259,8 @@ impl Reader<'_> {
                     true
                 }
                 "disabled" | "backup" => {
-                    is_idle = true;
-                    option == "disabled"
+                    *(if option == "backup" { &mut backup } else { &mut is_idle }) = true;
+                    true
                 }
                 "weight" => value().parse().map(|number| weight = number).is_ok(),
                 "port" => value().parse().map(|port| health.port = Some(port)).is_ok(),
@@ -294,7 +294,13 @@ impl Reader<'_> {
         } else {
             port.replace('+', "offset ")
         };
-        self.draft.serve(place, host, &port, if is_idle { 0 } else { weight }, self.notes);
+        self.draft.serve(
+            place,
+            host,
+            &port,
+            (if is_idle { 0 } else { weight }, backup),
+            self.notes,
+        );
     }
 }
 

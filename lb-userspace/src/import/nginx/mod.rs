@@ -168,7 +168,7 @@ fn read_server(server: &Directive, context: &[Directive], notes: &mut Notes) -> 
         read_upstream(&upstream.block, &mut draft, notes);
     } else {
         let (host, port) = split(target, if scheme == "https" { "443" } else { "80" });
-        draft.serve(&pass.place, host, port, 1, notes);
+        draft.serve(&pass.place, host, port, (1, false), notes);
     }
     read_access(&levels, &mut draft, notes);
     for location in named(&server.block, "location")
@@ -214,15 +214,15 @@ fn read_upstream(block: &[Directive], draft: &mut Draft, notes: &mut Notes) {
                 for option in
                     options.iter().map(|option| option.split('=').next().unwrap_or_default())
                 {
-                    weight *= u32::from(!matches!(option, "down" | "backup"));
+                    weight *= u32::from(option != "down");
                     match option {
-                        "weight" | "down" => {}
+                        "weight" | "down" | "backup" => {}
                         "max_fails" | "fail_timeout" => notes.needless(option),
                         _ => notes.not_carried(place, option),
                     }
                 }
                 let (host, port) = split(address, "80");
-                draft.serve(place, host, port, weight, notes);
+                draft.serve(place, host, port, (weight, options.contains(&"backup")), notes);
             }
             ["least_conn"] | ["random", "two", ..] => draft.algorithm = Algorithm::LeastConnections,
             ["ip_hash"] | ["hash", "$remote_addr" | "$binary_remote_addr", ..] => {

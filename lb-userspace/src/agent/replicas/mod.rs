@@ -1,6 +1,8 @@
 //! What this node tells its peers of its connections, and how it applies what they tell.
 //! [`crate::plan::replicas`] has the rules.
 
+mod merge;
+
 use std::{
     collections::{BTreeSet, HashMap},
     net::{IpAddr, SocketAddr},
@@ -11,25 +13,28 @@ use std::{
 use anyhow::Result;
 use lb_common::{
     layout::{ConntrackEntry, Verb},
-    net::Tuple,
     tcp::Mode,
 };
+use merge::{Merger, Outcome, Tenures};
 use tokio::sync::mpsc;
 
 use super::{
     event::{Event, Events},
     map_sync::MapSync,
+    survey::Inquiries,
     view::View,
 };
 use crate::{
-    datapath::{self, Conntrack, Installed, Maps, TableGuard},
-    plan::{Plan, VipRole, replicas::Merge},
-    replication::{Message, PeerEvent, PeerStatus, Peers, Setup},
+    datapath::{self, Conntrack, Installed},
+    plan::{Plan, VipRole},
+    replication::{Message, PeerEvent, PeerStatus, Peers, Requests},
     worker::{self, Worker},
 };
 
 /// How long the active node gets to learn of what its table lacked, before that is forgotten here.
 const SWEEP_DELAY: Duration = Duration::from_secs(5);
+/// Lower bound on the time between two requests for the connections that found no room.
+const REFETCH_INTERVAL: Duration = Duration::from_secs(5);
 /// The slots whose connections go to a peer as one batch.
 const SLOTS_PER_BATCH: u32 = 4096;
 
@@ -39,6 +44,7 @@ struct FullSync {
     /// The frontends that the peer is active for.
     active: BTreeSet<SocketAddr>,
     ended: Option<Instant>,
+    without_room: u64,
 }
 
 /// A batch of a peer's messages, after its connections were applied to the table.
@@ -52,18 +58,11 @@ pub(super) struct Merged {
     installed: Option<Installed>,
 }
 
-#[derive(Default)]
-struct Outcome {
-    /// Connections that have no frontend here, no room, or a rival.
-    skipped: u64,
-    /// Whether this node took a connection for a frontend that it is active for, which other peers may lack.
-    took_over: bool,
-}
-
 pub(super) struct SyncState {
     peers: Peers,
     conntrack: Conntrack,
     scanner: Worker<Conntrack>,
+    inquiries: Inquiries,
     events: Events,
     /// The view that replication was last set up for.
     followed: Option<Arc<View>>,
@@ -71,7 +70,8 @@ pub(super) struct SyncState {
     is_newcomer: bool,
     full_syncs: HashMap<IpAddr, FullSync>,
     /// The frontends that the peers last heard that we are active for.
-    active: BTreeSet<SocketAddr>,
+    active: Tenures,
+    last_refetch: Option<Instant>,
     lost_events: u32,
     is_merging: bool,
 }
@@ -80,24 +80,26 @@ impl SyncState {
     /// Pass what the receiver yields to [`on_peer_event`](Self::on_peer_event), unless [`is_merging`](Self::is_merging).
     pub(super) fn new(
         conntrack: Conntrack,
-        scanner: Worker<Conntrack>,
+        inquiries: Inquiries,
         events: Events,
         is_newcomer: bool,
-    ) -> (Self, mpsc::Receiver<PeerEvent>) {
-        let (peers, receiver) = Peers::new();
+    ) -> (Self, mpsc::Receiver<PeerEvent>, Requests) {
+        let (peers, receiver, requests) = Peers::new();
         let this = Self {
             peers,
+            scanner: Worker::spawn("scanner", conntrack.clone()),
             conntrack,
-            scanner,
+            inquiries,
             events,
             followed: None,
             is_newcomer,
             full_syncs: HashMap::new(),
-            active: BTreeSet::new(),
+            active: Tenures::new(),
+            last_refetch: None,
             lost_events: 0,
             is_merging: false,
         };
-        (this, receiver)
+        (this, receiver, requests)
     }
 
     pub(super) fn status(&self) -> PeerStatus {
@@ -117,22 +119,18 @@ impl SyncState {
         if std::mem::take(&mut self.is_newcomer) {
             self.peers.start_as_newcomer(now);
         }
-        let (plan, desired) = (&view.plan, &view.basis.resolved.desired);
-        let setup = desired.peer_key.clone().filter(|_| !plan.peers.is_empty()).map(|key| Setup {
-            peers: plan.peers.clone(),
-            port: desired.settings.peer_port,
-            key,
-            ports: plan.nat.vip_ports,
-            frontends: plan.frontends_in(&[VipRole::Active, VipRole::Standby]),
-        });
-        self.peers.set_up(setup).unwrap_or_else(|error| log::error!("cannot replicate: {error:#}"));
-        let active = plan.frontends_in(&[VipRole::Active]);
-        for frontend in active.symmetric_difference(&self.active) {
+        self.peers
+            .set_up(view.replication())
+            .unwrap_or_else(|error| log::error!("cannot replicate: {error:#}"));
+        self.peers.set_blocked(view.paths.keys().any(|key| view.is_blocked(key.service)));
+        let active = view.plan.frontends_in(&[VipRole::Active]);
+        for frontend in active.symmetric_difference(&self.active.keys().copied().collect()) {
             let role = if active.contains(frontend) { "active" } else { "no longer active" };
             log::info!(frontend:% = frontend; "this node is {role} for {frontend}");
             self.peers.request_full_sync();
         }
-        self.active = active;
+        let since = |frontend| (frontend, self.active.get(&frontend).copied().unwrap_or(now));
+        self.active = active.into_iter().map(since).collect();
     }
 
     /// Passes on the datapath's reports of connections that began or ended.
@@ -160,7 +158,8 @@ impl SyncState {
     pub(super) fn on_peer_event(&mut self, event: PeerEvent, maps: &MapSync) {
         match (event, maps.latest().cloned()) {
             (PeerEvent::FullSyncWanted(batches), _) => {
-                let (conntrack, active) = (self.conntrack.clone(), self.active.clone());
+                let (conntrack, active) =
+                    (self.conntrack.clone(), self.active.keys().copied().collect());
                 // On a thread of its own, since it goes only as fast as the peer reads.
                 worker::spawn("full sync", move || {
                     list_all(&conntrack, &active, &batches)
@@ -171,10 +170,15 @@ impl SyncState {
                 self.is_merging = true;
                 let (conntrack, events, received) =
                     (self.conntrack.clone(), self.events.clone(), datapath::now());
+                let tenures = self.active.clone();
                 maps.worker().submit(move |maps| {
-                    let (known, mut outcome) = (maps.backend_count(), Outcome::default());
-                    merge_all(maps, &conntrack.write(), &view, &messages, &mut outcome)
+                    let (known, table) = (maps.backend_count(), conntrack.write());
+                    let mut merger =
+                        Merger { maps, table: &table, view: &view, outcome: Outcome::default() };
+                    merger
+                        .merge_all(&messages, &tenures)
                         .unwrap_or_else(|error| log::error!("cannot replicate: {error:#}"));
+                    let outcome = merger.outcome;
                     let installed = (maps.backend_count() != known).then(|| maps.installed());
                     events.send(Event::Merged(Merged {
                         peer,
@@ -201,6 +205,15 @@ impl SyncState {
         self.peers.count_skipped(outcome.skipped);
         if outcome.took_over {
             self.peers.request_full_sync();
+            // They may have ended while no node could tell us.
+            self.inquiries.hurry();
+        }
+        if outcome.without_room > 0 && self.peers.without_room() == 0 {
+            log::warn!(peer:% = peer; "some connections of {peer} find no room here; raise `max-connections`");
+        }
+        self.peers.note_without_room(peer, |count| count + outcome.without_room);
+        if let Some(sync) = self.full_syncs.get_mut(&peer) {
+            sync.without_room += outcome.without_room;
         }
         let is_frontend =
             |address| maps.latest().is_some_and(|view| view.plan.frontends.contains_key(&address));
@@ -209,7 +222,12 @@ impl SyncState {
                 (Message::Begin, _) => {
                     self.full_syncs.insert(
                         peer,
-                        FullSync { began: received, active: BTreeSet::new(), ended: None },
+                        FullSync {
+                            began: received,
+                            active: BTreeSet::new(),
+                            ended: None,
+                            without_room: outcome.without_room,
+                        },
                     );
                 }
                 (Message::Active(frontend), Some(sync)) if is_frontend(frontend) => {
@@ -218,11 +236,28 @@ impl SyncState {
                 (Message::End, Some(sync)) => {
                     sync.ended = Some(now);
                     self.peers.note_caught_up(peer);
+                    self.peers.note_without_room(peer, |_| sync.without_room);
                 }
                 _ => {}
             }
         }
         installed
+    }
+
+    /// Asks again for the connections that found no room, once there is room for them or for many.
+    pub(super) fn refetch(&mut self, now: Instant) {
+        let (lacking, table) = (self.peers.without_room(), self.conntrack.read());
+        if lacking == 0 || self.last_refetch.is_some_and(|last| now - last < REFETCH_INTERVAL) {
+            return;
+        }
+        let (Ok(settings), Ok(established)) = (table.settings(), table.established()) else {
+            return;
+        };
+        let room = settings.max_connections.saturating_sub(established);
+        if u64::from(room) >= lacking.min(settings.max_connections.div_ceil(10).into()) {
+            self.last_refetch = Some(now);
+            self.peers.refetch();
+        }
     }
 
     /// Has the connections forgotten that their active node's full sync did not have.
@@ -270,62 +305,4 @@ fn list_all(
     let mut all = [heading].into_iter().chain(connections).chain([vec![Message::End]]);
     let _ = all.try_for_each(|batch| batches.blocking_send(batch));
     Ok(())
-}
-
-fn merge_all(
-    maps: &mut Maps,
-    table: &TableGuard,
-    view: &View,
-    messages: &[Message],
-    outcome: &mut Outcome,
-) -> Result<()> {
-    for message in messages {
-        match *message {
-            Message::Open { tuples, age, active } => {
-                let is_known =
-                    merge(maps, table, view, (tuples, age, active), &mut outcome.took_over)?;
-                outcome.skipped += u64::from(!is_known);
-            }
-            Message::Ended { tuples } => {
-                if let Some((slot, found)) = table.find(&tuples[0])?
-                    && found.tuples == tuples
-                    && view.plan.yields_to_peers(&found)
-                {
-                    table.execute(Verb::Release, slot, found)?;
-                }
-            }
-            _ => {}
-        }
-    }
-    Ok(())
-}
-
-/// Says whether the table has the reported connection now, or knows better.
-fn merge(
-    maps: &mut Maps,
-    table: &TableGuard,
-    View { plan, basis, .. }: &View,
-    (tuples, age, from_active): ([Tuple; 2], Duration, bool),
-    took_over: &mut bool,
-) -> Result<bool> {
-    let Some((backend, replica)) = plan.replica(&basis.host, tuples, age, datapath::now()) else {
-        return Ok(false);
-    };
-    for tuple in &tuples {
-        let Some((slot, found)) = table.find(tuple)? else { continue };
-        match plan.merge(&found, &replica, from_active) {
-            Merge::Keep => return Ok(true),
-            Merge::Reject => return Ok(false),
-            Merge::Refresh => {
-                return table.execute(
-                    Verb::Refresh,
-                    slot,
-                    ConntrackEntry { client_hop: replica.client_hop, ..found },
-                );
-            }
-            Merge::Replace => table.execute(Verb::Release, slot, found)?,
-        };
-    }
-    *took_over |= plan.vip_role(replica.frontend()) == VipRole::Active;
-    maps.insert(table, backend, replica)
 }

@@ -1,0 +1,82 @@
+//! What the threads that judge, survey and reset go by. The loop gives them the latest.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Condvar, Mutex, PoisonError},
+    time::Duration,
+};
+
+use super::{probes::Probed, view::View};
+use crate::{
+    datapath::{Installed, Table},
+    model::BackendKey,
+    plan::Reach,
+    worker::lock,
+};
+
+pub(super) struct Context {
+    /// What the maps hold.
+    pub view: Arc<View>,
+    pub installed: Arc<Installed>,
+    pub probes: BTreeMap<BackendKey, Probed>,
+    /// Each backend by the index that its connections have.
+    keys: BTreeMap<u16, BackendKey>,
+}
+
+impl Context {
+    pub(super) fn new(
+        view: Arc<View>,
+        installed: Arc<Installed>,
+        probes: BTreeMap<BackendKey, Probed>,
+    ) -> Self {
+        let keys = installed.iter().map(|(&key, backend)| (backend.index, key)).collect();
+        Self { view, installed, probes, keys }
+    }
+
+    pub(super) fn index(&self, key: BackendKey) -> Option<u16> {
+        self.installed.get(&key).map(|backend| backend.index)
+    }
+
+    pub(super) fn key(&self, index: u16) -> Option<BackendKey> {
+        self.keys.get(&index).copied()
+    }
+
+    /// How the backend with this index is reached.
+    pub(super) fn reach(&self, index: u16) -> Reach {
+        let backend = self.key(index).and_then(|key| self.view.plan.backends.get(&key));
+        backend.map_or(Reach::Unreachable, |backend| backend.reach)
+    }
+
+    /// The backend's established connections, a peer's included.
+    pub(super) fn connections(&self, table: &Table, key: BackendKey) -> u32 {
+        self.index(key).and_then(|index| table.load(index).ok()).map_or(0, |load| load.established)
+    }
+}
+
+/// Holds the latest context for any number of threads.
+#[derive(Clone, Default)]
+pub(super) struct Contexts(Arc<(Mutex<Option<Arc<Context>>>, Condvar)>);
+
+impl Contexts {
+    pub(super) fn publish(&self, context: Context) {
+        let _before = lock(&self.0.0).replace(Arc::new(context));
+        self.0.1.notify_all();
+    }
+
+    /// `None` until the maps have been written.
+    pub(super) fn latest(&self) -> Option<Arc<Context>> {
+        lock(&self.0.0).clone()
+    }
+
+    /// Waits up to `timeout` for another context than `known`, and returns the latest.
+    pub(super) fn next(
+        &self,
+        known: Option<&Arc<Context>>,
+        timeout: Duration,
+    ) -> Option<Arc<Context>> {
+        let is_known =
+            |latest: &mut Option<_>| latest.as_ref().map(Arc::as_ptr) == known.map(Arc::as_ptr);
+        let waited = self.0.1.wait_timeout_while(lock(&self.0.0), timeout, is_known);
+        waited.unwrap_or_else(PoisonError::into_inner).0.clone()
+    }
+}

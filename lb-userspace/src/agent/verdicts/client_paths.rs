@@ -1,0 +1,291 @@
+//! Finds out why handshakes fail, and keeps each backend's [`PathRecord`].
+//!
+//! An overdue SYN proves nothing, since it may be forged, or damaged on purpose. So it only begins a
+//! test: the client is challenged, and the agent connects to the backend itself.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    net::IpAddr,
+    sync::{Arc, Weak},
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use lb_common::{
+    layout::{ConntrackEntry, MAX_HANDSHAKES, SynCounts},
+    tcp::{Mode, Phase, Side, StateFlags},
+};
+use socket2::Socket;
+
+use super::Tools;
+use crate::{
+    agent::{
+        context::Context,
+        desired::Desired,
+        event::Event,
+        view::{PathFinding, PathFindings},
+    },
+    datapath::{self, Table, segments::End},
+    health::{PathRecord, ROUND},
+    model::{
+        BackendKey,
+        health::{ClientPath, State},
+    },
+    plan::{Reach, VipRole, survey::silence},
+};
+
+/// How many handshakes are looked at in a round, and kept until they are overdue.
+const SAMPLED: u32 = 32;
+const WATCHED: usize = 256;
+/// How long a test waits for the client, and for a handshake from the VIP.
+const TEST_TIMEOUT: Duration = Duration::from_millis(800);
+/// How often the counts of refused SYNs are read, while clients connect.
+const REFUSALS_INTERVAL: Duration = Duration::from_secs(1);
+/// A client that lacks its SYN-ACK has repeated its SYN after this long.
+const REPEATED_SYN: Duration = Duration::from_millis(900);
+
+#[derive(Default)]
+pub(super) struct ClientPaths {
+    backends: BTreeMap<BackendKey, Backend>,
+    /// The number of the first handshake that has not been sampled.
+    next: Option<u32>,
+    /// The numbers of handshakes that were under way when they were sampled.
+    watched: VecDeque<u32>,
+    last_round: Option<Instant>,
+    /// When the refusals are read next, if any client has connected since the last time.
+    refusals_due: Option<Instant>,
+    desired: Weak<Desired>,
+    reported: PathFindings,
+}
+
+#[derive(Default)]
+struct Backend {
+    record: PathRecord,
+    /// As they were last read.
+    counts: SynCounts,
+    /// How the last client to fail was sent there.
+    mode: Option<Mode>,
+    /// Whether a handshake of our own from the VIP has failed.
+    is_vip_dropped: bool,
+    test: Option<Test>,
+}
+
+/// It is a strike if the clients' way fails, and the probes' way works at the same time.
+struct Test {
+    began: Instant,
+    has_failed: bool,
+    /// What a real client echoes.
+    secret: u32,
+    from_node: Socket,
+    from_vip: Option<Socket>,
+}
+
+impl ClientPaths {
+    pub(super) fn tick(
+        &mut self,
+        context: &Context,
+        table: &Table,
+        tools: &Tools,
+        now: Instant,
+    ) -> Result<()> {
+        if self.last_round.is_some_and(|last| now - last < ROUND / 2) {
+            return Ok(());
+        }
+        self.last_round = Some(now);
+        let desired = Arc::downgrade(&context.view.basis.resolved.desired);
+        let changed = !std::mem::replace(&mut self.desired, desired.clone()).ptr_eq(&desired);
+        if changed || self.backends.len() > context.probes.len() {
+            self.backends.retain(|key, _| context.probes.contains_key(key));
+        }
+        for (&key, backend) in &mut self.backends {
+            backend.record.advance(changed, now);
+            if backend.test.is_some() || !backend.record.is_clean() {
+                backend.conclude(key, context, table, now)?;
+            }
+        }
+        self.sample(table, now)?;
+        for number in std::mem::take(&mut self.watched) {
+            if let Some(entry) = table.handshake(number)?
+                && self.examine(&entry, context, table, tools, now)?
+            {
+                self.watched.push_back(number);
+            }
+        }
+        if self.refusals_due.take_if(|due| now >= *due).is_some() {
+            self.read_refusals(context, table, tools, now)?;
+        }
+        self.report(tools);
+        Ok(())
+    }
+
+    /// Picks some of the handshakes that have begun since the last round.
+    fn sample(&mut self, table: &Table, now: Instant) -> Result<()> {
+        let end = table.handshakes_begun()?;
+        let count = end.wrapping_sub(self.next.replace(end).unwrap_or(end)).min(MAX_HANDSHAKES);
+        if count > 0 {
+            self.refusals_due.get_or_insert(now + REFUSALS_INTERVAL);
+        }
+        let ages = (0..count.min(SAMPLED))
+            .map(|step| if count > SAMPLED { fastrand::u32(..count) } else { step });
+        let room = WATCHED - self.watched.len();
+        self.watched.extend(ages.take(room).map(|age| end.wrapping_sub(1 + age)));
+        Ok(())
+    }
+
+    /// Begins a test if the handshake is overdue. Returns whether it is to be looked at again.
+    fn examine(
+        &mut self,
+        entry: &ConntrackEntry,
+        context: &Context,
+        table: &Table,
+        tools: &Tools,
+        now: Instant,
+    ) -> Result<bool> {
+        let Some((key, probed)) =
+            context.key(entry.backend).and_then(|key| Some((key, context.probes.get(&key)?)))
+        else {
+            return Ok(false);
+        };
+        if entry.state.intersects(StateFlags::LOCAL_CLIENT | StateFlags::CHALLENGE_ACK_SEEN) {
+            return Ok(false);
+        }
+        let backend = self.backend(key, entry.backend, table)?;
+        let is_answered = entry.state.phase() == Phase::SynReceived;
+        let age = Duration::from(datapath::now().since(entry.opened));
+        if is_answered {
+            // Where nothing from the VIP gets out, the detour's SYN-ACKs do not reach the client.
+            let is_doubtful = backend.is_vip_dropped && backend.record.is_detour_unproven();
+            let is_repeated = age >= silence(entry, Side::Client, datapath::now()) + REPEATED_SYN;
+            if !(is_doubtful && is_repeated) {
+                return Ok(is_doubtful);
+            }
+        } else if age < ROUND + probed.handle.liveness().patience() {
+            return Ok(true);
+        }
+        if backend.test.is_none() {
+            let vip = (entry.state.mode() == Mode::SnatToVip).then(|| entry.frontend().ip());
+            backend.begin_test(key, vip, tools, now);
+            backend.mode = backend
+                .mode
+                .filter(|_| backend.record.in_effect() == ClientPath::Detour)
+                .or(Some(entry.state.mode()));
+        }
+        match &mut backend.test {
+            Some(test) if is_answered => test.has_failed = true,
+            Some(test) => tools
+                .sender
+                .send(&End::client(entry, table.settings()?.hop_epoch).challenge(test.secret)),
+            None => {}
+        }
+        Ok(false)
+    }
+
+    /// A refusal of a SYN that had SNAT is the firewall's or the backend's own, whoever the client is.
+    fn read_refusals(
+        &mut self,
+        context: &Context,
+        table: &Table,
+        tools: &Tools,
+        now: Instant,
+    ) -> Result<()> {
+        for &key in context.probes.keys().filter(|key| context.view.plan.backends[key].eligible) {
+            let Some(index) = context.index(key) else { continue };
+            let (backend, refused) =
+                (self.backend(key, index, table)?, table.syn_counts(index)?.refused);
+            if std::mem::replace(&mut backend.counts.refused, refused) != refused
+                && backend.test.is_none()
+            {
+                backend.begin_test(key, None, tools, now);
+                backend.test.iter_mut().for_each(|test| test.has_failed = true);
+                let to_vip = |it: &crate::plan::Frontend| {
+                    it.service == key.service && it.vip_role == VipRole::Active
+                };
+                let usual = if context.view.plan.frontends.values().any(to_vip) {
+                    Mode::SnatToVip
+                } else {
+                    Mode::SnatToNode
+                };
+                backend.mode.get_or_insert(usual);
+            }
+        }
+        Ok(())
+    }
+
+    fn backend(&mut self, key: BackendKey, index: u16, table: &Table) -> Result<&mut Backend> {
+        if !self.backends.contains_key(&key) {
+            self.backends
+                .insert(key, Backend { counts: table.syn_counts(index)?, ..Backend::default() });
+        }
+        Ok(self.backends.get_mut(&key).expect("it was just ensured"))
+    }
+
+    fn report(&mut self, tools: &Tools) {
+        let finding = |(&key, Backend { record, mode, .. }): (&BackendKey, &Backend)| {
+            let finding = PathFinding {
+                found: record.found(),
+                in_effect: record.in_effect(),
+                mode: (*mode)?,
+            };
+            (finding.found != ClientPath::Open).then_some((key, finding))
+        };
+        let findings: PathFindings = self.backends.iter().filter_map(finding).collect();
+        if findings != self.reported {
+            self.reported.clone_from(&findings);
+            tools.events.send(Event::ClientPaths(findings));
+        }
+    }
+}
+
+impl Backend {
+    fn begin_test(&mut self, key: BackendKey, vip: Option<IpAddr>, tools: &Tools, now: Instant) {
+        self.test = tools.dialer.begin(None, key.address).ok().map(|from_node| Test {
+            began: now,
+            has_failed: false,
+            // Beyond any data that a SYN can carry.
+            secret: fastrand::u32(1 << 16..1 << 31),
+            from_node,
+            from_vip: vip.and_then(|vip| tools.dialer.begin(Some(vip), key.address).ok()),
+        });
+    }
+
+    /// Takes in the clients that got through, and the outcome of the test.
+    fn conclude(
+        &mut self,
+        key: BackendKey,
+        context: &Context,
+        table: &Table,
+        now: Instant,
+    ) -> Result<()> {
+        let Some(index) = context.index(key) else { return Ok(()) };
+        let (counts, planned) = (table.syn_counts(index)?, context.view.plan.backends[&key]);
+        let has_succeeded =
+            std::mem::replace(&mut self.counts.completed, counts.completed) != counts.completed;
+        if has_succeeded {
+            self.record.on_success();
+        }
+        let liveness = *context.probes[&key].handle.liveness();
+        if planned.health == State::Down
+            || planned.reach == Reach::Unreachable
+            || liveness.is_lapsing()
+        {
+            self.record.forgive();
+            self.test = None;
+        }
+        let Some(test) = self.test.take() else { return Ok(()) };
+        let is_connected = |socket: &Socket| socket.peer_addr().is_ok();
+        let is_late = now - test.began >= TEST_TIMEOUT.max(liveness.patience());
+        let is_vip_dropped =
+            is_late && test.from_vip.as_ref().is_some_and(|socket| !is_connected(socket));
+        if is_connected(&test.from_node)
+            && (test.has_failed || is_vip_dropped || counts.last_client_rst == test.secret)
+        {
+            self.is_vip_dropped |= is_vip_dropped;
+            self.record.on_strike(self.mode != Some(Mode::SnatToNode), now);
+        } else if !is_late {
+            self.test = Some(test);
+        } else if !is_connected(&test.from_node) {
+            self.record.forgive();
+        }
+        Ok(())
+    }
+}
