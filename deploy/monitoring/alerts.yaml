@@ -38,6 +38,48 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.service }} on {{ $labels.instance }} has no usable backend, and refuses every client."
+      - alert: ApilbServiceBlocked
+        expr: apilb_service_blocked == 1
+        for: 10s
+        labels: {severity: critical}
+        annotations:
+          summary: "Clients of {{ $labels.service }} on {{ $labels.instance }} get through to no backend, though probes do. `apilb status` names the likely cause."
+      - alert: ApilbClientsDoNotGetThrough
+        expr: apilb_backend_blocked + apilb_backend_detour > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "Clients do not get from {{ $labels.instance }} to {{ $labels.backend }} the usual way. `apilb status` names the likely cause."
+      - alert: ApilbClientsReset
+        expr: increase(apilb_backend_resets_total{cause=~"silent|hung|evicted"}[10m]) > 0
+        for: 0s
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has reset the clients of {{ $labels.backend }} ({{ $labels.cause }}). Its log has the evidence."
+      - alert: ApilbSynsFail
+        expr: rate(apilb_backend_unanswered_syns_total[5m]) + rate(apilb_backend_retried_syns_total[5m]) > 0.05 * rate(apilb_backend_opened_connections_total[5m])
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.backend }} rejects or ignores many of the SYNs from {{ $labels.instance }}."
+      - alert: ApilbProbesSlow
+        expr: histogram_quantile(0.9, rate(apilb_backend_probe_duration_seconds_bucket[5m])) > 0.3
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.backend }} is slow to answer the probes of {{ $labels.instance }}, and may be overloaded."
+      - alert: ApilbClientAtLimit
+        expr: rate(apilb_refused_packets_total{reason="client_limit"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refuses a client that has max-connections-per-client. `apilb connections` shows which."
+      - alert: ApilbSynFlood
+        expr: rate(apilb_dropped_packets_total{reason="challenged"}[1m]) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is flooded with SYNs from unknown addresses."
       - alert: ApilbBackendNotUp
         expr: apilb_backend_state{state="up"} == 0 unless ignoring (state) apilb_backend_draining == 1
         for: 5m
@@ -74,6 +116,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} does not replicate with {{ $labels.peer }}, so a failover would reset connections."
+      - alert: ApilbStandbyOutOfRoom
+        expr: apilb_peer_connections_without_room > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has no room for some connections of {{ $labels.peer }}. Raise max-connections."
       - alert: ApilbReplicationRefused
         expr: rate(apilb_replication_refused_total[5m]) > 0
         for: 10m
