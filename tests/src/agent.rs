@@ -4,7 +4,7 @@ use std::{net::SocketAddr, os::unix::net::UnixStream, path::PathBuf, process::Co
 
 use serde_json::Value;
 
-use crate::{Host, Output, Process, released_binary, sibling, wait_until};
+use crate::{Host, Output, Process, Stream, released_binary, sibling, wait_until};
 
 impl Host {
     /// The same host, with this `apilb` for its commands and for the agents that start on it.
@@ -161,6 +161,38 @@ impl Agent {
             let peer = &self.status()["replication"]["peers"][0];
             ["sending", "receiving", "caught_up"].iter().all(|field| peer[field] == true)
         });
+    }
+
+    /// Waits until a field of the backend with this index has this value.
+    #[track_caller]
+    pub fn await_backend(&self, index: usize, field: &str, value: impl Into<Value>) {
+        let value = value.into();
+        wait_until(&format!("`{field}` of backend {index} is {value}"), || {
+            self.backends()[index][field] == value
+        });
+    }
+
+    /// Waits until the agent has reset this many connections for a cause.
+    #[track_caller]
+    pub fn await_resets(&self, cause: &str, count: u64) {
+        wait_until(&format!("{count} were reset as {cause}"), || {
+            self.counter(&format!("resets/{cause}")) == count
+        });
+    }
+
+    /// Asserts that the streams work once all backends are up, and that the agent has reset none at all.
+    #[track_caller]
+    pub fn assert_none_was_reset(&self, streams: &[Stream]) {
+        self.await_all_up();
+        for stream in streams {
+            stream.assert_echoes(1000);
+        }
+        assert!(!self.process.log().contains("connections reset"));
+    }
+
+    /// Whether a warning in the status has this text.
+    pub fn warns_of(&self, text: &str) -> bool {
+        self.status()["warnings"].to_string().contains(text)
     }
 
     /// Waits for a line in the log.

@@ -11,7 +11,7 @@ use std::{
 
 use socket2::{Domain, SockRef, Socket, Type};
 
-use crate::{Deadline, Host, MIB, TIMEOUT, stretched};
+use crate::{Deadline, Host, MIB, TIMEOUT, stretched, wait_until};
 
 /// What an echo sends, as often as it needs. No buffer's size is a multiple of its length.
 static PATTERN: LazyLock<Vec<u8>> = LazyLock::new(|| {
@@ -102,6 +102,11 @@ impl Stream {
         );
     }
 
+    /// Whether it has been reset by now. It says so only once.
+    pub fn is_reset(&self) -> bool {
+        self.socket.take_error().expect("cannot read SO_ERROR").is_some()
+    }
+
     /// Ends it with a RST.
     pub fn abort(self) {
         SockRef::from(&self.socket).set_linger(Some(Duration::ZERO)).expect("cannot set SO_LINGER");
@@ -172,6 +177,12 @@ impl Host {
         counts
     }
 
+    /// Opens this many connections, one after the other.
+    #[track_caller]
+    pub fn connect_many(&self, to: SocketAddr, count: usize) -> Vec<Stream> {
+        (0..count).map(|_| self.connect(to)).collect()
+    }
+
     /// Connects until a connection reaches the backend with this name.
     #[track_caller]
     pub fn connect_to(&self, frontend: SocketAddr, backend: &str) -> Stream {
@@ -183,6 +194,26 @@ impl Host {
             }
         }
         panic!("no connection reached {backend}")
+    }
+
+    /// Connects to a server that accepts nothing, until its kernel drops SYNs. Returns the connections.
+    pub fn fill_accept_queue(&self, server: &Self, address: SocketAddr) -> Vec<Socket> {
+        let overflows = || server.statistic("TcpExtListenOverflows");
+        let (before, mut storm) = (overflows(), Vec::new());
+        let connect = |_| {
+            let socket =
+                Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
+                    .expect("no socket");
+            socket.set_linger(Some(Duration::ZERO)).expect("cannot set SO_LINGER");
+            // It is still under way.
+            let _ = socket.connect(&address.into());
+            socket
+        };
+        wait_until("the accept queue is full", || {
+            storm.extend(self.inside(|| (0..150).map(connect).collect::<Vec<_>>()));
+            overflows() > before
+        });
+        storm
     }
 
     /// One of the kernel's counters, by its name in `nstat`, such as `TcpExtTCPSynRetrans`.

@@ -2,23 +2,22 @@
 
 use std::{
     net::IpAddr,
-    os::fd::AsRawFd as _,
     thread,
     time::{Duration, Instant},
 };
 
 use etherparse::PacketBuilder;
 use fastrand::Rng;
-use nix::{errno::Errno, ifaddrs::getifaddrs, sys::socket::bind};
-use socket2::{Domain, Socket, Type};
+use nix::errno::Errno;
+use socket2::Socket;
 
-use crate::{Lab, Subnet};
+use crate::{Lab, Subnet, delay::packet_socket};
 
 /// The number of the host that sends them.
 const SENDER: u8 = 66;
 /// Segments that differ. They are built beforehand, and sent in a circle. A SYN has long been
-/// displaced from the table of handshakes when it comes again.
-const VARIETY: usize = 1 << 16;
+/// forgotten when it comes again.
+const VARIETY: usize = 1 << 18;
 
 /// A segment that belongs to no connection.
 #[derive(Clone, Copy, Debug)]
@@ -40,18 +39,25 @@ pub struct Flood {
 impl Flood {
     /// Adds the host, which will send the kinds in `mix` in turn.
     pub fn new(lab: &Lab, mix: &[Stray], seed: u64) -> Self {
-        let socket = lab.add_host("stranger", Subnet::Near, SENDER).inside(|| {
-            let socket = Socket::new(Domain::PACKET, Type::RAW, None).expect("no packet socket");
-            let link = getifaddrs()
-                .expect("cannot list the interfaces")
-                .filter(|interface| interface.interface_name == "eth0")
-                .find_map(|interface| interface.address?.as_link_addr().copied());
-            bind(socket.as_raw_fd(), &link.expect("eth0 is gone")).expect("cannot bind to eth0");
-            socket
-        });
+        let socket =
+            lab.add_host("stranger", Subnet::Near, SENDER).inside(|| packet_socket("eth0", None));
+        Self::on(socket, lab, mix, seed)
+    }
+
+    /// Another flood from the same host.
+    pub fn with_mix(&self, lab: &Lab, mix: &[Stray], seed: u64) -> Self {
+        Self::on(self.socket.try_clone().expect("cannot clone a socket"), lab, mix, seed)
+    }
+
+    fn on(socket: Socket, lab: &Lab, mix: &[Stray], seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
         let kinds = mix.iter().cycle().take(VARIETY.next_multiple_of(mix.len()));
         Self { socket, frames: kinds.map(|&kind| frame(lab, kind, &mut random)).collect() }
+    }
+
+    /// Has each segment sent twice in a row from now on, as a SYN must be to get past the challenge.
+    pub fn stutter(&mut self) {
+        self.frames = self.frames.iter().flat_map(|frame| [frame.clone(), frame.clone()]).collect();
     }
 
     /// Sends `count` segments, `rate` a second or as fast as the machine allows.

@@ -23,6 +23,8 @@ pub enum Carrier {
     Xdp,
     /// XDP forwards some, and must defer others to tc, such as those of a local backend or client.
     XdpAndTc(&'static str),
+    /// XDP forwards some, and chance decides how many it must defer.
+    SomeXdp(&'static str),
     /// XDP sees them, and must defer them to tc.
     Deferred(&'static str),
     /// The agent uses tc instead of XDP, at least for a while.
@@ -56,6 +58,7 @@ impl Counts {
             (Wire::XdpOffloaded, _) => deferred > 0 && tc + local > 0,
             (Wire::Xdp, Carrier::Xdp) => xdp > 0 && tc + local <= UNRESOLVED + xdp / 10,
             (Wire::Xdp, Carrier::XdpAndTc(_)) => xdp > 0 && deferred > 0,
+            (Wire::Xdp, Carrier::SomeXdp(_)) => xdp > 0,
             (Wire::Xdp, Carrier::Deferred(_)) => deferred > 0,
         }
     }

@@ -102,6 +102,7 @@ impl Probe {
         let start = |kept, began: Duration| async move {
             (attempt::run(target, kept, handle, dialer).await, began)
         };
+        let mut awaits_kept = kept.is_some();
         let (started, step, mut broke) = (Instant::now(), STEP.min(check.timeout.0), false);
         let (mut waited, mut latest, mut cause) = (Duration::ZERO, Duration::ZERO, None);
         let (mut attempts, mut steps) =
@@ -116,6 +117,10 @@ impl Probe {
                     }
                     Outcome::Answer(mut health, connection) => {
                         handle.liveness().on_answer();
+                        if awaits_kept && !began.is_zero() {
+                            // A new connection has answered first, so the host may have lost the old one.
+                            handle.liveness().on_disturbance();
+                        }
                         *last_time = waited.saturating_sub(began);
                         if health.state != State::Down {
                             handle.times().observe(started.elapsed());
@@ -137,7 +142,10 @@ impl Probe {
                         report(hysteresis.observe(health));
                         return None;
                     }
-                    Outcome::Closed => attempts.push(start(None, waited)),
+                    Outcome::Closed => {
+                        awaits_kept = false;
+                        attempts.push(start(None, waited));
+                    }
                     Outcome::Nothing(why) => cause = why.or(cause),
                 },
                 _ = steps.tick() => {

@@ -154,7 +154,9 @@ fn a_syn_flood_evicts_only_handshakes() {
     let mut flows = Vec::new();
     for number in 1..=60_000 {
         let from = SocketAddr::new(rig.lab.address(200), number);
-        assert_eq!(rig.forward(&Frame::syn(from, rig.lab.frontend())).flags, SYN);
+        // Once they come fast enough, only a SYN that is repeated gets past the challenge.
+        let syn = Frame::syn(from, rig.lab.frontend());
+        assert!((0..2).any(|_| rig.forward(&syn).flags == SYN));
         if number % 1000 == 0 {
             flows.push(rig.connect(&rig.syn(number)));
         }

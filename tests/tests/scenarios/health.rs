@@ -139,3 +139,73 @@ fn a_returning_backend_starts_slowly_and_is_then_refilled() {
         lab.client.spread(lab.frontend(), 20) == shares([("b1", 20)])
     });
 }
+
+#[test]
+fn with_all_unready_a_frozen_backend_gets_nothing() {
+    let lab = any_lab();
+    let backends = lab.add_backends::<2>();
+    let agent = lab.balance(&backends, "algorithm: round-robin");
+    backends.iter().for_each(|backend| backend.answer_probes_with(500));
+    backends.iter().for_each(|backend| agent.await_state(backend.address, "unready"));
+    backends[0].process.signal(Signal::SIGSTOP);
+    agent.await_state(backends[0].address, "hung");
+    assert_eq!(lab.client.spread(lab.frontend(), 4), shares([("b2", 4)]));
+}
+
+#[test]
+fn a_returning_backend_that_denies_probes_is_held_back_for_a_while() {
+    let lab = any_lab();
+    let mut backends = lab.add_backends::<2>();
+    let agent = lab.balance(&backends, "algorithm: round-robin");
+    backends[0].kill();
+    agent.await_state(backends[0].address, "down");
+    backends[0].answer_probes_with(403);
+    backends[0].restart();
+    agent.await_log("is unready: it denies the probe, as an apiserver does while it starts");
+    agent.await_all_up();
+    assert_eq!(lab.client.spread(lab.frontend(), 4), shares([("b1", 2), ("b2", 2)]));
+}
+
+#[test]
+fn a_backup_serves_only_while_no_other_is_up() {
+    let lab = any_lab();
+    let backends = lab.add_backends::<2>();
+    let config = lab.config(lab.frontend(), &[backends[0].address], "");
+    let agent = lab.start(
+        &config.replace("backends: [", "backends: [{address: 192.0.2.12:6443, backup: true}, "),
+    );
+    agent.await_all_up();
+    assert_eq!(lab.client.spread(lab.frontend(), 4), shares([("b1", 4)]));
+    backends[0].answer_probes_with(500);
+    agent.await_state(backends[0].address, "unready");
+    let on_backup = lab.client.connect(lab.frontend());
+    assert_eq!(on_backup.backend, "b2");
+    backends[0].answer_probes_with(200);
+    agent.await_all_up();
+    assert_eq!(lab.client.spread(lab.frontend(), 4), shares([("b1", 4)]));
+    on_backup.assert_echoes(1000);
+}
+
+/// Each probe takes a new port, and the kernel prefers a source that the other node does not know.
+#[test]
+fn a_probe_is_never_balanced_by_a_colocated_node() {
+    let lab = any_lab();
+    lab.expect_carrier(Carrier::Nothing("there are only probes"));
+    let second = lab.add_host("lb2", testbed::Subnet::Near, 2);
+    let mut backends = [
+        lab.serve(&lab.balancer, lab.frontend()),
+        lab.serve(&second, (lab.address(2), 6443).into()),
+    ];
+    lab.balancer.sysctl("ipv4/tcp_timestamps", "0");
+    lab.balancer.run("ip address add 192.0.2.77/24 dev eth0");
+    lab.balancer.run("ip route add 192.0.2.2 dev eth0 src 192.0.2.77");
+    let addresses = backends.each_ref().map(|backend| backend.address);
+    let config =
+        |own: usize| lab.config(addresses[own], &addresses, "health: {kind: tcp, interval: 10ms}");
+    let (agent, _other) = (lab.start(&config(0)), lab.start_on(&second, &config(1)));
+    testbed::wait_until("the probes have gone round their ports", || {
+        agent.backends()[1]["probe_times"]["count"].as_u64() > Some(200)
+    });
+    backends[1].kill();
+    agent.await_state(addresses[1], "down");
+}

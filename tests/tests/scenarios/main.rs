@@ -33,6 +33,8 @@ macro_rules! on_two_wires {
 }
 
 mod algorithms;
+mod client_limit;
+mod client_paths;
 mod coexistence;
 mod colocation;
 mod compatibility;
@@ -42,6 +44,7 @@ mod discovery;
 mod doctor;
 mod drain;
 mod ecmp;
+mod evictions;
 mod foreign;
 mod forwarding;
 mod health;
@@ -56,8 +59,10 @@ mod networks;
 mod nodes;
 mod observing;
 mod overload;
+mod overloaded;
 mod packages;
 mod paths;
+mod peer_commands;
 mod pins;
 mod repair;
 mod replication;
@@ -66,8 +71,10 @@ mod resizing;
 mod retry;
 mod soak;
 mod sources;
+mod stale_entries;
 mod tracking;
 mod upgrade;
+mod witnesses;
 
 use std::collections::BTreeMap;
 

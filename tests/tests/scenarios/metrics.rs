@@ -53,6 +53,7 @@ fn promtool_accepts_the_metrics_and_our_files_use_no_others() {
         let used: Vec<_> = words.filter(|word| word.starts_with("apilb_")).collect();
         assert!(used.len() > 5, "{file}");
         for name in used {
+            let name = name.trim_end_matches("_bucket");
             assert!(metrics.contains(&format!("# TYPE {name} ")), "{file} uses {name}");
         }
     }

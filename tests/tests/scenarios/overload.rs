@@ -11,49 +11,78 @@ use std::{
 use nix::sys::signal::Signal;
 use socket2::SockRef;
 use testbed::{
-    Deadline, Flood, MIB,
+    Deadline, Flood, Lab, MIB,
     Stray::{Ack, Rst, Syn},
-    Stream, Subnet, TIMEOUT, stretched,
+    Stream, Subnet, TIMEOUT, stretched, wait_until,
 };
 
 use crate::{any_lab, pins};
 
+/// Real clients connect all through a flood. Returns how many did, and how many of them repeated a SYN.
+fn connect_during(lab: &Lab, flood: impl FnOnce() + Send, held: &[Stream]) -> (usize, u64) {
+    let (mut count, repeated) = (0, lab.client.statistic("TcpExtTCPSynRetrans"));
+    thread::scope(|scope| {
+        let sender = scope.spawn(flood);
+        while !sender.is_finished() {
+            // The others stay idle throughout, like watches.
+            held[count % 6].assert_echoes(1000);
+            lab.client.connect(lab.frontend()).close();
+            count += 1;
+        }
+    });
+    (count, lab.client.statistic("TcpExtTCPSynRetrans") - repeated)
+}
+
 #[test]
-fn a_syn_flood_takes_no_connection_and_no_memory() {
+fn a_syn_flood_takes_no_connection_and_no_memory_and_keeps_nobody_out() {
     let lab = crate::heavy_lab();
     let agent = lab.balance(&lab.add_backends::<3>(), "");
-    let held: Vec<_> = (0..60).map(|_| lab.client.connect(lab.frontend())).collect();
-    // Some stay idle throughout, like watches.
-    let busy = &held[..6];
+    let (held, newcomer) =
+        (lab.client.connect_many(lab.frontend(), 60), lab.add_host("new", Subnet::Near, 20));
     let flood = Flood::new(&lab, &[[Syn; 10].as_slice(), &[Ack, Rst]].concat(), 1);
     let memory = pins::map_memory(&lab);
 
-    let has_arrived = || agent.counter("packets/xdp") > 500_000;
-    let (mut tried, mut failed) = (0, Vec::new());
-    thread::scope(|scope| {
-        // 50,000 SYNs a second for 10 s, and the strays among them.
-        let sender = scope.spawn(|| {
+    let has_arrived = || agent.counter("dropped/challenged") > 200_000;
+    let send = || {
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                wait_until("the flood is noticed", || agent.counter("dropped/challenged") > 0);
+                newcomer.connect(lab.frontend()).close();
+            });
+            // 50,000 SYNs a second for 10 s, and the strays among them.
             flood.send(600_000, 60_000);
-            // A loaded machine loses frames before XDP sees them.
-            for _ in (0..20).take_while(|_| !has_arrived()) {
-                flood.send(60_000, 60_000);
-            }
         });
-        while !sender.is_finished() {
-            busy[tried % busy.len()].assert_echoes(1000);
-            let opened = lab.client.inside(|| Stream::open(None, lab.frontend(), TIMEOUT));
-            failed.extend(opened.map(Stream::close).err());
-            tried += 1;
+        // A loaded machine loses frames before XDP sees them.
+        for _ in (0..20).take_while(|_| !has_arrived()) {
+            flood.send(60_000, 60_000);
         }
-    });
+    };
+    let (count, repeated) = connect_during(&lab, send, &held);
+    println!("{count} connects, {repeated} repeated SYNs");
 
-    assert!(100 * failed.len() <= tried, "of {tried} connects: {failed:?}");
     assert!(has_arrived(), "the flood did not arrive");
     assert_eq!(pins::map_memory(&lab), memory);
-    for stream in &held {
-        stream.assert_echoes(1000);
-    }
+    agent.assert_none_was_reset(&held);
     agent.await_connections(60);
+    assert!(!agent.warns_of("get through"));
+}
+
+#[test]
+fn a_displaced_handshake_leaves_no_half_open_socket() {
+    let lab = crate::heavy_lab();
+    let backends = lab.add_backends::<1>();
+    // Or the host's stack would answer the backend's repeated SYN-ACKs.
+    lab.balancer.add_rules(
+        "table inet t { chain c { type filter hook input priority 0; tcp dport < 29936 drop; }; }",
+    );
+    let agent = lab.balance(&backends, "");
+    let held = lab.client.connect_many(lab.frontend(), 6);
+    let mut flood = Flood::new(&lab, &[Syn], 1);
+    flood.stutter();
+    // Round the ring of handshakes twice, and round the NAT ports once.
+    connect_during(&lab, || flood.send(70_000, 10_000), &held);
+    assert!(backends[0].host.statistic("TcpExtEmbryonicRsts") >= 100, "no socket was cleared");
+    assert_eq!(agent.counter("packets/retried"), 0, "a NAT port met a half-open socket");
 }
 
 #[test]

@@ -18,7 +18,7 @@ fn removed_programs_are_put_back() {
 #[test]
 fn a_connection_outlives_a_flap_and_a_new_interface() {
     let lab = any_lab();
-    lab.expect_carrier(Carrier::XdpAndTc("each change of the link empties the neighbour table"));
+    lab.expect_carrier(Carrier::SomeXdp("each change of the link empties the neighbour table"));
     let backends = lab.add_backends::<1>();
     let agent = lab.balance(&backends, "");
     let watch = lab.client.connect(lab.frontend());

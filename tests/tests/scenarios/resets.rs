@@ -3,7 +3,7 @@
 use std::{io::Write as _, thread::sleep, time::Duration};
 
 use nix::sys::signal::Signal;
-use testbed::{Agent, Carrier, Lab, MIB, Stream, wait_until};
+use testbed::{Carrier, Lab, MIB, Stream, wait_until};
 
 use crate::{any_lab, shares};
 
@@ -11,15 +11,6 @@ on_every_wire!(a_silent_backends_clients_are_reset);
 
 fn one_each(lab: &Lab, names: &[&str]) -> Vec<Stream> {
     names.iter().map(|name| lab.client.connect_to(lab.frontend(), name)).collect()
-}
-
-#[track_caller]
-fn assert_none_was_reset(agent: &Agent, streams: &[Stream]) {
-    agent.await_all_up();
-    for stream in streams {
-        stream.assert_echoes(1000);
-    }
-    assert!(!agent.process.log().contains("connections reset"));
 }
 
 fn a_silent_backends_clients_are_reset(lab: &Lab) {
@@ -101,13 +92,13 @@ fn a_fault_of_our_own_resets_nobody() {
             lab.at_switch(&lab.balancer, fault);
             sleep(Duration::from_millis(milliseconds));
             lab.at_switch(&lab.balancer, cure);
-            assert_none_was_reset(&agent, &held);
+            agent.assert_none_was_reset(&held);
         }
     }
     agent.process.signal(Signal::SIGSTOP);
     sleep(Duration::from_secs(5));
     agent.process.signal(Signal::SIGCONT);
-    assert_none_was_reset(&agent, &held);
+    agent.assert_none_was_reset(&held);
 }
 
 /// Drops what the balancer's own stack sends to the backend, which leaves forwarded packets alone.
@@ -132,21 +123,21 @@ fn a_lost_probe_resets_nobody() {
     lose_probes(&lab, &format!("tcp sport {port}"));
     wait_until("a probe is lost", || !lab.balancer.run("nft list ruleset").contains("packets 0"));
     sleep(Duration::from_secs(2));
-    assert_none_was_reset(&agent, &held);
+    agent.assert_none_was_reset(&held);
 }
 
 #[test]
-fn a_backend_that_answers_its_clients_is_not_silent() {
+fn a_backend_that_answers_keep_alives_is_not_silent() {
     let lab = any_lab();
     let backends = lab.add_backends::<2>();
-    let agent = lab.balance(&backends, "health: {reset-after: 2s}");
+    let agent = lab.balance(&backends, "");
     let held = one_each(&lab, &["b1"]);
     lose_probes(&lab, "");
-    for _ in 0..80 {
-        held[0].assert_echoes(10);
-        sleep(Duration::from_millis(50));
-    }
     agent.await_state(backends[0].address, "down");
+    sleep(Duration::from_secs(3));
+    held[0].assert_echoes(10);
+
+    lab.silence(&backends[0].host);
     held[0].await_reset();
 }
 
@@ -160,5 +151,5 @@ fn reset_after_never_means_never() {
     agent.await_state(backends[0].address, "down");
     sleep(Duration::from_secs(2));
     lab.end_silence(&backends[0].host);
-    assert_none_was_reset(&agent, &held);
+    agent.assert_none_was_reset(&held);
 }

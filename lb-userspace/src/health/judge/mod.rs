@@ -108,7 +108,7 @@ impl Judge {
         *heard = at.max(*heard);
     }
 
-    /// Drops all evidence so far, since the datapath could not have passed on an answer.
+    /// Drops all evidence so far, since the agent could not ask, or the datapath could not pass on an answer.
     pub(crate) fn start_over(&mut self, now: Instant) {
         for case in self.cases.values_mut() {
             *case = Case { excused: Some(now), heard: Some(now), silence: None };
@@ -131,7 +131,7 @@ impl Judge {
         if step > LONGEST_STEP {
             step = Duration::ZERO;
             self.ways.values_mut().for_each(Proofs::on_pause);
-            self.cases.values_mut().for_each(|case| case.excused = Some(now));
+            self.start_over(now);
         }
         let suspects: Vec<_> =
             subjects.iter().filter(|it| it.limit.is_some() && is_troubled(&it.liveness)).collect();

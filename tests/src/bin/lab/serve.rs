@@ -7,6 +7,7 @@ use std::{
     path::Path,
     sync::Arc,
     thread,
+    time::Duration,
 };
 
 use rustls::{
@@ -15,6 +16,8 @@ use rustls::{
 };
 use socket2::SockRef;
 
+/// Small, so that a test can fill the accept queue.
+const BACKLOG: i32 = 128;
 const TLS_HANDSHAKE: u8 = 0x16;
 
 pub(crate) fn run(name: &str, port: u16, sandbox: &Path) {
@@ -28,6 +31,7 @@ pub(crate) fn run(name: &str, port: u16, sandbox: &Path) {
     );
     let readyz = sandbox.join(format!("{name}.readyz"));
     let listener = TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)).expect("cannot listen");
+    SockRef::from(&listener).listen(BACKLOG).expect("cannot set the backlog");
     println!("listening");
 
     let serve = |stream: TcpStream| {
@@ -68,7 +72,8 @@ fn echo(mut stream: &TcpStream, name: &str) -> io::Result<()> {
     }
 }
 
-/// Answers each request with our name. `/readyz` takes its status from a file, if that exists.
+/// Answers each request with our name. `/readyz` takes its status from a file, if that exists, and
+/// a delay in milliseconds from what follows it there.
 fn http(stream: impl Read + Write, name: &str, readyz: &Path) -> io::Result<()> {
     let mut stream = BufReader::new(stream);
     loop {
@@ -80,7 +85,11 @@ fn http(stream: impl Read + Write, name: &str, readyz: &Path) -> io::Result<()> 
         }
         let status =
             request.starts_with("GET /readyz ").then(|| fs::read_to_string(readyz).ok()).flatten();
-        let (status, length) = (status.as_deref().unwrap_or("200"), name.len() + 1);
+        let mut words = status.as_deref().unwrap_or_default().split_whitespace();
+        let (status, length) = (words.next().unwrap_or("200"), name.len() + 1);
+        thread::sleep(Duration::from_millis(
+            words.next().and_then(|delay| delay.parse().ok()).unwrap_or(0),
+        ));
         stream.get_mut().write_all(
             format!("HTTP/1.1 {status} \r\nContent-Length: {length}\r\n\r\n{name}\n").as_bytes(),
         )?;

@@ -59,7 +59,7 @@ fn inflict(site: &mut Site, random: &mut Rng, length: Duration) -> Vec<Harm> {
     for deck in 0.. {
         random.shuffle(&mut of_backends);
         random.shuffle(&mut of_balancer);
-        for (&first, second) in of_backends.iter().cycle().zip(of_balancer) {
+        for (first, &second) in of_backends.into_iter().zip(of_balancer.iter().cycle()) {
             if deck > 0 && start.elapsed() > length {
                 return harms;
             }
@@ -77,7 +77,7 @@ fn inflict(site: &mut Site, random: &mut Rng, length: Duration) -> Vec<Harm> {
 fn excuses(harm: &Harm, broken: &Break) -> bool {
     harm.time.start <= broken.time.end
         && broken.time.start <= harm.time.end
-        && (broken.backend.is_none() || broken.backend == harm.backend)
+        && broken.backend.as_ref().is_none_or(|backend| harm.backends.contains(backend))
 }
 
 /// Waits until the agent, the client and the backends' kernels agree on what is open.
@@ -92,7 +92,7 @@ fn await_true_counts(site: &Site, open: &[Stream]) {
         site.backends.each_ref().map(|backend| backend.host.run(list).lines().count() as u64)
             == expected
     });
-    wait_until(&format!("the agent counts {expected:?}"), || {
+    wait_up_to(EXPIRY_TIMEOUT, &format!("the agent counts {expected:?}"), || {
         site.agent.each_backend("connections") == expected
     });
     site.agent.await_connections(open.len() as u64);

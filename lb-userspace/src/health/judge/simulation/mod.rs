@@ -99,8 +99,8 @@ fn deadline(history: &History, backend: &Backend) -> Option<u64> {
     }
 }
 
-/// Returns the kinds of things that it has shown.
-fn check(seed: u64) -> Vec<&'static str> {
+/// Returns the kinds of things that it has shown, or what went wrong.
+fn check(seed: u64) -> Result<Vec<&'static str>, String> {
     let history = History::new(seed);
     let deadlines: Vec<_> =
         history.backends.iter().map(|backend| deadline(&history, backend)).collect();
@@ -123,7 +123,7 @@ fn check(seed: u64) -> Vec<&'static str> {
         if let Some(why) =
             verdict.and_then(|(time, verdict)| objection(&history, backend, *time, verdict))
         {
-            fail(&format!("it was reset, though {why}"));
+            return Err(fail(&format!("it was reset, though {why}")));
         }
         let rebooted = backend
             .fault
@@ -134,7 +134,7 @@ fn check(seed: u64) -> Vec<&'static str> {
             disturbed.get(&number).copied().filter(|&time| rebooted.is_some_and(|end| time >= end));
         let has_ended = verdict.is_some_and(|&(time, _)| Some(time) <= deadline) || asked.is_some();
         if deadline.is_some() && !has_ended {
-            fail(&format!("its clients were not reset by {deadline:?}"));
+            return Err(fail(&format!("its clients were not reset by {deadline:?}")));
         }
         shown.push(match (verdict, &backend.fault) {
             (Some((_, verdict)), _) if verdict.cause == Cause::Hung => "hung",
@@ -144,7 +144,7 @@ fn check(seed: u64) -> Vec<&'static str> {
             (None, None) => "healthy",
         });
     }
-    shown
+    Ok(shown)
 }
 
 #[test]
@@ -152,21 +152,25 @@ fn no_history_has_a_false_reset_or_a_missed_one() {
     let variable =
         |name| env::var(name).ok().map(|value| value.parse::<u64>().expect("it is no number"));
     if let Some(seed) = variable("APILB_SEED") {
-        check(seed);
-        return;
+        return drop(check(seed).unwrap_or_else(|failure| panic!("{failure}")));
     }
     let count = variable("APILB_HISTORIES").unwrap_or(DEFAULT_HISTORIES);
-    let mut shown = BTreeMap::<_, u64>::new();
-    thread::scope(|scope| {
-        let part = |first| {
-            scope.spawn(move || (first..count).step_by(2).flat_map(check).collect::<Vec<_>>())
-        };
-        for part in [0, 1].map(part) {
-            for kind in part.join().expect("a history failed") {
-                *shown.entry(kind).or_default() += 1;
-            }
-        }
+    let outcomes = thread::scope(|scope| {
+        let part =
+            |first| scope.spawn(move || (first..count).step_by(2).map(check).collect::<Vec<_>>());
+        [0, 1].map(part).map(|part| part.join().unwrap()).concat()
     });
+    let failures: Vec<_> = outcomes.iter().filter_map(|outcome| outcome.clone().err()).collect();
+    assert!(
+        failures.is_empty(),
+        "{} failed:\n{}",
+        failures.len(),
+        failures[..failures.len().min(8)].join("\n")
+    );
+    let mut shown = BTreeMap::<_, u64>::new();
+    for kind in outcomes.into_iter().flatten().flatten() {
+        *shown.entry(kind).or_default() += 1;
+    }
     assert!(
         shown.len() == 5 && shown.values().all(|&times| times >= count / 50),
         "too few of a kind: {shown:?}"

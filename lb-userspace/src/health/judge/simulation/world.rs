@@ -34,9 +34,11 @@ enum Arrival {
         sent: u64,
         is_reset: bool,
     },
+    /// With the time at which its connection was opened.
     Answer {
         backend: usize,
         probe: u32,
+        opened: u64,
     },
     KeepAlive {
         backend: usize,
@@ -161,12 +163,10 @@ impl<'a> World<'a> {
             // TLS takes a round trip of its own.
             _ => back + if is_new { 2 * own.rtt } else { 0 },
         };
-        if is_new {
-            self.probes[backend].opened = sent;
-        }
+        let opened = if is_new { sent } else { opened };
         answered = answered.max(back);
         if !is_reset && answered - sent < 12_000 && self.history.is_reachable(own, answered) {
-            self.expect(answered, Arrival::Answer { backend, probe });
+            self.expect(answered, Arrival::Answer { backend, probe, opened });
         }
     }
 
@@ -206,7 +206,7 @@ impl<'a> World<'a> {
                     self.attempt(backend, true);
                 }
             }
-            Arrival::Answer { backend, probe } if probe == self.probes[backend].number => {
+            Arrival::Answer { backend, probe, opened } if probe == self.probes[backend].number => {
                 let is_slow = matches!(
                     self.history.backends[backend].fault_at(time),
                     Some(Fault::Slow { .. })
@@ -214,6 +214,9 @@ impl<'a> World<'a> {
                 let probe = &mut self.probes[backend];
                 probe.liveness.on_heard(probe.liveness.proof.unwrap_or(now), None, now);
                 probe.liveness.on_answer();
+                if std::mem::replace(&mut probe.opened, opened) != opened {
+                    self.outcome.disturbed.insert(backend, self.time);
+                }
                 (probe.state, probe.waiting) =
                     (if is_slow { State::Hung } else { State::Up }, None);
                 probe.number += 1;

@@ -81,6 +81,19 @@ pub(super) const EVENTS: &[Event] = &[
         targets: &[Target::AvoidedWithin(1.0), Target::NoticedWithin(12.0), Target::NoWatchCut],
     },
     Event {
+        name: "overload",
+        title: "It stalls for 3 s in a storm of connects",
+        scope: Scope::None,
+        strike: stall_in_a_storm,
+        hold: Duration::from_secs(3),
+        repair: |stage| {
+            stage.storm.clear();
+            signal(stage, Signal::SIGCONT);
+            stage.cluster.await_ready(VICTIM);
+        },
+        targets: &[Target::NoFailedConnect, Target::NoWatchCut],
+    },
+    Event {
         name: "graceful",
         title: "It restarts gracefully",
         scope: Scope::Victim,
@@ -128,6 +141,13 @@ pub(super) const EVENTS: &[Event] = &[
 
 fn signal(stage: &Stage, signal: Signal) {
     stage.cluster.apiservers[VICTIM].1.signal(signal);
+}
+
+/// The storm goes straight to the apiserver, as pods' connections do, and fills its accept queue.
+fn stall_in_a_storm(stage: &mut Stage) {
+    signal(stage, Signal::SIGSTOP);
+    let victim = (&stage.cluster.hosts[VICTIM], stage.cluster.addresses()[VICTIM]);
+    stage.storm = stage.lab.client.fill_accept_queue(victim.0, victim.1);
 }
 
 fn restart_victim(stage: &mut Stage) {

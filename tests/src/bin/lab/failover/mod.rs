@@ -31,6 +31,8 @@ struct Stage {
     balancers: Vec<Balancer>,
     cluster: Cluster,
     lab: Lab,
+    /// The connections that fill an accept queue.
+    storm: Vec<socket2::Socket>,
 }
 
 pub(crate) fn run(options: &Options) {
@@ -47,7 +49,8 @@ fn on_one_node(options: &Options) {
     eprintln!("starting etcd, three apiservers and four balancers");
     let lab = Lab::new(Wire::Xdp, Family::V4);
     let cluster = Cluster::start_apart(&lab, APISERVER_FLAGS);
-    let mut stage = Stage { balancers: balancers::start(&lab, &cluster), cluster, lab };
+    let mut stage =
+        Stage { balancers: balancers::start(&lab, &cluster), cluster, lab, storm: Vec::new() };
 
     let chosen = |name| options.only.as_ref().is_none_or(|only| only == name);
     let mut results = Vec::new();
