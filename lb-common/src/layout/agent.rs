@@ -19,6 +19,9 @@ pub enum Verb {
     /// Copies the pool of the frontend whose number is `slot` to the `POOL_COPY` map, and ignores
     /// `entry`. Without `CAP_SYS_ADMIN`, the agent cannot open an earlier agent's array of pools.
     CopyPool = 4,
+    /// Aborts a connection to a local backend if this host has the backend's listener, but no socket
+    /// for the connection. A backend behind DNAT or in a VRF has neither, which proves nothing.
+    AbortIfNoSocket = 5,
 }
 
 /// The argument of the `apilb_command` program, which returns 1 if it did as asked.
@@ -52,6 +55,7 @@ impl AgentCommand {
             2 => Verb::Insert,
             3 => Verb::Refresh,
             4 => Verb::CopyPool,
+            5 => Verb::AbortIfNoSocket,
             _ => return None,
         })
     }

@@ -8,7 +8,8 @@ use lb_common::{
 
 use crate::{
     conntrack::{Entry, table},
-    sys::{self, field, maps},
+    packet::{Packet as _, Tc},
+    sys::{self, field, maps, sockets::Socket},
 };
 
 /// Executes the [`AgentCommand`] in the frame. `Some(true)` if it took effect.
@@ -16,12 +17,17 @@ use crate::{
 pub(super) fn execute(context: &TcContext) -> Option<bool> {
     let command: &AgentCommand = &context.load(COMMAND_OFFSET).ok()?;
     let established = || find(command).filter(|entry| entry.state().is_established());
+    let abort = || {
+        let entry = established()?;
+        Some(entry.transition(entry.state().with_phase(Phase::Aborted)))
+    };
     match command.verb()? {
         Verb::Insert => insert(&command.entry),
         Verb::Release => Some(find(command)?.release()),
-        Verb::Abort => {
-            let entry = established()?;
-            Some(entry.transition(entry.state().with_phase(Phase::Aborted)))
+        Verb::Abort => abort(),
+        Verb::AbortIfNoSocket => {
+            let socket = Tc::new(context).find_socket(&command.entry.tuples[1].reversed());
+            if socket == Socket::Listener { abort() } else { None }
         }
         Verb::Refresh => {
             let entry = established()?;

@@ -1,7 +1,8 @@
 //! Asks backends, at a bounded rate, whether they still have a connection.
 //!
 //! One that has no such socket answers with a RST, which ends the entry and the client on its way
-//! through the datapath. Silence proves nothing.
+//! through the datapath. Silence proves nothing. A local backend's RST is not even sent while the
+//! client answers no ARP, so this host's sockets are looked at then.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -10,19 +11,20 @@ use std::{
 
 use anyhow::Result;
 use lb_common::{
-    layout::ConntrackEntry,
-    tcp::{Side, State},
+    layout::{ConntrackEntry, Verb},
+    tcp::{Side, State, StateFlags},
 };
 
 use crate::{
     agent::{context::Context, resets::ResetCounts},
-    datapath::{Sender, Table, segments::End},
+    datapath::{Conntrack, Sender, segments::End},
     model::health::Cause,
     plan::survey::is_gone,
 };
 
 /// The evidence for [`Cause::Gone`].
 pub(in crate::agent) const GONE: &str = "it answered a keep-alive on each with a RST";
+const NO_SOCKET: &str = "it is on this host, which has no socket for them";
 
 /// Keep-alives are sent in batches of this size, with this pause between: 5,000 a second.
 const BATCH: usize = 500;
@@ -61,7 +63,7 @@ impl Inquiry {
     pub(super) fn tick(
         &mut self,
         context: &Context,
-        table: &Table,
+        conntrack: &Conntrack,
         sender: &Sender,
         counts: &ResetCounts,
         now: Instant,
@@ -70,27 +72,35 @@ impl Inquiry {
             return Ok(());
         }
         self.last_batch = Some(now);
-        let mut gone = BTreeMap::<u16, usize>::new();
+        let (table, mut gone) = (conntrack.read(), BTreeMap::<_, usize>::new());
         while let Some(Question { found, entry: before, attempts_left, .. }) =
             self.asked.pop_front_if(|it| now - it.sent >= ANSWER_TIME)
         {
             let Some(entry) = table.entry(found)? else { continue };
             let last_seen = |entry: &ConntrackEntry| entry.seq[Side::Backend as usize].last_seen;
-            if is_gone(&entry) {
-                *gone.entry(entry.backend).or_default() += 1;
+            let is_unanswered = last_seen(&entry) == last_seen(&before);
+            let evidence = if is_gone(&entry) {
+                Some(GONE)
+            } else {
+                let is_local = entry.state.contains(StateFlags::LOCAL_BACKEND);
+                let abort = || conntrack.write().execute(Verb::AbortIfNoSocket, found.0, entry);
+                (is_unanswered && is_local && abort()?).then_some(NO_SOCKET)
+            };
+            if let Some(evidence) = evidence {
+                *gone.entry((entry.backend, evidence)).or_default() += 1;
                 // The backend's RST may be lost, and for a replica it has no number that the client accepts.
                 End::client(&entry, table.settings()?.hop_epoch)
                     .resets()
                     .iter()
                     .for_each(|it| sender.send(it));
-            } else if attempts_left > 0 && last_seen(&entry) == last_seen(&before) {
+            } else if attempts_left > 0 && is_unanswered {
                 self.urgent.push_back((found, attempts_left));
             }
         }
-        for (key, count) in
-            gone.into_iter().filter_map(|(index, count)| Some((context.key(index)?, count)))
-        {
-            counts.record(context, key, Cause::Gone, GONE, count);
+        for ((backend, evidence), count) in gone {
+            if let Some(key) = context.key(backend) {
+                counts.record(context, key, Cause::Gone, evidence, count);
+            }
         }
         for _ in 0..BATCH {
             let Some((found, attempts)) =

@@ -114,7 +114,7 @@ impl Survey {
             self.last_scan = Some(now);
             self.scan(context, &requested.unwrap_or_default(), &departed)?;
         }
-        self.inquiry.tick(context, &table, &self.sender, &self.resets.counts, now)?;
+        self.inquiry.tick(context, &self.conntrack, &self.sender, &self.resets.counts, now)?;
         self.evictions.tick(context, &table, &self.resets, now);
         Ok(())
     }

@@ -72,14 +72,17 @@ impl Samples {
             self.disturbances.retain(|key, _| context.probes.contains_key(key));
         }
         for Subject { key, liveness, limit, .. } in subjects {
-            let known = self.disturbances.insert(*key, liveness.disturbances);
-            // The backend may also have booted while no agent ran.
-            let is_disturbed = known != Some(liveness.disturbances);
             let mut set = before.remove(key);
+            let is_recent = set.as_ref().is_some_and(|set| now - set.found < RESCAN);
+            // Connections may have opened since a scan that found none, so a disturbance waits for the next.
+            let must_wait = is_recent && set.as_ref().is_some_and(|set| set.samples.is_empty());
+            // The backend may also have booted while no agent ran.
+            let is_disturbed = !must_wait
+                && self.disturbances.insert(*key, liveness.disturbances)
+                    != Some(liveness.disturbances);
             let is_needed = is_disturbed
                 || set.as_ref().is_some_and(|set| set.checks > 0)
                 || (limit.is_some() && judge::is_troubled(liveness));
-            let is_recent = set.as_ref().is_some_and(|set| now - set.found < RESCAN);
             if is_needed && !is_recent && set.as_ref().is_none_or(|set| set.samples.is_empty()) {
                 let checks = set.map_or(0, |set| set.checks);
                 set = Some(Set { samples: Vec::new(), found: now, checks, last_check: None });
