@@ -3,19 +3,19 @@ options:
     type: string
     default: ""
     description: |
-      Addresses that something else puts in front of the units, apart by spaces.
-      Consumers are given the first.
+      Space-separated addresses that something other than hacluster floats onto
+      the units or puts in front of them. Consumers are given the first.
   ha-cluster-vip:
     type: string
     default: ""
     description: |
-      Addresses for hacluster to float, apart by spaces. They become the
-      frontends, and consumers are given the first.
+      Space-separated addresses for hacluster to float. Consumers are given the
+      first, once it floats.
   ha-cluster-dns:
     type: string
     default: ""
     description: |
-      Names for hacluster to keep in MAAS DNS, apart by spaces. Consumers are
+      Space-separated names for hacluster to keep in MAAS DNS. Consumers are
       given the first. Ignored if ha-cluster-vip is set.
   port:
     type: int
@@ -25,17 +25,24 @@ options:
     type: string
     default: ""
     description: |
-      Addresses to balance on, apart by spaces, in place of the VIPs or the
-      unit's own addresses.
+      Space-separated addresses to balance on, in place of the unit's own.
   allow:
     type: string
     default: ""
     description: |
-      Addresses and prefixes that may connect, apart by spaces. Empty means
+      Space-separated addresses and prefixes that may connect. Empty means
       everyone. The machine's firewall does not apply to a frontend.
   open-ports:
     type: string
     default: auto
     description: |
       Whether to tell Juju of the front ports, for `juju expose`: always, never,
-      or auto, which does so only on a machine with no other principal unit.
+      or auto, which leaves 6443 to a control plane on the same machine, and 80
+      and 443 to a worker.
+  extra_sans:
+    type: string
+    default: ""
+    description: |
+      Space-separated names that kubeapi-load-balancer added to its certificate.
+      After a refresh from that charm, nginx goes on serving until every
+      apiserver's certificate has them. They have no other effect.

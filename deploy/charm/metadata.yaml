@@ -3,6 +3,8 @@ summary: A load balancer for Kubernetes apiservers that runs in the kernel
 description: |
   Replaces kubeapi-load-balancer. It binds no port, so it can share a machine
   with a control plane or a worker, and it passes TLS through untouched.
+assumes:
+  - juju >= 2.9
 provides:
   lb-consumers:
     interface: loadbalancer
@@ -10,6 +12,10 @@ provides:
     interface: http
   loadbalancer:
     interface: public-address
+  cos-agent:
+    interface: cos_agent
+    optional: true
+    limit: 1
 requires:
   apiserver:
     interface: http

@@ -1,10 +1,10 @@
-//! A stand-in for a Juju model. `peers/hook_tools.py` plays the hook tools over its JSON.
+//! A stand-in for a Juju model. `bin/hook-tools.rs` plays the hook tools over its JSON.
 
 use std::{
     collections::HashMap,
     env, fs,
     net::IpAddr,
-    os::unix::fs::{PermissionsExt as _, symlink},
+    os::unix::fs::symlink,
     path::{Path, PathBuf},
     process::Command,
     sync::Arc,
@@ -16,8 +16,9 @@ use crate::{Agent, Host, Lab, Output, Sandbox, sibling};
 
 const PEERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/peers");
 const CHARM: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/charm");
-const TOOLS: &str = "close-port config-get is-leader juju-log network-get open-port opened-ports \
-                     relation-get relation-ids relation-list relation-set status-set systemctl unit-get";
+const TOOLS: &str = "action-fail action-get action-set attrd_updater close-port config-get goal-state \
+                     is-leader juju-log network-get open-port opened-ports relation-get relation-ids \
+                     relation-list relation-set status-set systemctl unit-get";
 
 /// Applications, units and relations. Hooks run only when a scenario says so.
 pub struct Juju {
@@ -25,7 +26,8 @@ pub struct Juju {
     pub model: Value,
     hosts: HashMap<String, Host>,
     sandbox: Arc<Sandbox>,
-    python: PathBuf,
+    /// The interpreter that has the libraries of `peers/requirements.txt`.
+    pub python: PathBuf,
 }
 
 impl Juju {
@@ -39,15 +41,8 @@ impl Juju {
         assert!(python.exists(), "{} is missing; `cargo xtask test` installs it", python.display());
         fs::create_dir(lab.sandbox.path("tools")).expect("cannot create a directory");
         for tool in TOOLS.split_whitespace() {
-            let script = format!(
-                "#!/bin/sh\nexec \"$STAND_IN_PYTHON\" '{PEERS}/hook_tools.py' {tool} \"$@\"\n"
-            );
-            // By a child, since no script can run while a fork of ours still has it open for writing.
-            let (draft, path) =
-                (lab.sandbox.write("tool", &script), lab.sandbox.path(&format!("tools/{tool}")));
-            fs::set_permissions(&draft, fs::Permissions::from_mode(0o755))
-                .expect("cannot set a mode");
-            Output::of(Command::new("cp").arg(draft).arg(path)).expect_success();
+            symlink(sibling("hook-tools"), lab.sandbox.path(&format!("tools/{tool}")))
+                .expect("cannot make a link");
         }
         let model = json!({"applications": {}, "units": {}, "relations": {}});
         Self { model, hosts: HashMap::new(), sandbox: lab.sandbox.clone(), python }
@@ -83,6 +78,7 @@ impl Juju {
             }
         };
         fs::create_dir_all(charm.join("bin")).expect("cannot lay out a charm");
+        let charm_name = if application == "worker" { "kubernetes-worker" } else { application };
         match application {
             "apilb" | "apilb-two" => {
                 link(&sibling("apilb"), "bin/apilb");
@@ -91,10 +87,18 @@ impl Juju {
             "control-plane" => link_all(&Path::new(PEERS).join("consumer")),
             _ => fs::write(
                 charm.join("metadata.yaml"),
-                format!("subordinate: {}", application == "hacluster"),
+                format!("name: {charm_name}\nsubordinate: {}", application == "hacluster"),
             )
             .expect("cannot lay out a charm"),
         }
+    }
+
+    /// Swaps the binary in a unit's charm, as a refresh does.
+    pub fn put_binary(&self, unit: &str, binary: &Path) {
+        let link = self.charm_dir(unit).join("bin/apilb");
+        fs::remove_file(&link)
+            .and_then(|()| symlink(binary, link))
+            .expect("cannot lay out a charm");
     }
 
     /// Relates two `APPLICATION:ENDPOINT`, the same one twice for peers. No unit has joined yet.
@@ -134,38 +138,53 @@ impl Juju {
 
     /// Runs a hook with further variables. As in Juju, what it wrote counts only if it succeeds.
     pub fn try_hook(&mut self, unit: &str, hook: &str, variables: &[(&str, &str)]) -> Output {
-        let (host, charm) = (&self.hosts[unit], self.charm_dir(unit));
-        let draft = self.sandbox.write("model.json", &self.model.to_string());
-        let inherited = env::var_os("PATH").unwrap_or_default();
-        let path = env::join_paths(
-            [self.sandbox.path("tools")].into_iter().chain(env::split_paths(&inherited)),
-        );
+        self.dispatch(unit, &format!("hooks/{hook}"), variables)
+    }
+
+    fn dispatch(&mut self, unit: &str, path: &str, variables: &[(&str, &str)]) -> Output {
+        let charm = self.charm_dir(unit);
         let mut command = Command::new(charm.join("dispatch"));
         if application(unit).starts_with("apilb") {
-            command
-                .args(host.apilb_command(&["detach"]).get_args().skip(1))
-                .arg("--root")
-                .arg(self.root(unit));
+            let directories = self.hosts[unit].apilb_command(&["detach"]);
+            command.args(directories.get_args().skip(1)).arg("--root").arg(self.root(unit));
         }
-        command
-            .current_dir(&charm)
-            .env("PATH", path.expect("a path holds a colon"))
-            .env("PYTHONDONTWRITEBYTECODE", "1");
-        command
-            .env("STAND_IN_MODEL", &draft)
-            .env("STAND_IN_PYTHON", &self.python)
-            .env("JUJU_CHARM_DIR", &charm);
-        command.envs([
-            ("JUJU_UNIT_NAME", unit),
-            ("JUJU_DISPATCH_PATH", &format!("hooks/{hook}")),
+        command.current_dir(&charm).env("JUJU_CHARM_DIR", &charm).envs([
+            ("JUJU_DISPATCH_PATH", path),
             ("JUJU_VERSION", "3.6.0"),
+            ("JUJU_MODEL_NAME", "lab"),
+            ("JUJU_MODEL_UUID", "00000000-0000-4000-8000-000000000000"),
         ]);
-        let output = host.output(command.envs(variables.iter().copied()));
+        self.run_beside(unit, command.envs(variables.iter().copied()))
+    }
+
+    /// Runs a command on the unit's host, with the stand-ins on its `PATH`.
+    pub(crate) fn run_beside(&mut self, unit: &str, command: &mut Command) -> Output {
+        let draft = self.sandbox.write("model.json", &self.model.to_string());
+        let inherited = env::var_os("PATH").unwrap_or_default();
+        let path = [self.sandbox.path("tools")].into_iter().chain(env::split_paths(&inherited));
+        command.env("PATH", env::join_paths(path).expect("a path holds a colon"));
+        command.env("STAND_IN_MODEL", &draft).env("STAND_IN_PYTHON", &self.python);
+        command.env("JUJU_UNIT_NAME", unit).env("PYTHONDONTWRITEBYTECODE", "1");
+        let output = self.hosts[unit].output(command);
         if output.code == Some(0) {
             self.model = serde_json::from_slice(&fs::read(draft).expect("the model is gone"))
                 .expect("the model is garbled");
         }
         output
+    }
+
+    /// Runs an action, and returns what it printed and set.
+    ///
+    /// # Errors
+    ///
+    /// The message with which the action failed.
+    #[track_caller]
+    pub fn action(&mut self, unit: &str, name: &str, parameters: &Value) -> Result<String, String> {
+        self.model["units"][unit]["action"] = json!({"parameters": parameters});
+        let printed = self.dispatch(unit, &format!("actions/{name}"), &[]).expect_success();
+        let text = |key: &str| self.model["units"][unit]["action"][key].as_str();
+        let result = printed + text("result").unwrap_or_default();
+        text("failure").map_or(Ok(result), |message| Err(message.to_owned()))
     }
 
     /// Runs a hook that must succeed, and returns the unit's status as `STATE: MESSAGE`.
@@ -175,20 +194,39 @@ impl Juju {
         self.model["units"][unit]["status"].as_str().unwrap_or_default().to_owned()
     }
 
+    /// The host that a unit is on.
+    pub fn host(&self, unit: &str) -> &Host {
+        &self.hosts[unit]
+    }
+
     /// What an apilb unit takes for the root of its file system.
     pub fn root(&self, unit: &str) -> PathBuf {
         self.sandbox.path(&format!("{}-root", self.hosts[unit].name))
     }
 
-    /// Does what systemd would: runs the `ExecStart` line that the install hook wrote.
+    /// The unit file that the install hook wrote.
+    pub fn unit_file(&self, unit: &str) -> String {
+        fs::read_to_string(self.root(unit).join("etc/systemd/system/apilb.service"))
+            .expect("no service is installed")
+    }
+
+    /// Its `ExecStart` line, with the capabilities that it grants.
+    pub fn service_command(&self, unit: &str) -> Command {
+        let file = self.unit_file(unit);
+        let value = |key| file.lines().find_map(|line| line.strip_prefix(key));
+        let capabilities =
+            value("CapabilityBoundingSet=").expect("the service has all capabilities");
+        let capabilities = capabilities.replace("CAP_", "+").replace(' ', ",").to_lowercase();
+        let line = value("ExecStart=").expect("the service has no ExecStart");
+        let mut command = Command::new("setpriv");
+        command.arg(format!("--bounding-set=-all,{capabilities}"));
+        command.args(["--inh-caps=-all", "--no-new-privs", "sh", "-c", &format!("exec {line}")]);
+        command
+    }
+
+    /// Does what systemd would.
     pub fn start_service(&self, unit: &str) -> Agent {
-        let file = fs::read_to_string(self.root(unit).join("etc/systemd/system/apilb.service"))
-            .expect("no service is installed");
-        let line = file
-            .lines()
-            .find_map(|line| line.strip_prefix("ExecStart="))
-            .expect("the service has no ExecStart");
-        Agent::start_by(&self.hosts[unit], Command::new("sh").arg("-c").arg(format!("exec {line}")))
+        Agent::start_by(&self.hosts[unit], &mut self.service_command(unit))
     }
 }
 

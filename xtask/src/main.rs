@@ -102,7 +102,7 @@ fn perform(task: Task) -> Result<()> {
             tools::install(tools::PACKAGING)?;
             let (binary, directory) = (build()?, target_dir().join("package"));
             let packages = package::build(&binary, &directory)?;
-            for path in packages.into_iter().chain([package::charm::build(&binary, &directory)?]) {
+            for path in packages.into_iter().chain(package::charm::build(&binary, &directory)?) {
                 say(format!("built {}", path.display()));
             }
         }

@@ -24,10 +24,7 @@ pub(crate) fn install() -> Result<()> {
     if !command("python3").args(["-c", "import ensurepip"]).output()?.status.success() {
         tools::apt(&["python3-venv"], &[])?;
     }
-    say(format!(
-        "installing the loadbalancer-interface library and ruff into {}",
-        environment().display()
-    ));
+    say(format!("installing the charm's peers and ruff into {}", environment().display()));
     command("python3").args(["-m", "venv", "--clear"]).arg(environment()).run()?;
     let pip = ["install", "--quiet", "--disable-pip-version-check", "--requirement"];
     command(environment().join("bin/pip")).args(pip).arg(&requirements).run()?;

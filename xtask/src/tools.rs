@@ -34,6 +34,7 @@ pub(crate) const TESTS: &[Tool] = &[
 pub(crate) const PARTNERS: &[Tool] = &[
     Tool("keepalived", Source::AptServer, "keepalived"),
     Tool("bird", Source::AptServer, "bird2"),
+    Tool("nginx", Source::AptServer, "nginx"),
     Tool("promtool", Source::AptServer, "prometheus"),
     Tool("tcpdump", Source::Apt, "tcpdump"),
 ];

@@ -48,7 +48,7 @@ use crate::{
     datapath::{self, Datapath, Hooks},
     host,
     replication::Requests,
-    store::StateDir,
+    store::{StateDir, start_error},
     worker::{self, Worker},
 };
 
@@ -86,6 +86,7 @@ pub(crate) fn run(config: Config, options: Options) -> Result<()> {
     let state_dir = StateDir::lock(options.state_dir)?;
     let state_path = state_dir.path().to_owned();
     let (mut desired, answers) = Desired::at_start(config, &state_dir)?;
+    start_error::clear(&state_path);
     // A signal ends a start whose files block, but none halfway through attaching.
     let signals = Signals::new(&api_runtime)?;
     // Each probe keeps a connection.

@@ -5,7 +5,12 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::{Run, output::print};
-use crate::{agent, config::Config, datapath, store::StateDir};
+use crate::{
+    agent,
+    config::Config,
+    datapath,
+    store::{StateDir, start_error},
+};
 
 pub(super) fn run(
     Run { config: path, frontend, backend, pins, cgroup, metrics, .. }: Run,
@@ -27,6 +32,7 @@ pub(super) fn run(
             default_metrics: metrics,
         },
     )
+    .inspect_err(|error| start_error::write(state_dir, error))
 }
 
 pub(super) fn detach(state_dir: &Path, pin_dir: &Path) -> Result<()> {

@@ -147,6 +147,12 @@ enum Command {
         #[arg(long, value_name = "DIR", default_value = "/")]
         root: PathBuf,
     },
+    /// Exit with 0 if this Juju unit serves all that was granted, for Pacemaker
+    JujuReady {
+        /// How long to wait for that, so that a restart of the agent moves no VIP
+        #[arg(long, value_name = "TIME", default_value = "15s", value_parser = duration)]
+        patience: Duration,
+    },
 }
 
 #[derive(Args)]
@@ -221,6 +227,7 @@ pub fn main() -> ExitCode {
         Command::JujuHook { pins, root } => {
             juju::hook(&juju::Paths { state_dir, pin_dir: pins.pin_dir, root })
         }
+        Command::JujuReady { patience } => juju::readiness::wait(&state_dir, patience),
         Command::Drain(arguments) => drain::drain(&state_dir, &arguments),
         Command::Undrain(target) => drain::undrain(&state_dir, &target),
         Command::Rebalance(arguments) => rebalance::rebalance(&state_dir, &arguments),

@@ -26,6 +26,7 @@ const LISTEN: &str = "0A";
 #[derive(Default)]
 pub(crate) struct Machine {
     pub addresses: Vec<IpAddr>,
+    pub subnets: Vec<IpNet>,
     pub listeners: Vec<SocketAddr>,
     pub redirects: Vec<Redirect>,
     /// What each firewall tool that works here lists.
@@ -48,9 +49,10 @@ impl Machine {
                 .map(|v4| v4.ip().into())
                 .or(address.as_sockaddr_in6().map(|v6| v6.ip().into()))
         };
-        let addresses = nix::ifaddrs::getifaddrs()
+        let subnets: Vec<_> = nix::ifaddrs::getifaddrs()
             .context("cannot list the addresses")?
-            .filter_map(|entry| ip(entry.address?));
+            .filter_map(|entry| IpNet::with_netmask(ip(entry.address?)?, ip(entry.netmask?)?).ok())
+            .collect();
         let v4 = fs::read_to_string("/proc/self/net/tcp")
             .context("cannot list the listening sockets")?;
         let v6 = fs::read_to_string("/proc/self/net/tcp6").unwrap_or_default();
@@ -60,7 +62,8 @@ impl Machine {
         };
         let rulesets: Vec<_> = RULE_LISTERS.into_iter().filter_map(list).collect();
         Ok(Self {
-            addresses: addresses.collect(),
+            addresses: subnets.iter().map(IpNet::addr).collect(),
+            subnets,
             listeners: v4.lines().chain(v6.lines()).filter_map(listener).collect(),
             redirects: rulesets
                 .iter()
@@ -69,6 +72,10 @@ impl Machine {
                 .collect(),
             rulesets,
         })
+    }
+
+    pub(crate) fn is_on_link(&self, address: IpAddr) -> bool {
+        self.subnets.iter().any(|subnet| subnet.contains(&address))
     }
 
     /// What would lose its clients to this frontend. A server on all addresses does not own a VIP.

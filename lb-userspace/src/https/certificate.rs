@@ -3,7 +3,11 @@
 use std::net::IpAddr;
 
 use anyhow::{Context as _, Result};
-use rustls::{client::verify_server_name, pki_types::CertificateDer, server::ParsedCertificate};
+use rustls::{
+    client::verify_server_name,
+    pki_types::{CertificateDer, ServerName},
+    server::ParsedCertificate,
+};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
@@ -24,7 +28,13 @@ impl ServerCertificate {
 
     /// Whether a client that connects to `address` finds it among the certificate's names.
     pub(crate) fn names(&self, address: IpAddr) -> bool {
+        self.has_name(&address.to_string())
+    }
+
+    /// The same for an address or a DNS name. A wildcard stands for any name that it matches.
+    pub(crate) fn has_name(&self, name: &str) -> bool {
+        let name = ServerName::try_from(name.replace('*', "any-name-at-all"));
         let parsed = ParsedCertificate::try_from(&self.0);
-        parsed.and_then(|parsed| verify_server_name(&parsed, &address.into())).is_ok()
+        name.is_ok_and(|name| parsed.and_then(|parsed| verify_server_name(&parsed, &name)).is_ok())
     }
 }

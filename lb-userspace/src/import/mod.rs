@@ -13,6 +13,7 @@ use std::{collections::BTreeSet, fmt::Write as _};
 
 use anyhow::{Context as _, Result};
 use draft::{Draft, Notes};
+pub(crate) use nginx::ports as nginx_ports;
 
 use crate::{config::input::Input, error};
 

@@ -5,9 +5,11 @@ use std::path::Path;
 use serde_json::{Map, Value};
 
 use super::{
+    answer::Earlier,
+    claims::Claim,
+    host::Host,
     model::{APISERVER, Databag, Model, Relation, WEBSITE, application_of, databag},
     options::Options,
-    provider::{Answer, Decision},
     translate::{self, front_port},
 };
 use crate::config::{BackendAddress, Service};
@@ -29,25 +31,17 @@ pub(super) fn service(
 }
 
 /// Whether the same control plane also makes a request for the service's port.
-pub(super) fn is_superseded(service: &Service, model: &Model, answers: &[Answer]) -> bool {
+pub(super) fn is_superseded(service: &Service, model: &Model, claims: &[Claim]) -> bool {
     let application =
         |relation: &Relation| Some(application_of(relation.units.keys().next()?).to_owned());
     let own: Vec<_> = model.relations(APISERVER).filter_map(application).collect();
-    answers.iter().any(|answer| {
-        let asker = model
-            .relations
-            .iter()
-            .find(|relation| relation.id == answer.relation)
-            .and_then(application);
-        let is_same = |rival: &Service| {
-            asker.as_ref().is_some_and(|asker| own.contains(asker))
-                || rival.backends.iter().any(|backend| service.backends.contains(backend))
-        };
-        answer
-            .outcome
-            .iter()
-            .flatten()
-            .any(|rival| rival.frontends == service.frontends && is_same(rival))
+    claims.iter().any(|claim| {
+        let asker = model.relations.iter().find(|relation| relation.id == claim.relation);
+        let is_own = asker.and_then(application).is_some_and(|asker| own.contains(&asker));
+        claim.outcome.iter().flatten().any(|rival| {
+            (is_own && rival.frontends == service.frontends)
+                || translate::is_same_cluster(rival, service)
+        })
     })
 }
 
@@ -68,35 +62,39 @@ fn backends(unit: &Databag) -> Vec<BackendAddress> {
     [Value::Object(own)].into_iter().chain(further).filter_map(backend).collect()
 }
 
-/// Where a `website` or `loadbalancer` relation finds us.
-pub(super) fn announce(
-    endpoint: &str,
-    model: &Model,
-    options: &Options,
-    decision: &Decision,
-) -> Databag {
+/// The port to tell a `website` or `loadbalancer` relation.
+pub(super) fn port(relation: &Relation, options: &Options, claims: &[Claim]) -> u16 {
     let port_of = |public| {
-        let granted = decision
-            .answers
-            .iter()
-            .filter(|answer| answer.public == public)
-            .filter_map(|answer| answer.outcome.as_ref().ok());
-        granted.flatten().next().map(front_port)
+        let claims = claims.iter().filter(|claim| claim.public == public);
+        claims.flat_map(|claim| claim.outcome.iter().flatten()).next().map(front_port)
     };
-    let port =
-        |public: bool| port_of(public).or(port_of(!public)).unwrap_or(options.port).to_string();
-    let shared = options.shared_address(model);
-    if endpoint == WEBSITE {
-        let address = shared.unwrap_or(model.ingress_address()).to_owned();
-        databag([
-            ("hostname", address.clone()),
-            ("private-address", address),
-            ("port", port(false)),
-        ])
+    let is_public = relation.endpoint != WEBSITE;
+    port_of(is_public).or(port_of(!is_public)).unwrap_or(options.port)
+}
+
+/// Juju's address of this unit for such a relation.
+pub(super) fn jujus_address<'a>(relation: &Relation, model: &'a Model) -> &'a str {
+    if relation.endpoint == WEBSITE { model.ingress_address() } else { model.public_address() }
+}
+
+/// The keys under which such a relation has our address.
+fn address_keys(relation: &Relation) -> &'static [&'static str] {
+    if relation.endpoint == WEBSITE {
+        &["hostname", "private-address"]
     } else {
-        databag([
-            ("public-address", shared.unwrap_or(&model.public_address).to_owned()),
-            ("port", port(true)),
-        ])
+        &["public-address"]
     }
+}
+
+/// What such a relation was told before.
+pub(super) fn earlier(relation: &Relation, port: u16) -> Option<Earlier> {
+    let host = relation.own.get(address_keys(relation)[0])?.parse().ok()?;
+    Some(Earlier { host, is_current: relation.own.get("port") == Some(&port.to_string()) })
+}
+
+/// The entries that tell such a relation where it finds us.
+pub(super) fn announce(relation: &Relation, host: &Host, port: u16) -> Databag {
+    let mut entries = databag([("port", port.to_string())]);
+    entries.extend(address_keys(relation).iter().map(|&key| (key.to_owned(), host.to_string())));
+    entries
 }

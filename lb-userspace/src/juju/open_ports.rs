@@ -7,18 +7,17 @@ use serde::Deserialize;
 use super::{options::OpenPorts, tenancy, tools};
 use crate::config::input;
 
-/// Opens `served` if the option says so, and closes all else. It is bookkeeping, and never fails a hook.
+/// Opens those of `served` that the option allows, and closes all else. It is bookkeeping, and never fails a hook.
 pub(super) fn adjust(option: OpenPorts, served: &BTreeSet<u16>) {
-    let open = match option {
+    let is_ours = |port: &&u16| match option {
         OpenPorts::Always => true,
         OpenPorts::Never => false,
-        // If we had the port first, the other unit's hook would fail.
-        OpenPorts::Auto => tenancy::unit_directories()
-            .iter()
-            .all(|(unit, is_ours)| *is_ours || is_subordinate(unit)),
+        // If we had the port first, the other unit's hook would fail, or wait for ever.
+        OpenPorts::Auto => (tenancy::unit_directories().iter())
+            .all(|(unit, is_ours)| *is_ours || !opened_by(unit).contains(port)),
     };
     let wanted: BTreeSet<_> =
-        served.iter().filter(|_| open).map(|port| format!("{port}/tcp")).collect();
+        served.iter().filter(is_ours).map(|port| format!("{port}/tcp")).collect();
     let opened: BTreeSet<String> = tools::ask("opened-ports", &[])
         .inspect_err(|error| log::warn!("{error:#}"))
         .unwrap_or_default();
@@ -33,12 +32,22 @@ pub(super) fn adjust(option: OpenPorts, served: &BTreeSet<u16>) {
 
 #[derive(Deserialize)]
 struct Metadata {
+    name: String,
     #[serde(default)]
     subordinate: bool,
 }
 
-/// A unit whose charm is not there yet may well be a principal.
-fn is_subordinate(unit: &Path) -> bool {
+/// The ports that the unit in this directory may want to open.
+fn opened_by(unit: &Path) -> &'static [u16] {
     let text = fs::read_to_string(unit.join("charm/metadata.yaml")).unwrap_or_default();
-    input::yaml::<Metadata>(&text).is_ok_and(|metadata| metadata.subordinate)
+    let Ok(Metadata { name, subordinate }) = input::yaml(&text) else {
+        // Its charm is not there yet.
+        return &[80, 443, 6443];
+    };
+    match &*name {
+        _ if subordinate => &[],
+        "kubernetes-control-plane" | "kubernetes-master" | "k8s" => &[6443],
+        "kubernetes-worker" | "k8s-worker" => &[80, 443],
+        _ => &[],
+    }
 }

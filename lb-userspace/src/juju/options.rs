@@ -1,12 +1,12 @@
 //! The charm's options, as in `deploy/charm/config.yaml`.
 
-use std::{fmt::Display, net::IpAddr, str::FromStr};
+use std::{fmt::Display, str::FromStr};
 
 use anyhow::{Result, anyhow, bail};
 use serde_json::{Map, Value};
 
-use super::model::Model;
-use crate::config::{BackendAddress, Port, Prefix};
+use super::{host::Host, model::Model};
+use crate::config::{Port, Prefix};
 
 #[derive(Clone, Copy)]
 pub(super) enum OpenPorts {
@@ -24,24 +24,8 @@ pub(super) struct Options {
     pub frontend_addresses: Vec<Host>,
     pub allow: Vec<Prefix>,
     pub open_ports: OpenPorts,
-}
-
-/// An address that others can reach, or a DNS name, as it was written.
-pub(super) struct Host(pub String);
-
-impl Host {
-    pub(super) fn ip(&self) -> Option<IpAddr> {
-        self.0.parse().ok()
-    }
-}
-
-impl FromStr for Host {
-    type Err = String;
-    fn from_str(text: &str) -> Result<Self, String> {
-        BackendAddress::new(text, 1)
-            .map(|_| Self(text.to_owned()))
-            .map_err(|_| format!("{text:?} is not a usable address"))
-    }
+    /// The further names that nginx's certificate had. A wildcard is kept as it was written.
+    pub extra_sans: Vec<Host>,
 }
 
 impl Options {
@@ -60,6 +44,7 @@ impl Options {
             port: list(config, "port")?.first().map_or(443, |Port(port)| *port),
             frontend_addresses: addresses("frontend-addresses")?,
             allow: list(config, "allow")?,
+            extra_sans: list(config, "extra_sans")?.into_iter().map(Host).collect(),
             open_ports: match &*list::<String>(config, "open-ports")?.join(" ").to_ascii_lowercase()
             {
                 "" | "auto" => OpenPorts::Auto,
@@ -72,14 +57,22 @@ impl Options {
         })
     }
 
-    /// The address that the options put in front of all units, if any.
-    pub(super) fn shared_address(&self, model: &Model) -> Option<&str> {
-        let floated = self.vips.first().or(self.dns.first()).filter(|_| model.has_hacluster());
-        self.loadbalancer_ips.first().or(floated).map(|host| &*host.0)
+    /// What hacluster is to float, if it is related. It takes addresses or names, and not both.
+    pub(super) fn floated(&self, model: &Model) -> &[Host] {
+        match (model.has_hacluster(), self.vips.is_empty()) {
+            (false, _) => &[],
+            (true, false) => &self.vips,
+            (true, true) => &self.dns,
+        }
+    }
+
+    /// All that the options put in front of the units. Consumers are to get the first.
+    pub(super) fn shared(&self, model: &Model) -> impl Iterator<Item = &Host> {
+        self.loadbalancer_ips.iter().chain(self.floated(model))
     }
 }
 
-/// The words of an option, apart by spaces or commas.
+/// The words of a space-separated or comma-separated option.
 fn list<T: FromStr<Err: Display>>(config: &Map<String, Value>, name: &str) -> Result<Vec<T>> {
     let text = match config.get(name) {
         None | Some(Value::Null) => String::new(),

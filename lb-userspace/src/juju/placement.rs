@@ -3,115 +3,259 @@
 use std::{
     collections::BTreeSet,
     net::{IpAddr, SocketAddr},
+    slice,
 };
 
 use super::{
-    model::Model,
-    options::{Host, Options},
-    translate::{APISERVER_PORT, front_port},
+    facts::Facts,
+    fleet::Fleet,
+    host::Host,
+    ledger::Ledger,
+    memory::Promise,
+    source,
+    translate::{self, APISERVER_PORT, front_port},
 };
-use crate::{
-    config::{Frontend, Name, NatSource, Service},
-    host::machine::Machine,
-};
+use crate::config::{Frontend, NatSource, Service};
 
 pub(super) struct Site<'a> {
-    machine: &'a Machine,
-    /// Where frontends go.
-    addresses: Vec<IpAddr>,
-    /// The unit's own addresses, as against floating ones.
+    facts: Facts<'a>,
+    /// The unit's addresses as Juju knows them.
     own: Vec<IpAddr>,
-    vips: Vec<IpAddr>,
-    /// The services that were granted before.
-    incumbents: &'a BTreeSet<Name>,
+    /// The addresses in front of all units, past answers included.
+    shared: BTreeSet<IpAddr>,
+    /// Those of them that are known to move between the units. Any other may be an appliance's, to
+    /// which the backends' replies must not go.
+    vips: BTreeSet<IpAddr>,
+    /// Whether clients of a shared address may have been led to the unit's own.
+    is_led_to: bool,
+    is_apiserver_port_answered: bool,
+    pub promises: BTreeSet<Promise>,
 }
 
 impl<'a> Site<'a> {
-    /// Only an address that floats can take its connections along.
-    pub(super) fn nat_source(&self, frontends: &[Frontend]) -> NatSource {
-        let floats = |frontend: &Frontend| matches!(frontend, Frontend::Exact(address) if self.vips.contains(&address.ip()));
-        if frontends.iter().all(floats) { NatSource::Frontend } else { NatSource::Node }
-    }
+    pub(super) fn new(facts: Facts<'a>, ledger: &Ledger, fleet: &Fleet) -> Self {
+        let Facts { model, options, machine, .. } = facts;
+        let hosts = || options.shared(model).chain(ledger.shared());
+        let shared: BTreeSet<_> = hosts().filter_map(Host::ip).collect();
+        let moves = |host: &&Host| {
+            let was_vip = facts.sources.of(&source()).iter().any(|service| {
+                service.nat_source == NatSource::Frontend
+                    && addresses(service).any(|address| Some(address) == host.ip())
+            });
+            options.floated(model).contains(host)
+                || ledger.floated.contains(host)
+                || was_vip
+                || fleet.any(|report| report.holds.contains(host))
+        };
 
-    pub(super) fn new(
-        model: &Model,
-        options: &Options,
-        machine: &'a Machine,
-        incumbents: &'a BTreeSet<Name>,
-    ) -> Self {
-        let ips = |hosts: &[Host]| hosts.iter().filter_map(Host::ip).collect::<Vec<_>>();
-        let vips = if model.has_hacluster() { ips(&options.vips) } else { Vec::new() };
         let parse = |text: &String| text.parse::<Host>().ok()?.ip();
         // A cloud's public address is translated before it reaches the machine.
-        let further =
-            model.ingress_addresses.iter().chain([&model.public_address]).filter_map(parse);
-        let mut own: Vec<_> = model
-            .bind_addresses
-            .iter()
-            .filter_map(parse)
-            .chain(further.filter(|ip| machine.addresses.contains(ip)))
-            .collect();
-        own.retain(|address| !vips.contains(address));
+        let further = model.network.ingress.iter().chain([&model.network.public]).filter_map(parse);
+        let mut own: Vec<_> = model.network.bind.iter().filter_map(parse).collect();
+        own.extend(further.filter(|address| machine.addresses.contains(address)));
+        // Juju lists a VIP among the addresses of the machine that holds it.
+        let is_steady = |address: &IpAddr| {
+            !shared.contains(address) && !options.vips.contains(&(*address).into())
+        };
+        if own.iter().any(is_steady) {
+            own.retain(is_steady);
+        }
+        let vips = hosts().filter(moves).filter_map(Host::ip).filter(|ip| !own.contains(ip));
 
-        let mut addresses = [ips(&options.frontend_addresses), vips.clone(), own.clone()]
-            .into_iter()
-            .find(|list| !list.is_empty())
-            .unwrap_or_default();
-        addresses.sort_unstable();
-        addresses.dedup();
-        Self { machine, addresses, own, vips, incumbents }
+        let mut site = Self {
+            facts,
+            vips: vips.collect(),
+            own,
+            shared,
+            is_led_to: ledger.leads_to_units(),
+            is_apiserver_port_answered: ledger.answers.iter().any(|it| it.1 == APISERVER_PORT),
+            promises: facts.memory.promises.clone(),
+        };
+        for (host, port) in &ledger.answers {
+            site.promise(host, &[*port]);
+        }
+        site
     }
 
-    /// The frontends for a service that [`translate`](super::translate) made, perhaps none.
-    ///
-    /// `answered` is the address that its consumer is given, if this unit knows it. `notes` gets
-    /// each other user of a port that is no reason to refuse.
-    pub(super) fn frontends(
+    /// The addresses that the unit balances on when nothing is in front of it.
+    fn base(&self) -> Vec<IpAddr> {
+        let listed = &self.facts.options.frontend_addresses;
+        if listed.is_empty() {
+            self.own.clone()
+        } else {
+            listed.iter().filter_map(Host::ip).collect()
+        }
+    }
+
+    /// The own address to give in place of the one that Juju has for the purpose.
+    pub(super) fn own_answer(&self, jujus: &str) -> Option<Host> {
+        let (base, machine) = (self.base(), self.facts.machine);
+        let leads_to_base = |host: &Host| match host.ip() {
+            Some(address) if self.own.contains(&address) => base.contains(&address),
+            Some(address) if self.shared.contains(&address) => false,
+            _ => self.own.first().is_none_or(|first| base.contains(first)),
+        };
+        let here = base.iter().find(|address| machine.addresses.contains(address));
+        let instead = here.or(base.first()).map(|&address| address.into());
+        jujus.parse().ok().filter(leads_to_base).or(instead)
+    }
+
+    /// All that means this unit, and no other.
+    pub(super) fn own_hosts(&self) -> BTreeSet<Host> {
+        let model = self.facts.model;
+        let jujus = [model.bind_address(), model.ingress_address(), model.public_address()];
+        (jujus.into_iter().filter_map(|address| self.own_answer(address)))
+            .chain(self.own.iter().map(|&address| address.into()))
+            .chain(self.promises.iter().map(|(host, _)| host.clone()))
+            .collect()
+    }
+
+    /// The address at which a host's clients arrive here. A name, or a cloud's public address, leads
+    /// to the unit's main one.
+    pub(super) fn landing(&self, host: &Host) -> Option<IpAddr> {
+        let base = self.base();
+        let is_known = |ip: &IpAddr| [&base, &self.own].iter().any(|list| list.contains(ip));
+        let promised = self.promises.iter().find(|(promised, _)| promised == host);
+        let ingress = self.facts.model.ingress_address().parse().ok();
+        (host.ip().filter(|address| is_known(address) || self.shared.contains(address)))
+            .or(promised.map(|(_, frontend)| frontend.ip()))
+            .or(ingress.filter(|address| base.contains(address)))
+            .or(base.first().copied())
+    }
+
+    /// Notes that consumers have `host`, if it is one of the unit's own.
+    pub(super) fn promise(&mut self, host: &Host, ports: &[u16]) {
+        if let Some(address) = self.landing(host).filter(|_| self.own_hosts().contains(host)) {
+            self.promises.extend(ports.iter().map(|&port| (host.clone(), (address, port).into())));
+        }
+    }
+
+    /// Why the clients of `host` cannot be served here, for services that [`translate`] made.
+    pub(super) fn obstacle(&self, host: &Host, services: &[Service]) -> Option<String> {
+        let Some(address) = self.landing(host) else {
+            return Some("the unit has no IP address to balance on; set frontend-addresses".into());
+        };
+        services.iter().find_map(|service| self.obstacle_at(service, address))
+    }
+
+    fn obstacle_at(&self, service: &Service, address: IpAddr) -> Option<String> {
+        let port = front_port(service);
+        let frontend = SocketAddr::new(address, port);
+        let alone = Service::new(service.name.clone(), vec![Frontend::Exact(frontend)], Vec::new());
+        if let Err(error) = self.facts.sources.check_frontends(&source(), &alone) {
+            return Some(format!("{error:#}"));
+        }
+        let served = self.facts.sources.of(&source());
+        let is_in_use = (self.is_bound(frontend) || self.is_led_to)
+            && served.iter().any(|service| service.claims(Frontend::Exact(frontend)));
+        // A server that turns up on the apiservers' own port is one that joins or leaves.
+        let is_tolerated = port == APISERVER_PORT && self.is_apiserver_port_answered;
+        let user = self.other_user(service, address, self.own.contains(&address));
+        let advice =
+            if self.vips.contains(&address) { "" } else { "; a VIP (ha-cluster-vip) solves that" };
+        user.filter(|_| !is_in_use && !is_tolerated)
+            .map(|user| format!("port {port} of {address} is used by {user}{advice}"))
+    }
+
+    /// Whether consumers may have been given this very frontend.
+    fn is_bound(&self, frontend: SocketAddr) -> bool {
+        self.shared.contains(&frontend.ip()) || self.promises.iter().any(|(_, it)| *it == frontend)
+    }
+
+    /// The backends on this machine that have the front port.
+    fn colocated(&self, service: &Service) -> Vec<IpAddr> {
+        let same_port = service.addresses().filter(|backend| backend.port() == front_port(service));
+        let is_here =
+            |ip: &IpAddr| self.own.contains(ip) || self.facts.machine.addresses.contains(ip);
+        same_port.map(|backend| backend.ip()).filter(is_here).collect()
+    }
+
+    /// What else has the port, unless that is a backend.
+    fn other_user(&self, service: &Service, address: IpAddr, is_own: bool) -> Option<&'static str> {
+        let user = self.facts.machine.user_of((address, front_port(service)).into(), is_own);
+        user.filter(|_| self.colocated(service).is_empty())
+    }
+
+    /// Whether the address is left to a local apiserver. Its own clients would otherwise reach
+    /// backends whose certificates lack that address.
+    pub(super) fn is_left_to_apiserver(&self, service: &Service, address: IpAddr) -> bool {
+        let (port, colocated) = (front_port(service), self.colocated(service));
+        let is_own = self.own.contains(&address) || colocated.contains(&address);
+        let has_server = !colocated.is_empty()
+            || (port == APISERVER_PORT && self.other_user(service, address, is_own).is_some());
+        is_own && has_server && !self.is_bound((address, port).into())
+    }
+
+    /// The service on its addresses: one for the VIPs, whose connections move with them, and one for
+    /// the rest. `notes` gets each other user of a port.
+    pub(super) fn place(
         &self,
         service: &Service,
-        answered: Option<&str>,
+        with_base: bool,
         notes: &mut Vec<String>,
-    ) -> Result<Vec<Frontend>, String> {
-        if self.addresses.is_empty() {
-            return Err(
-                "the unit has no IP address to balance on; set frontend-addresses".to_owned()
-            );
+    ) -> Vec<Service> {
+        let (port, Facts { options, machine, .. }) = (front_port(service), self.facts);
+        let promised = self.promises.iter().map(|(_, frontend)| frontend);
+        let mut wanted = self.shared.clone();
+        wanted.extend(promised.filter(|it| it.port() == port).map(SocketAddr::ip));
+        if with_base || !options.frontend_addresses.is_empty() {
+            wanted.extend(self.base());
         }
-        let port = front_port(service);
-        let is_here = |ip| self.own.contains(&ip) || self.machine.addresses.contains(&ip);
-        let on_same_port = service.addresses().filter(|backend| backend.port() == port);
-        let colocated: Vec<_> =
-            on_same_port.map(|backend| backend.ip()).filter(|&ip| is_here(ip)).collect();
-        // A server that turns up on the apiservers' own port is one that joins or leaves, and
-        // refusing would cut the cluster off until the next hook.
-        let tolerates = port == APISERVER_PORT && self.incumbents.contains(&service.name);
-
-        let mut frontends = Vec::new();
-        for &address in &self.addresses {
-            let frontend = SocketAddr::new(address, port);
-            let is_own = self.own.contains(&address) || colocated.contains(&address);
-            let user =
-                |is_own| self.machine.user_of(frontend, is_own).filter(|_| colocated.is_empty());
-            if let Some(user) = user(is_own).filter(|_| !tolerates) {
-                return Err(format!(
-                    "port {port} of {address} is used by {user}; a VIP (ha-cluster-vip) solves that"
-                ));
+        wanted.retain(|&address| {
+            if let Some(obstacle) = self.obstacle_at(service, address) {
+                notes.push(obstacle);
+                return false;
             }
             // An address from `frontend-addresses` may be the machine's own, or floated to it.
-            let may_be_own = is_own || (is_here(address) && !self.vips.contains(&address));
+            let may_be_own = self.own.contains(&address)
+                || (machine.addresses.contains(&address) && !self.shared.contains(&address));
+            let user = self.other_user(service, address, may_be_own);
             notes.extend(
-                user(may_be_own)
-                    .map(|user| format!("port {port} of {address} is also used by {user}")),
+                user.map(|user| format!("port {port} of {address} is also used by {user}")),
             );
+            !self.is_left_to_apiserver(service, address)
+        });
 
-            // Other clients of an apiserver's own address would reach backends whose certificates lack it.
-            let is_apiservers = is_own && (!colocated.is_empty() || user(is_own).is_some());
-            if !is_apiservers
-                || answered.and_then(|answered| answered.parse().ok()) == Some(address)
-            {
-                frontends.push(Frontend::Exact(frontend));
-            }
+        let (vips, fixed) = wanted.into_iter().partition(|address| self.vips.contains(address));
+        let mut placed = Vec::<Service>::new();
+        let groups: [(_, Vec<_>); 2] = [(NatSource::Frontend, vips), (NatSource::Node, fixed)];
+        for (nat_source, addresses) in groups.into_iter().filter(|(_, list)| !list.is_empty()) {
+            let served = self.facts.sources.of(&source());
+            let exact = |address| Frontend::Exact(SocketAddr::new(address, port));
+            placed.push(Service {
+                name: translate::placed_name(&service.name, nat_source, served, &placed),
+                frontends: addresses.into_iter().map(exact).collect(),
+                nat_source,
+                allow: (!options.allow.is_empty()).then(|| options.allow.clone()),
+                ..service.clone()
+            });
         }
-        Ok(frontends)
+        placed
     }
+
+    /// Whether the clients of `host` are served by `placed`. `None` if they could be, and are not.
+    pub(super) fn serves(
+        &self,
+        host: &Host,
+        service: &Service,
+        placed: &[Service],
+    ) -> Option<bool> {
+        if self.obstacle(host, slice::from_ref(service)).is_some() {
+            return Some(false);
+        }
+        let address = self.landing(host)?;
+        let frontend = Frontend::Exact(SocketAddr::new(address, front_port(service)));
+        // A shared name leads to one unit, whose own apiserver then serves it.
+        let is_apiservers =
+            !self.own_hosts().contains(host) && self.is_left_to_apiserver(service, address);
+        (is_apiservers || placed.iter().any(|service| service.claims(frontend))).then_some(true)
+    }
+}
+
+/// The addresses of a placed service.
+pub(super) fn addresses(service: &Service) -> impl Iterator<Item = IpAddr> {
+    service.frontends.iter().filter_map(|frontend| match frontend {
+        Frontend::Exact(frontend) => Some(frontend.ip()),
+        Frontend::Everywhere(_) => None,
+    })
 }

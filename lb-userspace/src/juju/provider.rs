@@ -1,261 +1,286 @@
 //! What to serve, and what to answer. Pure.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    path::Path,
-};
+use std::{collections::BTreeSet, mem, slice};
 
 use super::{
+    answer::{self, Answerer, Question, Reply},
+    claims::{Claim, Claims, Owners},
+    decision::Decision,
+    facts::{Facts, Server},
+    fleet::{Fleet, Report, UnitState},
+    hacluster,
+    host::{Endpoint, Host},
+    ledger::Ledger,
     legacy,
-    model::{APISERVER, CONSUMERS, Databag, Model, PEERS, Relation, databag},
-    options::Options,
+    model::{APISERVER, LOADBALANCER, WEBSITE},
     placement::Site,
-    request,
-    response::{self, Refusal},
+    response::Refusal,
     source,
     translate::{self, front_port},
 };
-use crate::{
-    config::{Name, Service},
-    host::machine::Machine,
-    model::sources::Sources,
-};
+use crate::config::Service;
 
-/// The key in the peers' databag under which the leader lists the services that it granted.
-const GRANTED: &str = "granted";
-
-/// A request, and what became of it.
-pub(super) struct Answer {
-    pub relation: u32,
-    pub name: String,
-    pub public: bool,
-    sent_hash: Option<String>,
-    /// The address for the consumer. On a follower, what it would answer as the leader.
-    address: String,
-    /// One service for each pair of ports, not yet placed on addresses.
-    pub outcome: Result<Vec<Service>, Refusal>,
+/// A decision in the making.
+struct Provider<'a> {
+    facts: Facts<'a>,
+    ledger: Ledger,
+    fleet: Fleet,
+    site: Site<'a>,
+    owners: Owners,
+    /// The services that have their ports, not yet placed on addresses.
+    granted: Vec<Service>,
+    /// Services that stay as they were last placed.
+    kept: Vec<Service>,
+    /// What this unit's databags tell consumers after the hook.
+    given: BTreeSet<Endpoint>,
+    awaited: BTreeSet<String>,
+    problems: Vec<String>,
 }
 
-#[derive(Default)]
-pub(super) struct Decision {
-    pub services: Vec<Service>,
-    pub answers: Vec<Answer>,
-    /// What the operator should know: requests that are refused or unreadable.
-    pub problems: Vec<String>,
-    /// Whether anything that was granted has a backend.
-    pub has_endpoints: bool,
-    /// Who has each front port: the service, and what to call its origin.
-    owners: BTreeMap<u16, (Name, String)>,
-}
+pub(super) fn decide(facts: Facts) -> Decision {
+    let Facts { model, options, .. } = facts;
+    let ledger = facts.ledger.clone();
+    let mut memory = facts.memory.clone();
+    memory.network = model.network.clone();
+    memory.asked_early = hacluster::asked_early(facts);
+    let fleet = Fleet::new(model, observe(facts, &ledger, &memory.asked_early));
+    let site = Site::new(facts, &ledger, &fleet);
+    let Claims { requests: mut claims, legacy, kept, owners, problems } = Claims::read(facts);
+    let (granted, given, awaited) = Default::default();
+    let mut provider =
+        Provider { facts, ledger, fleet, site, owners, granted, kept, given, awaited, problems };
 
-pub(super) fn decide(
-    model: &Model,
-    options: &Options,
-    machine: &Machine,
-    sources: &Sources,
-    certificate: Option<&Path>,
-) -> Decision {
-    let mut decision = Decision::default();
-    let mut answers = decision.read_requests(model, options, certificate);
-    let incumbents = incumbents(model, sources);
-    let site = Site::new(model, options, machine, &incumbents);
-    let shared = options.shared_address(model);
-    // A follower does not know the leader's own address, and needs only to know that it is not its own.
-    let grant = |decision: &mut Decision, services: &[Service], origin: &str, address: &str| {
-        decision.grant(
-            services,
-            origin,
-            &site,
-            (model.leader || shared.is_some()).then_some(address),
-            options,
-            sources,
-        )
-    };
-
-    // First each port goes to whoever has it, even if a rival is in an older relation.
-    for id in &model.unreadable {
-        decision.keep_relation(*id, sources);
-    }
-    let legacy = legacy::service(model, options, certificate)
-        .filter(|service| !legacy::is_superseded(service, model, &answers));
-    if let Some(service) = legacy.as_ref().filter(|service| incumbents.contains(&service.name)) {
-        decision.owners.insert(options.port, (service.name.clone(), APISERVER.to_owned()));
-    }
-    for answer in &answers {
-        for service in
-            answer.outcome.iter().flatten().filter(|service| incumbents.contains(&service.name))
-        {
-            decision
-                .owners
-                .entry(front_port(service))
-                .or_insert((service.name.clone(), answer.origin()));
-        }
-    }
-    for answer in &mut answers {
-        if let Ok(services) = &answer.outcome
-            && let Err(obstacle) = grant(&mut decision, services, &answer.origin(), &answer.address)
-        {
-            decision.owners.retain(|_, (_, origin)| *origin != answer.origin());
-            answer.outcome = Err(Refusal::Obstacle(obstacle));
-        }
-        if let Err(refusal) = &answer.outcome {
-            decision.problems.push(format!("refused {}: {}", answer.origin(), refusal.message()));
-        }
+    for claim in &mut claims {
+        provider.settle(claim);
     }
     if let Some(service) = legacy
-        && let Err(obstacle) =
-            grant(&mut decision, &[service], APISERVER, shared.unwrap_or(model.ingress_address()))
+        && let Err(obstacle) = provider.grant(&[service], APISERVER)
     {
-        decision.problems.push(format!("refused {APISERVER}: {obstacle}"));
+        provider.problems.push(format!("refused {APISERVER}: {obstacle}"));
     }
-    decision.answers = answers;
-    decision
-}
+    let announcements = provider.announce(&claims);
+    if let Some(wanted) = options.shared(model).next() {
+        let awaited = provider.answerer().awaited_of_hacluster(wanted);
+        provider.awaited.extend(awaited);
+    }
+    if model.leader {
+        provider.record();
+    }
+    provider.site.promises.retain(|(_, frontend)| provider.owners.has(frontend.port()));
 
-/// The leader's word if there is one, so that a new unit decides as the others do.
-fn incumbents(model: &Model, sources: &Sources) -> BTreeSet<Name> {
-    let granted =
-        model.relations(PEERS).find_map(|peers| serde_json::from_str(peers.own.get(GRANTED)?).ok());
-    granted.unwrap_or_else(|| {
-        sources.of(&source()).iter().map(|service| service.name.clone()).collect()
-    })
-}
-
-impl Answer {
-    fn origin(&self) -> String {
-        format!("{} (relation {})", self.name.escape_debug(), self.relation)
+    let mut notes = Vec::new();
+    let services = provider.place(&[], &mut notes);
+    memory.lacks = provider.report(&services);
+    notes.retain(|note| !memory.lacks.contains(note));
+    let Provider { ledger, fleet, site, owners, granted, kept, given, awaited, problems, .. } =
+        provider;
+    memory.promises = site.promises;
+    memory.ledger = (!ledger.is_guess).then(|| ledger.clone());
+    Decision {
+        has_endpoints: granted.iter().chain(&kept).any(|service| !service.backends.is_empty()),
+        in_use: ledger.answers.union(&given).cloned().collect(),
+        services,
+        claims,
+        announcements,
+        owners,
+        ledger,
+        fleet,
+        memory,
+        awaited,
+        problems,
+        notes,
     }
 }
 
-impl Decision {
-    fn read_requests(
-        &mut self,
-        model: &Model,
-        options: &Options,
-        certificate: Option<&Path>,
-    ) -> Vec<Answer> {
-        let mut answers = Vec::<Answer>::new();
-        for relation in model.relations(CONSUMERS) {
-            for request in request::requests(relation) {
-                match request {
-                    // The two would share one response.
-                    Ok(request)
-                        if answers.iter().any(|other| {
-                            other.relation == relation.id && other.name == request.name
-                        }) =>
-                    {
-                        self.problems.push(format!(
-                            "relation {} repeats the name {:?}",
-                            relation.id, request.name
-                        ));
-                    }
-                    Ok(request) => {
-                        let own = if request.public && !model.public_address.is_empty() {
-                            &model.public_address
-                        } else {
-                            model.bind_address()
-                        };
-                        let address = options.shared_address(model).unwrap_or(own).to_owned();
-                        let outcome = if address.is_empty() {
-                            Err(Refusal::Obstacle("no address configured".to_owned()))
-                        } else {
-                            translate::services(&request, relation, certificate)
-                        };
-                        let request::Request { name, public, sent_hash, .. } = request;
-                        answers.push(Answer {
-                            relation: relation.id,
-                            name,
-                            public,
-                            sent_hash,
-                            address,
-                            outcome,
-                        });
-                    }
-                    Err(complaint) => self.problems.push(complaint),
+/// The part of this unit's report that no decision changes.
+fn observe(facts: Facts, ledger: &Ledger, asked_early: &BTreeSet<Host>) -> Report {
+    let Facts { model, options, machine, sightings, .. } = facts;
+    let is_held = |host: &&Host| {
+        host.ip().map_or(sightings.names_here.contains(host), |ip| machine.addresses.contains(&ip))
+    };
+    let clustered = hacluster::is_clustered(model);
+    // Pacemaker finds no interface for a VIP that is on no subnet of the machine.
+    let can_float = |host: &&Host| clustered && host.ip().is_none_or(|ip| machine.is_on_link(ip));
+    Report {
+        holds: options.shared(model).chain(ledger.shared()).filter(is_held).cloned().collect(),
+        clustered,
+        vouches: asked_early.iter().filter(can_float).cloned().collect(),
+        ..Report::default()
+    }
+}
+
+impl Provider<'_> {
+    fn answerer(&self) -> Answerer<'_> {
+        Answerer { facts: self.facts, ledger: &self.ledger, fleet: &self.fleet, site: &self.site }
+    }
+
+    /// Finds the reply, and binds the unit to the address that the consumer has after it.
+    fn ask(&mut self, question: &Question) -> Reply {
+        let ports = answer::ports(question.services);
+        if let Some(earlier) = question.earlier.filter(|earlier| earlier.is_current) {
+            self.site.promise(&earlier.host, &ports);
+        }
+        let (reply, awaited) = self.answerer().reply(question);
+        self.awaited.extend(awaited);
+        let host = match &reply {
+            Reply::Address(host) => Some(host),
+            Reply::Unchanged => question.earlier.map(|earlier| &earlier.host),
+            Reply::Refused(_) | Reply::Withheld => None,
+        };
+        if let Some(host) = host {
+            self.site.promise(host, &ports);
+            self.given.extend(ports.iter().map(|&port| (host.clone(), port)));
+        }
+        reply
+    }
+
+    /// Grants a request whole or not at all. Only the leader answers it, and so only the leader
+    /// refuses it for an obstacle on its own machine.
+    fn settle(&mut self, claim: &mut Claim) {
+        let (model, origin) = (self.facts.model, claim.origin());
+        let before = (self.site.promises.clone(), self.given.clone());
+        let mut settle = |services: &Vec<Service>| {
+            self.owners.check(services, &origin).map_err(Refusal::Obstacle)?;
+            let jujus = if claim.public { model.public_address() } else { model.bind_address() };
+            let question = Question { services, jujus, earlier: claim.earlier.as_ref() };
+            let reply = if model.leader { self.ask(&question) } else { Reply::Unchanged };
+            if let Reply::Refused(refusal) = reply {
+                return Err(refusal);
+            }
+            let is_placed = self.grant(services, &origin).map_err(Refusal::Obstacle)?;
+            Ok(if is_placed { reply } else { Reply::Unchanged })
+        };
+        match claim.outcome.as_ref().map_err(Refusal::clone).and_then(&mut settle) {
+            Ok(reply) => claim.reply = reply,
+            Err(refusal) => {
+                (self.site.promises, self.given) = before;
+                self.owners.give_up(&origin);
+                self.problems.push(format!("refused {origin}: {}", refusal.message()));
+                if self.facts.server == Server::Agent {
+                    claim.reply = Reply::Refused(refusal.clone());
+                }
+                claim.outcome = Err(refusal);
+            }
+        }
+    }
+
+    /// Gives the services their ports. Returns `false` if they exceed a limit now, and stay as they were.
+    fn grant(&mut self, services: &[Service], origin: &str) -> Result<bool, String> {
+        self.owners.check(services, origin)?;
+        // The agent would refuse all requests together.
+        let trial =
+            self.facts.sources.clone().replace(&source(), self.place(services, &mut Vec::new()));
+        let Err(error) = trial else {
+            self.owners.take(services, origin);
+            self.granted.extend_from_slice(services);
+            return Ok(true);
+        };
+        let mut earlier = self.facts.sources.of(&source()).to_vec();
+        earlier.retain(|part| services.iter().any(|it| it.name == translate::plain_name(part)));
+        if earlier.is_empty() {
+            return Err(format!("{error:#}"));
+        }
+        self.problems.push(format!("{origin} stays as it was: {error:#}"));
+        self.owners.take(&earlier, origin);
+        self.kept.extend(earlier);
+        Ok(false)
+    }
+
+    /// All services on their addresses, with `more` as if they were granted.
+    fn place(&self, more: &[Service], notes: &mut Vec<String>) -> Vec<Service> {
+        let Facts { model, options, .. } = self.facts;
+        let is_vip = |host: &Host| host.ip().is_some() && options.floated(model).contains(host);
+        let is_behind_vip = options.shared(model).next().is_some_and(is_vip)
+            && self.fleet.any(|report| report.clustered)
+            && !self.ledger.floated.is_empty()
+            && !self.ledger.leads_to_units();
+        let granted = self.granted.iter().chain(more);
+        let placed = granted.flat_map(|service| self.site.place(service, !is_behind_vip, notes));
+        self.kept.iter().cloned().chain(placed).collect()
+    }
+
+    /// What each `website` and `loadbalancer` relation is to be told anew, by its id.
+    fn announce(&mut self, claims: &[Claim]) -> Vec<(u32, Endpoint)> {
+        let (Facts { model, options, .. }, mut announcements) = (self.facts, Vec::new());
+        for relation in model.relations(WEBSITE).chain(model.relations(LOADBALANCER)) {
+            let port = legacy::port(relation, options, claims);
+            let service = self.granted.iter().find(|service| front_port(service) == port).cloned();
+            let Some(service) = service else { continue };
+            let earlier = legacy::earlier(relation, port);
+            let question = Question {
+                services: slice::from_ref(&service),
+                jujus: legacy::jujus_address(relation, model),
+                earlier: earlier.as_ref(),
+            };
+            if let Reply::Address(host) = self.ask(&question) {
+                announcements.push((relation.id, (host, port)));
+            }
+        }
+        announcements
+    }
+
+    /// The leader's part: writes what consumers have now into the ledger.
+    fn record(&mut self) {
+        let (Facts { model, options, .. }, own) = (self.facts, self.site.own_hosts());
+        let is_kept = |(_, port): &&Endpoint| self.kept.iter().any(|it| front_port(it) == *port);
+        let answers: BTreeSet<_> =
+            self.ledger.answers.iter().filter(is_kept).chain(&self.given).cloned().collect();
+        let hosts: BTreeSet<_> = answers.iter().map(|(host, _)| host).collect();
+        let is_floated = |host: &Host| {
+            options.floated(model).contains(host)
+                && self.answerer().awaited_of_hacluster(host).is_none()
+        };
+        let floated: Vec<_> =
+            hosts.iter().filter(|host| is_floated(host)).map(|&it| it.clone()).collect();
+        let owner = |host: &Host| {
+            let peer = self.fleet.owner(host).map(|(unit, _)| unit.to_owned());
+            let ours = own.contains(host).then(|| model.unit.clone());
+            ours.or(peer).or_else(|| self.ledger.owners.get(host).cloned())
+        };
+        let owners = hosts.iter().filter_map(|&host| Some((host.clone(), owner(host)?))).collect();
+
+        let ledger = &mut self.ledger;
+        if mem::take(&mut ledger.is_guess) {
+            ledger.floated.retain(|host| hosts.contains(host));
+        }
+        ledger.floated.extend(floated);
+        let external = options.loadbalancer_ips.iter().filter(|host| hosts.contains(host));
+        ledger
+            .external
+            .extend(external.filter(|host| !options.floated(model).contains(host)).cloned());
+        ledger.resources = hacluster::names(model);
+        (ledger.owners, ledger.answers) = (owners, answers);
+    }
+
+    /// Completes this unit's report. Returns why it does not serve what consumers may use.
+    fn report(&mut self, placed: &[Service]) -> Vec<String> {
+        let (Facts { model, options, server, .. }, site) = (self.facts, &self.site);
+        let wanted =
+            options.shared(model).next().cloned().or(site.own_answer(model.bind_address()));
+        let needed: BTreeSet<_> = wanted.iter().chain(self.ledger.shared()).cloned().collect();
+        let (report, mut lacks) = (&mut self.fleet.report, BTreeSet::new());
+        report.own = site.own_hosts();
+        for service in self.granted.iter().filter(|_| server != Server::Nginx) {
+            let port = front_port(service);
+            for host in needed.union(&report.own) {
+                let serves = site.serves(host, service, placed);
+                match if server == Server::Agent { serves } else { Some(false) } {
+                    Some(true) => report.serves.insert((host.clone(), port)),
+                    Some(false) => report.lacks.insert((host.clone(), port)),
+                    None => false,
+                };
+                let is_promised =
+                    site.promises.iter().any(|(to, it)| to == host && it.port() == port);
+                if is_promised || needed.contains(host) {
+                    lacks.extend(site.obstacle(host, slice::from_ref(service)));
                 }
             }
         }
-        answers
-    }
-
-    /// Goes on serving what a relation had when it could last be read.
-    fn keep_relation(&mut self, id: u32, sources: &Sources) {
-        self.problems.push(format!("relation {id} cannot be read"));
-        for service in
-            sources.of(&source()).iter().filter(|service| translate::is_from(service, id))
-        {
-            self.owners
-                .insert(front_port(service), (service.name.clone(), format!("relation {id}")));
-            self.has_endpoints |= !service.backends.is_empty();
-            self.services.push(service.clone());
-        }
-    }
-
-    /// Serves all of `wanted`, or none.
-    fn grant(
-        &mut self,
-        wanted: &[Service],
-        origin: &str,
-        site: &Site,
-        answered: Option<&str>,
-        options: &Options,
-        sources: &Sources,
-    ) -> Result<(), String> {
-        let (mut services, mut notes) = (self.services.clone(), Vec::new());
-        for service in wanted {
-            let port = front_port(service);
-            if let Some((_, owner)) = self.owners.get(&port).filter(|(_, owner)| owner != origin) {
-                return Err(format!("port {port} is taken by {owner}"));
-            }
-            let frontends = site.frontends(service, answered, &mut notes)?;
-            let allow = (!options.allow.is_empty()).then(|| options.allow.clone());
-            services.extend((!frontends.is_empty()).then(|| Service {
-                nat_source: site.nat_source(&frontends),
-                frontends,
-                allow,
-                ..service.clone()
-            }));
-        }
-        // Other sources and the limits, which would otherwise make the agent refuse all requests together.
-        sources
-            .clone()
-            .replace(&source(), services.clone())
-            .map_err(|error| format!("{error:#}"))?;
-        self.services = services;
-        self.problems.extend(notes);
-        for service in wanted {
-            self.owners.insert(front_port(service), (service.name.clone(), origin.to_owned()));
-            self.has_endpoints |= !service.backends.is_empty();
-        }
-        Ok(())
-    }
-
-    /// The entries for a consumer's relation. Responses to requests that are gone become empty.
-    pub(super) fn responses(&self, relation: &Relation) -> Databag {
-        let stale = relation
-            .own
-            .keys()
-            .filter(|key| key.starts_with("response_"))
-            .map(|key| (key.clone(), String::new()));
-        let current =
-            self.answers.iter().filter(|answer| answer.relation == relation.id).map(|answer| {
-                let outcome = answer.outcome.as_ref().map(|_| &*answer.address);
-                (
-                    format!("response_{}", answer.name),
-                    response::encode(outcome, answer.sent_hash.as_deref()),
-                )
-            });
-        stale.chain(current).collect()
-    }
-
-    pub(super) fn for_peers(&self) -> Databag {
-        let granted: Vec<_> =
-            self.owners.values().map(|(service, _)| service.to_string()).collect();
-        databag([(GRANTED, serde_json::Value::from(granted).to_string())])
-    }
-
-    /// The front ports that this unit serves.
-    pub(super) fn ports(&self) -> BTreeSet<u16> {
-        self.services.iter().map(front_port).collect()
+        report.state = match server {
+            Server::Agent if lacks.is_empty() => UnitState::Serving,
+            Server::Nginx => UnitState::Nginx,
+            _ => UnitState::Lacking,
+        };
+        lacks.into_iter().collect()
     }
 }

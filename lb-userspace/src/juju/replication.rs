@@ -1,4 +1,4 @@
-//! Has the units replicate their connections while hacluster floats a VIP.
+//! Has the units replicate their connections while they share a VIP.
 
 use std::{fs, path::Path};
 
@@ -14,9 +14,8 @@ pub(super) const ENTRY: &str = "peer-key";
 
 /// The key that the leader has shared. A leader that has not yet makes one.
 pub(super) fn key(model: &Model) -> Result<Option<String>> {
-    let Some(peers) = model.relations(PEERS).next() else { return Ok(None) };
-    let shared = peers.own.get(ENTRY).filter(|key| !key.is_empty()).cloned();
-    if shared.is_some() || !model.leader {
+    let shared = model.leaders_entry(ENTRY).map(str::to_owned);
+    if shared.is_some() || !model.leader || model.relations(PEERS).next().is_none() {
         return Ok(shared);
     }
     let random: [u8; 32] =

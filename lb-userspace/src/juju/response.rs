@@ -3,7 +3,9 @@
 use std::io;
 
 use serde::Serialize;
-use serde_json::{json, ser::Formatter};
+use serde_json::{Value, json, ser::Formatter};
+
+use super::host::Host;
 
 /// The protocol version that we speak.
 pub(super) const VERSION: &str = "1";
@@ -22,6 +24,21 @@ impl Refusal {
         let (Self::Unsupported { message, .. } | Self::Obstacle(message)) = self;
         message
     }
+}
+
+/// How the key of each response begins.
+pub(super) const PREFIX: &str = "response_";
+
+/// The key of the response to the request with this name.
+pub(super) fn key(name: &str) -> String {
+    format!("{PREFIX}{name}")
+}
+
+/// The address in a response, if it has one, and the hash of the request that it answers.
+pub(super) fn decode(text: &str) -> Option<(Host, Option<String>)> {
+    let response: Value = serde_json::from_str(text).ok()?;
+    let hash = response["received_hash"].as_str().map(str::to_owned);
+    Some((response["address"].as_str()?.parse().ok()?, hash))
 }
 
 /// The response to the request with `sent_hash`.
@@ -43,7 +60,7 @@ pub(super) fn encode(outcome: Result<&str, &Refusal>, sent_hash: Option<&str>) -
 }
 
 /// What Python's `json.dumps` writes, so that a change of provider changes no byte.
-pub(super) fn python_json(value: &serde_json::Value) -> String {
+pub(super) fn python_json(value: &Value) -> String {
     let mut bytes = Vec::new();
     value
         .serialize(&mut serde_json::Serializer::with_formatter(&mut bytes, Python))

@@ -82,7 +82,7 @@ fn model(text: &str) -> Result<Model> {
                         id,
                         application,
                         units: units.collect(),
-                        own: Databag::new(),
+                        ..Relation::default()
                     },
                 );
             }

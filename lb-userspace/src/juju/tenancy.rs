@@ -40,6 +40,15 @@ pub(super) fn claim(state_dir: &Path, unit: &str) -> Result<Tenancy> {
     Ok(if is_dying { Tenancy::Dying } else { Tenancy::Ours })
 }
 
+/// What a unit says while `other` has the agent.
+pub(super) fn conflict(other: &str) -> String {
+    format!("{other} already runs on this machine")
+}
+
+pub(super) fn is_dying(state_dir: &Path) -> bool {
+    fs::read_to_string(state_dir.join(FILE)).is_ok_and(|tenant| tenant.ends_with(DYING))
+}
+
 pub(super) fn give_up(state_dir: &Path) {
     let _ = fs::remove_file(state_dir.join(FILE));
 }

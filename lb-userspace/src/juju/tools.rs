@@ -1,18 +1,31 @@
 //! Juju's hook tools.
 
 use std::{
-    env,
+    error::Error,
+    fmt,
     io::Write as _,
     process::{Command, Stdio},
 };
 
-use anyhow::{Context as _, Result, ensure};
-use serde::{Deserialize, de::DeserializeOwned};
+use anyhow::{Context as _, Result};
+use serde::de::DeserializeOwned;
 
-use super::model::{CONSUMERS, Databag, ENDPOINTS, HA, Model, PEERS, Relation};
+use super::model::{Databag, Relation, Scope};
 
 /// Consumers decide how much there is to say, and an argument cannot be endless.
 const MAX_STATUS: usize = 500;
+
+/// What a program that failed wrote to its standard error.
+#[derive(Debug)]
+struct Complaint(String);
+
+impl fmt::Display for Complaint {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+impl Error for Complaint {}
 
 /// Runs a program to success, and returns what it printed.
 pub(super) fn run(program: &str, arguments: &[&str], input: &[u8]) -> Result<String> {
@@ -22,13 +35,10 @@ pub(super) fn run(program: &str, arguments: &[&str], input: &[u8]) -> Result<Str
     // A program that does not read its input says why by itself.
     let _ = child.stdin.take().map(|mut stdin| stdin.write_all(input));
     let output = child.wait_with_output()?;
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(
-        output.status.success(),
-        "`{program} {}` failed: {}",
-        arguments.join(" "),
-        complaint.trim()
-    );
+    if !output.status.success() {
+        let complaint = Complaint(String::from_utf8_lossy(&output.stderr).trim().to_owned());
+        return Err(complaint).context(format!("`{program} {}` failed", arguments.join(" ")));
+    }
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
@@ -42,139 +52,59 @@ pub(super) fn ask<T: DeserializeOwned + Default>(tool: &str, arguments: &[&str])
         .unwrap_or_default())
 }
 
-/// A relation may vanish between two calls.
-fn unless_vanished<T>(result: Result<T>) -> Result<Option<T>> {
+/// Why a tool has nothing to say of a relation, if no retry would change that.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Loss {
+    /// The relation has ended since it was listed.
+    Gone,
+    /// One unit's databag has.
+    UnitGone,
+    /// Juju goes on listing a relation that was removed by force, and refuses every question about it.
+    Unreadable,
+}
+
+impl Loss {
+    pub(super) fn of(error: &anyhow::Error) -> Option<Self> {
+        let complaint = &error.downcast_ref::<Complaint>()?.0;
+        let texts = [
+            ("relation not found", Self::Gone),
+            ("settings not found", Self::UnitGone),
+            ("not found", Self::Unreadable),
+            ("permission denied", Self::Unreadable),
+        ];
+        texts.into_iter().find(|(text, _)| complaint.contains(text)).map(|(_, loss)| loss)
+    }
+}
+
+/// `None` for an error that is a [`Loss`].
+pub(super) fn unless_lost<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
-        Err(error) if error.to_string().contains("relation not found") => Ok(None),
+        Err(error) if Loss::of(&error).is_some() => Ok(None),
         result => result.map(Some),
     }
 }
 
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-struct Network {
-    bind_addresses: Option<Vec<Binding>>,
-    ingress_addresses: Option<Vec<String>>,
-}
-
-#[derive(Deserialize)]
-struct Binding {
-    addresses: Option<Vec<Address>>,
-}
-
-#[derive(Deserialize)]
-struct Address {
-    value: Option<String>,
-    /// The same before Juju 2.9.
-    address: Option<String>,
-}
-
-/// Reads everything, or fails: a partial model would look like backends that left.
-pub(super) fn read_model(unit: String, is_breaking: bool) -> Result<Model> {
-    let network: Network = ask("network-get", &[CONSUMERS])?;
-    let bound = network
-        .bind_addresses
-        .into_iter()
-        .flatten()
-        .filter_map(|binding| binding.addresses)
-        .flatten();
-    let mut model = Model {
-        unit,
-        leader: ask("is-leader", &[])?,
-        config: ask("config-get", &[])?,
-        bind_addresses: bound
-            .filter_map(|entry| entry.value.or(entry.address))
-            .filter(|value| !value.is_empty())
-            .collect(),
-        ingress_addresses: network.ingress_addresses.unwrap_or_default(),
-        public_address: ask("unit-get", &["public-address"])?,
-        relations: Vec::new(),
-        unreadable: Vec::new(),
-    };
-    // Juju may still list the relation that it is breaking.
-    let breaking = env::var("JUJU_RELATION_ID")
-        .ok()
-        .filter(|_| is_breaking)
-        .as_deref()
-        .map(number)
-        .transpose()?;
-    for endpoint in ENDPOINTS {
-        for name in ask::<Vec<String>>("relation-ids", &[endpoint])? {
-            let id = number(&name)?;
-            if Some(id) != breaking {
-                match unless_vanished(read_relation(&model, endpoint, id)) {
-                    // Juju 3.6 goes on listing a relation that was removed by force, and says this of it.
-                    Err(error)
-                        if endpoint == CONSUMERS
-                            && error.to_string().contains("permission denied") =>
-                    {
-                        model.unreadable.push(id);
-                    }
-                    relation => model.relations.extend(relation?),
-                }
-            }
-        }
-    }
-    model.relations.sort_by_key(|relation| relation.id);
-    Ok(model)
-}
-
-fn number(relation: &str) -> Result<u32> {
-    relation
-        .rsplit(':')
-        .next()
-        .unwrap_or_default()
-        .parse()
-        .with_context(|| format!("{relation:?} is not a relation id"))
-}
-
-fn read_relation(model: &Model, endpoint: &str, id: u32) -> Result<Relation> {
-    let mut relation = Relation { endpoint: endpoint.to_owned(), id, ..Relation::default() };
-    let name = &format!("{endpoint}:{id}");
-    let of_unit = |unit: &str| ask::<Databag>("relation-get", &["-r", name, "-", unit]);
-    let of_application = |application: &str| {
-        ask::<Databag>("relation-get", &["-r", name, "--app", "-", application])
-    };
-    for unit in ask::<Vec<String>>("relation-list", &["-r", name])? {
-        relation.units.insert(unit.clone(), of_unit(&unit)?);
-    }
-    match endpoint {
-        CONSUMERS => {
-            let remote: String = ask("relation-list", &["-r", name, "--app"])?;
-            if !remote.is_empty() {
-                relation.application = of_application(&remote)?;
-            }
-            if model.leader {
-                relation.own = of_application(model.application())?;
-            }
-        }
-        // Among peers, every unit may read the application's databag.
-        PEERS => relation.own = of_application(model.application())?,
-        HA => relation.own = of_unit(&model.unit)?,
-        _ => {}
-    }
-    Ok(relation)
-}
-
-/// Writes the entries that differ. An empty value deletes its key.
-pub(super) fn publish(relation: &Relation, wanted: &Databag) -> Result<()> {
-    let mut changes = wanted.clone();
-    changes.retain(|key, value| relation.own.get(key).map_or("", String::as_str) != value);
+/// Writes the entries that differ.
+pub(super) fn publish(relation: &Relation, scope: Scope, wanted: Databag) -> Result<()> {
+    let changes = relation.changes(scope, wanted);
     if changes.is_empty() {
         return Ok(());
     }
     let name = format!("{}:{}", relation.endpoint, relation.id);
-    let scope: &[_] = if relation.is_between_applications() { &["--app"] } else { &[] };
+    let scope: &[_] = if scope == Scope::Application { &["--app"] } else { &[] };
     let arguments = [&["-r", &name], scope, &["--file", "-"]].concat();
-    unless_vanished(run("relation-set", &arguments, &serde_json::to_vec(&changes)?)).map(drop)
+    unless_lost(run("relation-set", &arguments, &serde_json::to_vec(&changes)?)).map(drop)
 }
 
 /// Sets the unit's status, and the leader the application's too.
 pub(super) fn set_status(leader: bool, state: &str, message: &str) -> Result<()> {
     let message = &message.chars().take(MAX_STATUS).collect::<String>();
     run("status-set", &[state, "--", message], &[])?;
-    if leader {
-        run("status-set", &["--application=true", state, "--", message], &[])?;
+    // It fails if another unit has become the leader since, and that one then sets it.
+    if leader
+        && let Err(error) = run("status-set", &["--application=true", state, "--", message], &[])
+    {
+        log::warn!("{error:#}");
     }
     Ok(())
 }

@@ -8,11 +8,13 @@ use super::{
     response::Refusal,
 };
 use crate::config::{
-    Algorithm, BackendAddress, Bounded, Frontend, HealthCheck, Name, Period, Port, ProbeKind,
-    Service,
+    Algorithm, BackendAddress, Bounded, Frontend, HealthCheck, Name, NatSource, Period, Port,
+    ProbeKind, Service,
 };
 
 const MAX_PORTS: usize = 256;
+const VIP_SUFFIX: &str = "/vip";
+const OWN_SUFFIX: &str = "/own";
 pub(super) const APISERVER_PORT: u16 = 6443;
 const APISERVER_PATHS: [&str; 3] = ["/livez", "/readyz", "/healthz"];
 /// A consumer's check has no timeout of its own.
@@ -79,9 +81,43 @@ pub(super) fn front_port(service: &Service) -> u16 {
     service.frontends[0].port()
 }
 
+/// The name for the part of a service that has this NAT source, beside the parts `placed` so far.
+///
+/// The datapath knows a service by its name, so a part that is `served` keeps the one that it has.
+/// The first part gets the plain name, and the other `/vip` or `/own` after it.
+pub(super) fn placed_name(
+    plain: &Name,
+    nat_source: NatSource,
+    served: &[Service],
+    placed: &[Service],
+) -> Name {
+    let parts = || served.iter().chain(placed).filter(|part| plain_name(part) == *plain);
+    if let Some(part) = parts().find(|part| part.nat_source == nat_source) {
+        return part.name.clone();
+    }
+    if parts().all(|part| part.name != *plain) {
+        return plain.clone();
+    }
+    let suffix = if nat_source == NatSource::Frontend { VIP_SUFFIX } else { OWN_SUFFIX };
+    format!("{plain}{suffix}").parse().expect("it is short and printable")
+}
+
+/// The name that [`service`] gave, before [`placed_name`].
+pub(super) fn plain_name(service: &Service) -> Name {
+    let name = service.name.to_string();
+    let plain = name.strip_suffix(VIP_SUFFIX).or(name.strip_suffix(OWN_SUFFIX));
+    plain.and_then(|plain| plain.parse().ok()).unwrap_or_else(|| service.name.clone())
+}
+
 /// Whether such a service came from the relation with this id.
 pub(super) fn is_from(service: &Service, relation: u32) -> bool {
-    service.name.to_string().ends_with(&format!("@{relation}"))
+    plain_name(service).to_string().ends_with(&format!("@{relation}"))
+}
+
+/// Whether two services have the same front port and a backend in common.
+pub(super) fn is_same_cluster(one: &Service, other: &Service) -> bool {
+    front_port(one) == front_port(other)
+        && one.backends.iter().any(|backend| other.backends.contains(backend))
 }
 
 fn backends(

@@ -1,6 +1,7 @@
 //! The state directory: the lock, and what must outlast a reboot.
 
 mod applied;
+pub(crate) mod start_error;
 mod version;
 
 use std::{

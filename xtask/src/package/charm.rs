@@ -15,21 +15,34 @@ use crate::shell::workspace;
 /// The Ubuntu releases whose kernel is new enough.
 const BASES: [&str; 2] = ["22.04", "24.04"];
 
-/// Packs `binary`, and returns the charm's path.
-pub(crate) fn build(binary: &Path, directory: &Path) -> Result<PathBuf> {
-    let path = directory.join(format!("apilb_{}.charm", architecture()?));
-    pack(File::create(&path)?, &fs::read(binary)?)?;
-    Ok(path)
+/// Juju refreshes an application only to a local charm of the same name.
+const NAMES: [&str; 2] = ["apilb", "kubeapi-load-balancer"];
+
+/// Packs `binary` under each name, and returns the charms' paths.
+pub(crate) fn build(binary: &Path, directory: &Path) -> Result<Vec<PathBuf>> {
+    let binary = fs::read(binary)?;
+    let build = |name| {
+        let path = directory.join(format!("{name}_{}.charm", architecture()?));
+        pack(File::create(&path)?, name, &binary)?;
+        Ok(path)
+    };
+    NAMES.into_iter().map(build).collect()
 }
 
-fn pack(out: impl Write + Seek, binary: &[u8]) -> Result<()> {
+fn pack(out: impl Write + Seek, name: &str, binary: &[u8]) -> Result<()> {
     let mut zip = ZipWriter::new(out);
     let mut add = |name: &str, mode, bytes: &[u8]| {
         zip.start_file(name, SimpleFileOptions::default().unix_permissions(mode))?;
         anyhow::Ok(zip.write_all(bytes)?)
     };
     let source = workspace().join("deploy/charm");
-    for name in ["metadata.yaml", "config.yaml", "lxd-profile.yaml"] {
+    let metadata = fs::read_to_string(source.join("metadata.yaml"))?;
+    add(
+        "metadata.yaml",
+        0o644,
+        metadata.replacen("name: apilb", &format!("name: {name}"), 1).as_bytes(),
+    )?;
+    for name in ["actions.yaml", "config.yaml", "lxd-profile.yaml"] {
         add(name, 0o644, &fs::read(source.join(name))?)?;
     }
     let architecture = architecture()?;
@@ -52,10 +65,11 @@ mod tests {
     #[test]
     fn the_charm_has_what_juju_reads_and_runs() {
         let mut bytes = Cursor::new(Vec::new());
-        pack(&mut bytes, b"the binary").unwrap();
+        pack(&mut bytes, NAMES[1], b"the binary").unwrap();
         let mut charm = zip::ZipArchive::new(bytes).unwrap();
         let expected = [
-            ("metadata.yaml", 0o644, "lb-consumers:"),
+            ("metadata.yaml", 0o644, "name: kubeapi-load-balancer\n"),
+            ("actions.yaml", 0o644, "release-address:"),
             ("config.yaml", 0o644, "ha-cluster-vip:"),
             ("lxd-profile.yaml", 0o644, "security.privileged: \"true\""),
             ("manifest.yaml", 0o644, "channel: \"22.04\""),

@@ -2,7 +2,7 @@
 
 mod syntax;
 
-use std::path::Path;
+use std::{collections::BTreeSet, path::Path};
 
 use anyhow::{Result, ensure};
 use lb_common::layout::{MAX_CANDIDATES, MAX_FRONTENDS};
@@ -76,6 +76,13 @@ pub(super) fn read(text: &str, directory: &Path, notes: &mut Notes) -> Result<Ve
         note_rest(context, notes);
     }
     Ok(drafts)
+}
+
+/// The ports on which the servers of a site's file listen.
+pub(crate) fn ports(site: &str) -> BTreeSet<u16> {
+    let top = syntax::parse(site, Path::new("/etc/nginx")).unwrap_or_default();
+    let listens = named(&top, "server").flat_map(|server| named(&server.block, "listen"));
+    listens.filter_map(|listen| listen.words.get(1)?.rsplit(':').next()?.parse().ok()).collect()
 }
 
 fn named<'a>(block: &'a [Directive], name: &str) -> impl Iterator<Item = &'a Directive> {

@@ -2,12 +2,11 @@
 
 use serde_json::{Value, json};
 
-use super::Case;
+use super::{Case, HA_ID};
 use crate::{
     config::input::{self, Input},
     juju::{
-        hacluster, legacy,
-        model::{APISERVER, Databag, ENDPOINTS, LOADBALANCER, WEBSITE},
+        model::{APISERVER, ENDPOINTS, LOADBALANCER, WEBSITE},
         options::Options,
         show_unit,
     },
@@ -25,43 +24,49 @@ fn the_old_relations_work_beside_the_new_one() {
     assert_eq!(backends, ["192.0.2.11:6443", "192.0.2.12:6443"]);
 
     case.ask(3, &json!({"public": true}), &["192.0.2.11"]);
+    case.relate(WEBSITE, 4, json!({}), json!({}));
+    case.relate(LOADBALANCER, 5, json!({}), json!({}));
     let decision = case.decide();
     assert!(decision.problems.is_empty() && decision.services[1].name.to_string() == "api:443@3");
-    let announced =
-        |endpoint| json!(legacy::announce(endpoint, &case.model, &case.options(), &decision));
     assert_eq!(
-        announced(WEBSITE),
+        json!(case.relation(4).own),
         json!({"hostname": "192.0.2.5", "private-address": "192.0.2.5", "port": "6443"})
     );
-    assert_eq!(announced(LOADBALANCER), json!({"public-address": "198.51.100.5", "port": "443"}));
+    assert_eq!(
+        json!(case.relation(5).own),
+        json!({"public-address": "198.51.100.5", "port": "443"})
+    );
 }
 
 #[test]
-fn hacluster_is_told_to_float_and_to_drop_addresses() {
+fn hacluster_is_told_to_float_and_to_drop_addresses_that_were_never_answered() {
     let mut case = Case::new();
-    let mut written = Databag::new();
+    case.add_hacluster();
     let mut tell = |option, value| {
         case.configure(option, value);
-        written = hacluster::resources(&case.model, &case.options(), &written);
-        json!(written)
+        case.decide();
+        json!(case.relation(HA_ID).own)
     };
+    let text = |databag: &Value, key: &str| databag[key].as_str().unwrap().to_owned();
     let first = tell("ha-cluster-vip", "192.0.2.100");
-    assert_eq!(first["json_resources"], r#"{"res_apilb_e3989ae_vip": "ocf:heartbeat:IPaddr2"}"#);
+    assert_eq!(
+        first["json_resources"],
+        r#"{"res_apilb_e3989ae_vip": "ocf:heartbeat:IPaddr2", "res_apilb_readiness": "ocf:apilb:readiness"}"#
+    );
     assert_eq!(first["json_groups"], r#"{"grp_apilb_vips": "res_apilb_e3989ae_vip"}"#);
+    assert!(
+        text(&first, "json_locations")
+            .contains("res_apilb_e3989ae_vip rule 1000: apilb-ready eq 1")
+    );
 
     let second = tell("ha-cluster-vip", "2001:db8::100");
-    assert!(
-        second["json_resource_params"]
-            .as_str()
-            .unwrap()
-            .contains(r#"params ipv6addr=\"2001:db8::100\""#)
-    );
+    assert!(text(&second, "json_resource_params").contains(r#"params ipv6addr=\"2001:db8::100\""#));
     assert_eq!(second["json_delete_resources"], r#"["res_apilb_e3989ae_vip"]"#);
 
     tell("ha-cluster-dns", "k8s.test");
     let third = tell("ha-cluster-vip", "");
-    assert!(third["json_resources"].as_str().unwrap().ends_with(r#"_hostname": "ocf:maas:dns"}"#));
-    assert_eq!(third["json_delete_resources"].as_str().unwrap().matches("_vip").count(), 2);
+    assert!(text(&third, "json_resources").contains(r#"_hostname": "ocf:maas:dns""#));
+    assert_eq!(text(&third, "json_delete_resources").matches("_vip").count(), 2);
 }
 
 const SHOWN: &str = include_str!("../../../tests/fixtures/show-unit.yaml");
@@ -118,7 +123,8 @@ fn the_charm_declares_what_the_code_reads() {
     let defaults: serde_json::Map<_, _> =
         options.iter().map(|(name, option)| (name.clone(), option["default"].clone())).collect();
     assert_eq!(Options::read(&defaults).unwrap().port, 443);
-    for name in options.keys() {
+    // The old charm took any word as a name.
+    for name in options.keys().filter(|name| *name != "extra_sans") {
         let mut wrong = defaults.clone();
         wrong[name] = "?".into();
         assert!(

@@ -8,7 +8,7 @@ use crate::host::machine::Redirect;
 /// The control plane's internal request, with an apiserver on our own machine.
 fn colocated() -> Case {
     let mut case = Case::new();
-    case.model.bind_addresses.push("203.0.113.5".to_owned());
+    case.model.network.bind.push("203.0.113.5".to_owned());
     case.machine.listeners.push("[::]:6443".parse().unwrap());
     case.ask(1, &json!({"port_mapping": {"6443": 6443}}), &["192.0.2.5", "192.0.2.12"]);
     case
@@ -35,20 +35,19 @@ fn options_decide_the_answer_and_the_frontends() {
     );
     expect(&Case::add_hacluster, "k8s.test", &["192.0.2.5:443", "198.51.100.5:443"]);
     expect(
-        &|case| case.configure("ha-cluster-vip", "192.0.2.100 2001:db8::1"),
-        "192.0.2.100",
-        &["192.0.2.100:443", "[2001:db8::1]:443"],
-    );
-    expect(
         &|case| case.configure("loadbalancer-ips", "203.0.113.1"),
         "203.0.113.1",
-        &["192.0.2.100:443", "[2001:db8::1]:443"],
+        &["192.0.2.5:443", "198.51.100.5:443", "203.0.113.1:443"],
     );
-    expect(
-        &|case| case.configure("frontend-addresses", "203.0.113.9"),
-        "203.0.113.1",
-        &["203.0.113.9:443"],
-    );
+}
+
+#[test]
+fn the_answer_is_one_of_the_chosen_frontend_addresses() {
+    let mut case = Case::new();
+    case.configure("frontend-addresses", "203.0.113.9");
+    case.ask(1, &json!({}), &["192.0.2.11"]);
+    assert_eq!(case.response(1)["address"], "203.0.113.9");
+    assert_eq!(case.frontends(), ["203.0.113.9:443"]);
 }
 
 #[test]
@@ -61,7 +60,7 @@ fn an_apiservers_own_address_is_taken_only_if_it_is_the_answer() {
 
     let mut behind_appliance = colocated();
     behind_appliance.configure("loadbalancer-ips", "203.0.113.1");
-    assert!(behind_appliance.frontends().is_empty());
+    assert_eq!(behind_appliance.frontends(), ["203.0.113.1:6443"]);
     assert_eq!(behind_appliance.response(1)["address"], "203.0.113.1");
 
     follower.configure("ha-cluster-vip", "192.0.2.100");
@@ -69,25 +68,36 @@ fn an_apiservers_own_address_is_taken_only_if_it_is_the_answer() {
     assert_eq!(follower.frontends(), ["192.0.2.100:6443"]);
 }
 
+const RIVALS: [fn(&mut Case); 2] = [
+    |case| case.machine.listeners.push("0.0.0.0:443".parse().unwrap()),
+    |case| case.machine.redirects.push(Redirect { destination: None, ports: vec![443..=443] }),
+];
+
 #[test]
 fn another_servers_port_is_refused_until_there_is_a_vip() {
-    let listener = |case: &mut Case| case.machine.listeners.push("0.0.0.0:443".parse().unwrap());
-    let host_port = |case: &mut Case| {
-        case.machine.redirects.push(Redirect { destination: None, ports: vec![443..=443] });
-    };
-    for arrive in [listener, host_port] {
+    for arrive in RIVALS {
         let mut case = Case::new();
-        case.ask(1, &json!({"port_mapping": {"443": 443}}), &["192.0.2.11"]);
-        assert_eq!(case.frontends().len(), 1);
         arrive(&mut case);
+        case.ask(1, &json!({"port_mapping": {"443": 443}}), &["192.0.2.11"]);
         assert!(case.frontends().is_empty());
         assert!(case.response(1)["error_message"].as_str().unwrap().contains("a VIP"));
 
         case.configure("ha-cluster-vip", "192.0.2.100");
         case.add_hacluster();
         assert_eq!(case.frontends(), ["192.0.2.100:443"]);
-        case.machine.listeners.push("192.0.2.100:443".parse().unwrap());
-        assert!(case.frontends().is_empty());
+        assert_eq!(case.response(1)["address"], "192.0.2.100");
+    }
+}
+
+#[test]
+fn a_granted_port_stays_when_another_server_turns_up_on_it() {
+    for arrive in RIVALS {
+        let mut case = Case::new();
+        case.ask(1, &json!({"port_mapping": {"443": 443}}), &["192.0.2.11"]);
+        let before = (case.response(1), case.frontends());
+        arrive(&mut case);
+        assert_eq!((case.response(1), case.frontends()), before);
+        assert!(case.decide().notes[0].starts_with("port 443 of 192.0.2.5 is also used by"));
     }
 }
 
@@ -107,14 +117,11 @@ fn a_local_apiserver_that_leaves_does_not_revoke_the_answer() {
     for appliance in ["", "203.0.113.1"] {
         let mut case = colocated();
         case.configure("loadbalancer-ips", appliance);
-        let (answer, frontends, granted) =
-            (case.response(1), case.frontends(), case.decide().for_peers());
-        case.relate(crate::juju::model::PEERS, 50, json!({}), json!({}));
-        case.model.relations.last_mut().unwrap().own = granted;
+        let (answer, frontends) = (case.response(1), case.frontends());
 
         case.ask(1, &json!({"port_mapping": {"6443": 6443}}), &["192.0.2.12"]);
         assert_eq!((case.response(1), case.frontends()), (answer, frontends));
-        assert!(case.decide().problems[0].contains("also used by a local server"));
+        assert!(case.decide().notes[0].contains("also used by a local server"));
     }
 }
 
@@ -125,5 +132,5 @@ fn a_chosen_address_that_hides_a_server_is_named() {
     case.machine.addresses.push([203, 0, 113, 9].into());
     case.machine.listeners.push("0.0.0.0:443".parse().unwrap());
     case.ask(1, &json!({}), &["192.0.2.11"]);
-    assert_eq!(case.decide().problems, ["port 443 of 203.0.113.9 is also used by a local server"]);
+    assert_eq!(case.decide().notes, ["port 443 of 203.0.113.9 is also used by a local server"]);
 }

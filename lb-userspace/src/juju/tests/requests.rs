@@ -2,10 +2,10 @@
 
 use serde_json::json;
 
-use super::Case;
+use super::{Case, PEERS_ID};
 use crate::{
     config::{Algorithm, Name, Service},
-    juju::{model::PEERS, unit_status},
+    juju::{memory::Memory, model::PEERS},
     model::sources::Sources,
 };
 
@@ -53,7 +53,7 @@ fn a_bad_request_harms_no_neighbour() {
         case.ask(2, &json!({}), UNITS);
         assert_eq!(case.frontends(), ["192.0.2.5:443"], "{fields}");
         assert_eq!(
-            (case.decide().problems.len(), case.decide().answers.len()),
+            (case.decide().problems.len(), case.decide().claims.len()),
             (1, 1 + usize::from(error.is_some())),
             "{fields}"
         );
@@ -75,10 +75,9 @@ fn the_earlier_request_keeps_a_port_even_from_an_older_relation() {
     }
 
     // A new unit has no history, and learns the leader's choice from its peers.
-    let granted = case.decide().for_peers();
-    case.relate(PEERS, 50, json!({}), json!({}));
-    case.model.relations.last_mut().unwrap().own = granted;
-    case.sources = Sources::default();
+    case.relate(PEERS, PEERS_ID, json!({}), json!({}));
+    case.decide();
+    (case.sources, case.memory) = (Sources::default(), Memory::default());
     assert_eq!(case.decide().services[0].name.to_string(), "api:443@5");
 
     case.model.relations.retain(|relation| relation.id != 5);
@@ -97,7 +96,7 @@ fn another_sources_frontend_is_named() {
             .unwrap()
             .contains("service `web` of source `team`")
     );
-    assert_eq!(unit_status::describe(&case.decide(), None).0, "blocked");
+    assert!(!case.decide().has_endpoints);
 }
 
 #[test]
@@ -107,6 +106,6 @@ fn nothing_that_a_consumer_writes_can_fail_a_hook_tool() {
         let mut case = Case::new();
         case.ask(1, &fields, UNITS);
         let decision = case.decide();
-        assert!(decision.answers.is_empty() && !decision.problems[0].contains(char::is_control));
+        assert!(decision.claims.is_empty() && !decision.problems[0].contains(char::is_control));
     }
 }

@@ -1,0 +1,11 @@
+# For `charmcraft pack`, once a release build of apilb has been copied to bin/apilb.
+# `cargo xtask package` makes the same charm without charmcraft.
+type: charm
+platforms:
+  ubuntu@22.04:amd64:
+  ubuntu@24.04:amd64:
+parts:
+  apilb:
+    plugin: dump
+    source: .
+    prime: [dispatch, bin/apilb, lxd-profile.yaml]
