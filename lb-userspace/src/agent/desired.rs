@@ -24,6 +24,8 @@ pub(super) struct Desired {
     pub warnings: Vec<String>,
     /// What is to be said of damaged state files, as of the last apply or reload.
     pub damage: Vec<String>,
+    /// How often the config has been loaded.
+    pub loads: u32,
 }
 
 /// A config whose files have been read.
@@ -85,6 +87,7 @@ impl Desired {
         )?;
         (self.settings, self.warnings, self.peer_key, self.damage) =
             (config.settings, config.warnings, peer_key, damage);
+        self.loads = self.loads.wrapping_add(1);
         Ok(())
     }
 

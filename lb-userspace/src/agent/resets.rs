@@ -157,7 +157,7 @@ impl Resetter {
         let conntrack = self.conntrack.clone();
         let table = conntrack.write();
         let (slots, orders) =
-            (table.slots()?, Vec::from_iter(batch.iter().map(|(order, _)| order)));
+            (table.slots()?, batch.iter().map(|(order, _)| order).collect::<Vec<_>>());
         let chosen = resets::decide(&orders, &context.view.plan, slots.iter(), datapath::now());
         let hop_epoch = table.settings()?.hop_epoch;
         for ((order, reply), chosen) in batch.into_iter().zip(chosen) {
@@ -173,7 +173,9 @@ impl Resetter {
                     break;
                 }
                 let segments = abort(&table, context, (slot, entry), hop_epoch, order.cause)?;
-                segments.iter().for_each(|segment| self.sender.send(segment));
+                for segment in &segments {
+                    self.sender.send(segment);
+                }
                 count += usize::from(!segments.is_empty());
                 sent.extend(segments);
                 if sent.len() >= REPEAT_BATCH {

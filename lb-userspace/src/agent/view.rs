@@ -38,6 +38,8 @@ pub(super) struct PathFinding {
     pub in_effect: ClientPath,
     /// The usual way.
     pub mode: Mode,
+    /// Whether a handshake of the agent's own from the VIP has failed.
+    pub is_vip_dropped: bool,
 }
 
 impl PathFinding {
@@ -49,6 +51,10 @@ impl PathFinding {
             Mode::LocalBackend => (
                 "their own addresses",
                 "this host's firewall does not open the backend's port to them",
+            ),
+            _ if self.is_vip_dropped => (
+                "this node's address",
+                "a firewall, or a cloud's anti-spoofing, drops the answers to them, which come from the VIP",
             ),
             _ => (
                 "`nat-addresses` or `nat-ports`",

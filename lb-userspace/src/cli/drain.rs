@@ -51,6 +51,7 @@ pub(super) fn drain(state_dir: &Path, &Drain { ref target, wait, timeout }: &Dra
         request,
         &format!("{backend} is draining{}", until.unwrap_or_default()),
     )?;
+    warn(&control::call(state_dir, &Request::Status)?, target, timeout.is_some())?;
     let mut shown = None;
     loop {
         let left = left(state_dir, target)?;
@@ -61,6 +62,22 @@ pub(super) fn drain(state_dir: &Path, &Drain { ref target, wait, timeout }: &Dra
             return Ok(());
         }
         std::thread::sleep(POLL_INTERVAL);
+    }
+}
+
+/// Says what the drain will do, or will not, that its flags do not show.
+fn warn(status: &Status, target: &Target, has_timeout: bool) -> Result<()> {
+    let listings = status.services.iter().filter_map(|service| {
+        Some((service, service.backends.iter().find(|it| it.address == target.backend)?))
+    });
+    if !target.peers && listings.clone().any(|(service, _)| !service.standby_frontends.is_empty()) {
+        eprintln!("warning: another node holds the VIP, and is not drained by this; add --peers");
+    }
+    match listings.clone().find_map(|(_, backend)| backend.drain_deadline.as_ref()) {
+        Some(deadline) if !has_timeout => print(format!(
+            "an earlier --timeout resets what is left at {deadline}; `undrain` ends that"
+        )),
+        _ => Ok(()),
     }
 }
 

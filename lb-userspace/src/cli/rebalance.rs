@@ -58,13 +58,12 @@ pub(super) fn rebalance(state_dir: &Path, arguments: &Rebalance) -> Result<()> {
     if let Some(name) = &arguments.service {
         ensure!(!services.is_empty(), "there is no service `{name}`");
     }
-    let mut work = Vec::new();
+    let (mut work, has_other) = (Vec::new(), services.iter().any(|it| obstacle(it).is_none()));
     for service in services {
         if let Some(obstacle) = obstacle(service) {
             let message =
-                printable(&format!("service `{}` is left alone: {obstacle}", service.name))
-                    .to_string();
-            ensure!(arguments.service.is_none(), message);
+                printable(&format!("service `{}` is left alone: {obstacle}", service.name));
+            ensure!(has_other, message);
             eprintln!("warning: {message}");
         } else {
             work.extend(

@@ -203,6 +203,13 @@ impl Service {
                     .to_owned(),
             );
         }
+        let is_probed = self.health.kind != ProbeKind::None || !self.extra_health.is_empty();
+        if !is_probed && self.health.eviction_limit().is_some() {
+            warnings.push(
+                "with `kind: none` every backend counts as up, so `evict-after` evicts nobody"
+                    .to_owned(),
+            );
+        }
         let is_complete = !self.has_look_ups();
         for frontend in &self.frontends {
             if let Frontend::Exact(frontend) = frontend

@@ -31,10 +31,10 @@ pub(super) enum Way {
 }
 
 impl Way {
-    /// The way of the clients' segments, past this host's firewall.
+    /// The way of the clients' segments, past this host's firewall. A routed segment reaches a local
+    /// backend as if by its address's interface, to which its socket may be bound.
     fn to_backend(reach: Reach) -> Self {
         match reach {
-            Reach::Local => Self::Loopback,
             Reach::Remote { hop, .. } if hop.neighbour != Mac::UNKNOWN => Self::Link(hop),
             _ => Self::Routed,
         }
@@ -151,7 +151,13 @@ impl<'a> End<'a> {
         } else {
             self.entry.seq[other as usize].last_ack
         };
-        let sequence = own.last_ack.wrapping_sub(1 + u32::from(!payload.is_empty()));
+        // A stateful firewall drops a segment that is far from the window.
+        let expected = if is_unheard(self.entry, self.side) {
+            self.entry.seq[other as usize].next_seq
+        } else {
+            own.last_ack
+        };
+        let sequence = expected.wrapping_sub(1 + u32::from(!payload.is_empty()));
         self.segment(sequence, |tcp| tcp.ack(ack), payload)
     }
 

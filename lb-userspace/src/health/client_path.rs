@@ -73,9 +73,9 @@ impl PathRecord {
         self.strikes = 0;
     }
 
-    /// Begins a trial of the usual way if it is time, or if the operator has `changed` something.
-    pub(crate) fn advance(&mut self, changed: bool, now: Instant) {
-        self.trial_at.take_if(|at| changed || now >= *at);
+    /// Begins a trial of the usual way if it is time, or if the config `is_reloaded`.
+    pub(crate) fn advance(&mut self, is_reloaded: bool, now: Instant) {
+        self.trial_at.take_if(|at| is_reloaded || now >= *at);
     }
 }
 

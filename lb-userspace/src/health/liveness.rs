@@ -1,7 +1,10 @@
 //! The signs of life that a probe has seen, moment by moment.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard},
+    sync::{
+        Arc, Mutex, MutexGuard,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -124,12 +127,18 @@ struct Shared {
     liveness: Mutex<Liveness>,
     times: Mutex<ProbeTimes>,
     hurry: Notify,
+    must_reconnect: AtomicBool,
 }
 
 impl ProbeHandle {
     pub(super) fn new(now: Instant) -> Self {
         let liveness = Mutex::new(Liveness::new(now));
-        Self(Arc::new(Shared { liveness, times: Mutex::default(), hurry: Notify::new() }))
+        Self(Arc::new(Shared {
+            liveness,
+            times: Mutex::default(),
+            hurry: Notify::new(),
+            must_reconnect: AtomicBool::new(false),
+        }))
     }
 
     pub(crate) fn liveness(&self) -> MutexGuard<'_, Liveness> {
@@ -143,6 +152,15 @@ impl ProbeHandle {
     /// Has the probe ask at once, as a witness for the way to another backend.
     pub(crate) fn hurry(&self) {
         self.0.hurry.notify_one();
+    }
+
+    /// Has the probe give up its kept connection, which says nothing about new ones.
+    pub(crate) fn reconnect(&self) {
+        self.0.must_reconnect.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn take_reconnect(&self) -> bool {
+        self.0.must_reconnect.swap(false, Ordering::Relaxed)
     }
 
     pub(super) async fn hurried(&self) {

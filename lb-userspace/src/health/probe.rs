@@ -84,7 +84,8 @@ impl Probe {
                     (true, false)
                 }
             };
-            kept = kept.filter(|kept| !is_early && kept.opened.elapsed() < CONNECTION_MAX_AGE);
+            let is_given_up = self.handle.take_reconnect() || is_early;
+            kept = kept.filter(|kept| !is_given_up && kept.opened.elapsed() < CONNECTION_MAX_AGE);
         }
     }
 

@@ -106,11 +106,16 @@ impl Host {
     }
 
     /// The addresses that `before` had, and that have been taken from a link which is still running.
+    /// One that the host's own connections came from is no VIP, and may well come back.
     pub(crate) fn departed_since(&self, before: &Self) -> BTreeSet<IpAddr> {
         let is_running = |index: &u32| self.links.get(index).is_some_and(|link| link.is_running);
         let earlier = before.links.iter().filter(|(index, _)| is_running(index));
         let earlier = earlier.flat_map(|(_, link)| &link.addresses).map(IpNet::addr);
-        earlier.filter(|&address| !self.has_address(address)).collect()
+        let was_source = |address| {
+            let mut routes = before.routes.values().flatten();
+            routes.any(|route| matches!(route, Route::Remote { source, .. } if *source == address))
+        };
+        earlier.filter(|&address| !self.has_address(address) && !was_source(address)).collect()
     }
 
     /// Whether one of the links has this address.

@@ -192,7 +192,7 @@ pub(super) fn yaml(service: &Service) -> String {
         "backends:".to_owned(),
     ];
     lines.extend(service.backends.iter().map(|Backend { address, weight, backup }| {
-        let weight = (weight.0 != 1).then(|| format!(", weight: {}", weight.0)).unwrap_or_default();
+        let weight = if weight.0 == 1 { String::new() } else { format!(", weight: {}", weight.0) };
         match weight + if *backup { ", backup: true" } else { "" } {
             options if options.is_empty() => format!("  - {}", quoted(address)),
             options => format!("  - {{address: {}{options}}}", quoted(address)),

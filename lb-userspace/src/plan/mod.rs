@@ -190,17 +190,22 @@ impl Plan {
         Ok(())
     }
 
-    /// Whether another backend is up and takes new connections, to which the clients of `key` could
+    /// The other backends that are up and take new connections, to which the clients of `key` could
     /// go. Those of a service that is gone could go to any.
-    pub(crate) fn has_alternative_to(&self, key: BackendKey) -> bool {
+    pub(crate) fn alternatives_to(&self, key: BackendKey) -> impl Iterator<Item = &BackendKey> {
         let is_service = self.frontends.values().any(|frontend| frontend.service == key.service);
-        self.backends.iter().any(|(other, backend)| {
+        let alternatives = self.backends.iter().filter(move |(other, backend)| {
             (other.service == key.service || !is_service)
                 && other.address != key.address
                 && other.address.is_ipv4() == key.address.is_ipv4()
                 && backend.eligible
                 && backend.health == State::Up
-        })
+        });
+        alternatives.map(|(other, _)| other)
+    }
+
+    pub(crate) fn has_alternative_to(&self, key: BackendKey) -> bool {
+        self.alternatives_to(key).next().is_some()
     }
 
     /// Adds the service's backends. Returns those that could take connections, with weight and rank.

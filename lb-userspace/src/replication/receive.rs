@@ -147,7 +147,7 @@ async fn forward_messages(common: &Common, peer: IpAddr, stream: &mut Stream) ->
             match timeout(TIMEOUT, read(stream)).await {
                 Ok(Ok(bytes)) => match Message::decode(&bytes)? {
                     Message::Keepalive { blocked } => {
-                        common.note(peer, |peer| peer.blocked = blocked)
+                        common.note(peer, |peer| peer.blocked = blocked);
                     }
                     message => batch.push(message),
                 },

@@ -166,3 +166,35 @@ fn forged_syns_that_go_unanswered_change_nothing() {
     assert_eq!(agent.backends()[0]["client_path"], "open");
     assert_eq!(lab.client.connect(lab.frontend()).seen_as.ip(), lab.client_address());
 }
+
+#[test]
+fn a_backend_that_takes_no_new_connection_is_not_up_by_its_kept_probe() {
+    let lab = any_lab();
+    let backends = lab.add_backends::<1>();
+    let agent = lab.balance(&backends, "");
+    let held = lab.client.connect(lab.frontend());
+    filter(&backends[0].host, "tcp flags syn drop");
+    try_until(&lab, lab.frontend(), "it is down", || agent.backends()[0]["state"] == "down");
+    lab.balancer.apilb(&["ready"]).expect_error("no service has a usable backend");
+    held.assert_echoes(MIB);
+}
+
+#[test]
+fn a_vip_that_cannot_answer_is_noticed_with_snat_to_the_node_too() {
+    let lab = any_lab();
+    let [backend] = lab.add_backends();
+    let vip = SocketAddr::new(lab.add_vip(), 6443);
+    let agent = lab.start(&lab.config(vip, &[backend.address], ""));
+    agent.await_all_up();
+    let rule = format!("iifname lb-eth0 {} drop", source(vip.ip()));
+    lab.switch().add_rules(&format!(
+        "table bridge t {{ chain c {{ type filter hook forward priority 0; {rule}; }}; }}"
+    ));
+    try_until_path(&lab, &agent, vip, 0, "blocked");
+    assert!(agent.warns_of("anti-spoofing"));
+
+    // Only a reload, or time, has the way tried again.
+    lab.balancer.apilb(&["undrain", &backend.address.to_string()]).expect_success();
+    std::thread::sleep(Duration::from_millis(300));
+    lab.balancer.apilb(&["ready"]).expect_error("clients get through to no backend");
+}

@@ -37,7 +37,9 @@ fn a_drains_timeout_outlasts_the_agent_and_resets_what_is_left_in_steps() {
     let agent = lab.balance(&backends, "");
     assert!(command(&["drain", "--wait"]).expect_success().ends_with("0 connections left\n"));
     drained.iter().for_each(Stream::await_reset);
-    kept.iter().for_each(|stream| stream.assert_echoes(1000));
+    for stream in &kept {
+        stream.assert_echoes(1000);
+    }
     agent.await_log("is drained; connections reset: 12; the drain's timeout ended at");
     wait_until("the backend is told too", || {
         backends[0].host.run("ss -Htn state established dport lt :29936").is_empty()
@@ -51,10 +53,22 @@ fn a_backend_that_stays_unready_is_evicted_only_while_another_is_up() {
     let backends = lab.add_backends::<2>();
     let agent = lab.balance(&backends, "health: {evict-after: 2s}");
     let held = ["b1", "b2"].map(|name| lab.client.connect_to(lab.frontend(), name));
-    backends.iter().for_each(|backend| backend.answer_probes_with(500));
-    backends.iter().for_each(|backend| agent.await_state(backend.address, "unready"));
+    for backend in &backends {
+        backend.answer_probes_with(500);
+    }
+    for backend in &backends {
+        agent.await_state(backend.address, "unready");
+    }
     sleep(Duration::from_secs(3));
-    held.iter().for_each(|stream| stream.assert_echoes(10_000));
+    for stream in &held {
+        stream.assert_echoes(10_000);
+    }
+
+    // An apiserver that has restarted without etcd denies every probe, and so counts as up.
+    backends[1].answer_probes_with(403);
+    agent.await_state(backends[1].address, "up");
+    sleep(Duration::from_secs(3));
+    held[0].assert_echoes(10_000);
 
     backends[1].answer_probes_with(200);
     held[0].await_reset();

@@ -145,8 +145,12 @@ fn with_all_unready_a_frozen_backend_gets_nothing() {
     let lab = any_lab();
     let backends = lab.add_backends::<2>();
     let agent = lab.balance(&backends, "algorithm: round-robin");
-    backends.iter().for_each(|backend| backend.answer_probes_with(500));
-    backends.iter().for_each(|backend| agent.await_state(backend.address, "unready"));
+    for backend in &backends {
+        backend.answer_probes_with(500);
+    }
+    for backend in &backends {
+        agent.await_state(backend.address, "unready");
+    }
     backends[0].process.signal(Signal::SIGSTOP);
     agent.await_state(backends[0].address, "hung");
     assert_eq!(lab.client.spread(lab.frontend(), 4), shares([("b2", 4)]));

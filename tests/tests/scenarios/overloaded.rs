@@ -3,7 +3,7 @@
 use std::{thread::sleep, time::Duration};
 
 use nix::sys::signal::Signal;
-use testbed::Lab;
+use testbed::{Lab, Pair, wait_until};
 
 use crate::any_lab;
 
@@ -54,4 +54,26 @@ fn a_late_answer_or_any_payload_is_a_sign_of_life() {
     agent.assert_none_was_reset(&held);
     let times = &agent.backends()[0]["probe_times"];
     assert!(times["buckets"][9].as_u64() > times["buckets"][8].as_u64(), "{times}");
+}
+
+#[test]
+fn a_replica_behind_a_stateful_firewall_is_asked_with_its_real_numbers() {
+    let lab = any_lab();
+    let pair = Pair::new(&lab);
+    let apart = &pair.backends[2];
+    apart.host.add_rules(
+        "table inet fw { chain in { type filter hook input priority 0; ct state invalid drop; }; }",
+    );
+    let agents = pair.start_both();
+    let held = [(); 4].map(|()| lab.client.connect_to(pair.vip, "b1"));
+    wait_until("the standby has them", || agents[1].each_backend("connections")[2] == 4);
+    pair.move_vip(1, &agents);
+
+    let storm = apart.pause_in_a_storm(&lab.client);
+    agents[1].await_backend(2, "in_pool", false);
+    sleep(Duration::from_secs(2));
+    drop(storm);
+    apart.process.signal(Signal::SIGCONT);
+    assert_eq!(agents[1].counter("resets/silent"), 0);
+    pair.assert_echoes(1, &agents[1], &held);
 }

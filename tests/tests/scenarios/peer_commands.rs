@@ -15,6 +15,11 @@ fn a_standby_drains_and_shows_every_node() {
     pair.assert_echoes(0, &agents[0], &held);
     let standby = |arguments: &[&str]| pair.hosts[1].apilb(arguments).expect_success();
 
+    pair.hosts[1].apilb(&["rebalance"]).expect_error("another node holds its VIP");
+    let alone = pair.hosts[1].apilb(&["drain", &backend, "--timeout", "1h"]);
+    assert!(alone.stderr.contains("add --peers"), "{}", alone.stderr);
+    assert!(standby(&["drain", &backend]).contains("an earlier --timeout"));
+
     let output = standby(&["drain", &backend, "--peers", "--timeout", "0s", "--wait"]);
     assert!(output.contains("192.0.2.1: ") && output.ends_with("0 connections left\n"), "{output}");
     held.iter().filter(|stream| stream.backend == "b1").for_each(Stream::await_reset);

@@ -3,11 +3,13 @@
 use std::{io::Write as _, time::Duration};
 
 use nix::sys::signal::Signal;
+use socket2::{Domain, Socket, Type};
 use testbed::{Carrier, Lab, MIB, Pair, Stream, Subnet, wait_until, wait_up_to};
 
 use crate::{any_lab, pins};
 
 on_two_wires!(
+    a_local_backend_that_is_bound_to_a_device_is_not_taken_for_gone,
     a_vanished_client_ends_with_the_backends_socket,
     the_old_holders_own_clients_are_reset
 );
@@ -38,7 +40,9 @@ fn a_vanished_client_ends_with_the_backends_socket(lab: &Lab) {
     }
     wait_up_to(SURVEY_TIMEOUT, "both have ended", || agent.counter("resets/gone") == 2);
     agent.await_connections(2);
-    staying.iter().for_each(|stream| stream.assert_echoes(MIB));
+    for stream in &staying {
+        stream.assert_echoes(MIB);
+    }
 }
 
 #[test]
@@ -71,7 +75,9 @@ fn a_host_that_is_back_at_once_with_no_sockets_loses_its_clients() {
     lab.end_silence(&backends[0].host);
     lost.iter().for_each(Stream::await_reset);
     agent.await_resets("gone", lost.len() as u64);
-    kept.iter().for_each(|stream| stream.assert_echoes(1000));
+    for stream in &kept {
+        stream.assert_echoes(1000);
+    }
 }
 
 #[test]
@@ -145,4 +151,43 @@ fn the_old_holders_own_clients_are_reset(lab: &Lab) {
     agents[0].await_resets("address_left", 3);
     from_node.assert_echoes(MIB);
     pair.assert_echoes(1, &agents[1], &outside);
+}
+
+#[test]
+fn the_nodes_own_address_may_be_away_for_a_moment() {
+    let lab = crate::default_lab();
+    lab.expect_carrier(Carrier::Nothing("only the host's own clients connect"));
+    let backends = lab.add_backends::<1>();
+    let agent = lab.balance(&backends, "");
+    lab.add_vip();
+    let own = lab.balancer.connect(lab.frontend());
+    lab.balancer.run("ip address del 192.0.2.1/24 dev eth0");
+    std::thread::sleep(Duration::from_millis(400));
+    lab.balancer.run("ip address add 192.0.2.1/24 dev eth0");
+    own.assert_echoes(MIB);
+    assert_eq!(agent.counter("resets/address_left"), 0);
+}
+
+fn a_local_backend_that_is_bound_to_a_device_is_not_taken_for_gone(lab: &Lab) {
+    lab.expect_carrier(Carrier::Deferred("the backend is local"));
+    let listener = lab.balancer.inside(|| {
+        let socket = Socket::new(Domain::for_address(lab.node(0)), Type::STREAM, None).unwrap();
+        socket.bind_device(Some(b"eth0")).unwrap();
+        socket.bind(&lab.node(7000).into()).unwrap();
+        socket.listen(128).unwrap();
+        socket
+    });
+    let config = lab.config(lab.frontend(), &[lab.node(7000)], "health: {kind: tcp}");
+    let mut agent = lab.start(&config);
+    agent.await_all_up();
+    let client = lab.client.inside(|| std::net::TcpStream::connect(lab.frontend())).unwrap();
+    agent.await_connections(1);
+
+    // A new agent asks each backend whether it still has its sockets.
+    agent.process.stop(Signal::SIGTERM);
+    let agent = lab.start(&config);
+    std::thread::sleep(Duration::from_secs(1));
+    assert_eq!((agent.counter("resets/gone"), agent.counter("connections")), (0, 1));
+    assert!(client.take_error().unwrap().is_none());
+    drop(listener);
 }

@@ -65,9 +65,9 @@ fn one_backend_is_witness_enough_for_very_many() {
     lab.silence(&lost.host);
     for stream in &held {
         if stream.backend == "b2" {
-            assert_reset_soon(&agent, stream)
+            assert_reset_soon(&agent, stream);
         } else {
-            stream.assert_echoes(1000)
+            stream.assert_echoes(1000);
         }
     }
     agent.await_resets("silent", 100);

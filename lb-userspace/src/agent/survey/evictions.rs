@@ -97,7 +97,13 @@ impl Evictions {
             // One that refuses may be shutting down with its watches open. Silence has its own rules.
             let is_unready = !matches!(backend.health, State::Up | State::Unknown)
                 && probed.handle.liveness().silence < limit.min(IDLE_PAUSE) / 2;
-            if is_unready && !backend.eligible && plan.has_alternative_to(key) {
+            // Without etcd, an apiserver that has restarted denies every probe, and so counts as up.
+            let is_better = |other: &BackendKey| {
+                let found = context.view.findings.get(other);
+                backend.health != State::Unready
+                    || found.is_none_or(|it| !it.health.readiness_unknown)
+            };
+            if is_unready && !backend.eligible && plan.alternatives_to(key).any(is_better) {
                 let since = before.get(&key).copied().unwrap_or(now);
                 self.unready_since.insert(key, since);
                 if now - since >= limit {

@@ -166,7 +166,9 @@ impl Survey {
         for entry in entries {
             let Some(found) = table.find(&entry.tuples[0])? else { continue };
             let segments = resets::abort(&table, context, found, 0, Cause::AddressLeft)?;
-            segments.iter().for_each(|segment| self.sender.send(segment));
+            for segment in &segments {
+                self.sender.send(segment);
+            }
             count += usize::from(!segments.is_empty());
         }
         if let Some(key) = context.key(entries[0].backend) {

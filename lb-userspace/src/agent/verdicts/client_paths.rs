@@ -4,8 +4,8 @@
 //! test: the client is challenged, and the agent connects to the backend itself.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
-    net::IpAddr,
+    collections::{BTreeMap, VecDeque, btree_map::Entry},
+    net::{IpAddr, SocketAddr},
     sync::{Arc, Weak},
     time::{Duration, Instant},
 };
@@ -43,6 +43,8 @@ const TEST_TIMEOUT: Duration = Duration::from_millis(800);
 const REFUSALS_INTERVAL: Duration = Duration::from_secs(1);
 /// A client that lacks its SYN-ACK has repeated its SYN after this long.
 const REPEATED_SYN: Duration = Duration::from_millis(900);
+/// One that has not by then never will.
+const LAST_REPEAT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct ClientPaths {
@@ -55,6 +57,7 @@ pub(super) struct ClientPaths {
     /// When the refusals are read next, if any client has connected since the last time.
     refusals_due: Option<Instant>,
     desired: Weak<Desired>,
+    loads: u32,
     reported: PathFindings,
 }
 
@@ -92,13 +95,15 @@ impl ClientPaths {
             return Ok(());
         }
         self.last_round = Some(now);
-        let desired = Arc::downgrade(&context.view.basis.resolved.desired);
-        let changed = !std::mem::replace(&mut self.desired, desired.clone()).ptr_eq(&desired);
+        let desired = &context.view.basis.resolved.desired;
+        let changed = !std::mem::replace(&mut self.desired, Arc::downgrade(desired))
+            .ptr_eq(&Arc::downgrade(desired));
         if changed || self.backends.len() > context.probes.len() {
             self.backends.retain(|key, _| context.probes.contains_key(key));
         }
+        let is_reloaded = std::mem::replace(&mut self.loads, desired.loads) != desired.loads;
         for (&key, backend) in &mut self.backends {
-            backend.record.advance(changed, now);
+            backend.record.advance(is_reloaded, now);
             if backend.test.is_some() || !backend.record.is_clean() {
                 backend.conclude(key, context, table, now)?;
             }
@@ -152,9 +157,15 @@ impl ClientPaths {
         let backend = self.backend(key, entry.backend, table)?;
         let is_answered = entry.state.phase() == Phase::SynReceived;
         let age = Duration::from(datapath::now().since(entry.opened));
+        let frontend = entry.frontend().ip();
+        // Where nothing from the VIP gets out, neither does a SYN-ACK, whatever the way to the backend.
+        let is_vip_untested = entry.state.mode() == Mode::SnatToNode
+            && backend.record.in_effect() == ClientPath::Open
+            && SocketAddr::from(entry.tuples[1].receiver()).ip() != frontend
+            && context.view.basis.host.has_address(frontend);
         if is_answered {
-            // Where nothing from the VIP gets out, the detour's SYN-ACKs do not reach the client.
-            let is_doubtful = backend.is_vip_dropped && backend.record.is_detour_unproven();
+            let is_doubtful = (is_vip_untested && age < LAST_REPEAT)
+                || (backend.is_vip_dropped && backend.record.is_detour_unproven());
             let is_repeated = age >= silence(entry, Side::Client, datapath::now()) + REPEATED_SYN;
             if !(is_doubtful && is_repeated) {
                 return Ok(is_doubtful);
@@ -163,7 +174,8 @@ impl ClientPaths {
             return Ok(true);
         }
         if backend.test.is_none() {
-            let vip = (entry.state.mode() == Mode::SnatToVip).then(|| entry.frontend().ip());
+            let vip = (entry.state.mode() == Mode::SnatToVip || (is_answered && is_vip_untested))
+                .then_some(frontend);
             backend.begin_test(key, vip, tools, now);
             backend.mode = backend
                 .mode
@@ -171,7 +183,7 @@ impl ClientPaths {
                 .or(Some(entry.state.mode()));
         }
         match &mut backend.test {
-            Some(test) if is_answered => test.has_failed = true,
+            Some(test) if is_answered => test.has_failed |= !is_vip_untested,
             Some(test) => tools
                 .sender
                 .send(&End::client(entry, table.settings()?.hop_epoch).challenge(test.secret)),
@@ -212,22 +224,25 @@ impl ClientPaths {
     }
 
     fn backend(&mut self, key: BackendKey, index: u16, table: &Table) -> Result<&mut Backend> {
-        if !self.backends.contains_key(&key) {
-            self.backends
-                .insert(key, Backend { counts: table.syn_counts(index)?, ..Backend::default() });
-        }
-        Ok(self.backends.get_mut(&key).expect("it was just ensured"))
+        Ok(match self.backends.entry(key) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                new.insert(Backend { counts: table.syn_counts(index)?, ..Backend::default() })
+            }
+        })
     }
 
     fn report(&mut self, tools: &Tools) {
-        let finding = |(&key, Backend { record, mode, .. }): (&BackendKey, &Backend)| {
-            let finding = PathFinding {
-                found: record.found(),
-                in_effect: record.in_effect(),
-                mode: (*mode)?,
+        let finding =
+            |(&key, Backend { record, mode, is_vip_dropped, .. }): (&BackendKey, &Backend)| {
+                let finding = PathFinding {
+                    found: record.found(),
+                    in_effect: record.in_effect(),
+                    mode: (*mode)?,
+                    is_vip_dropped: *is_vip_dropped,
+                };
+                (finding.found != ClientPath::Open).then_some((key, finding))
             };
-            (finding.found != ClientPath::Open).then_some((key, finding))
-        };
         let findings: PathFindings = self.backends.iter().filter_map(finding).collect();
         if findings != self.reported {
             self.reported.clone_from(&findings);
@@ -285,6 +300,7 @@ impl Backend {
             self.test = Some(test);
         } else if !is_connected(&test.from_node) {
             self.record.forgive();
+            context.probes[&key].handle.reconnect();
         }
         Ok(())
     }

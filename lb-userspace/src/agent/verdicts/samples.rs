@@ -211,7 +211,8 @@ impl Samples {
                 sender.send(&End::backend(entry, context.reach(entry.backend)).urgent_keep_alive());
                 if !entry.state.contains(StateFlags::LOCAL_CLIENT) {
                     clients.push((entry.client().ip(), entry.client_hop.interface));
-                    if is_settled(entry) {
+                    // A replica learns from the answer the numbers to ask its backend with.
+                    if is_settled(entry) || is_unheard(entry, Side::Client) {
                         sender.send(&End::client(entry, hop_epoch).urgent_keep_alive());
                     }
                 }

@@ -63,9 +63,7 @@ fn text(nodes: &[(String, Result<Status, String>)]) -> String {
         let cells = nodes.iter().map(|(_, status)| {
             status.as_ref().map_or("?".to_owned(), |it| cell(it).unwrap_or("-".to_owned()))
         });
-        table.add_row(
-            iter::once(title.to_owned()).chain(cells).map(|text| printable(&text).to_string()),
-        );
+        table.add_row(iter::once(title.to_owned()).chain(cells).map(|text| printable(&text)));
     };
     row("version", &|status| Some(status.version.clone()));
     row("ready", &|status| {
@@ -102,11 +100,11 @@ fn text(nodes: &[(String, Result<Status, String>)]) -> String {
             Some(format!("{} ({})", super::text::state(backend), backend.connections))
         });
     }
-    let notes = nodes.iter().flat_map(|(name, status)| {
+    let remarks = nodes.iter().flat_map(|(name, status)| {
         let lines = status
             .as_ref()
             .map_or_else(|error| vec![one_line(error)], |status| status.warnings.clone());
-        lines.into_iter().map(move |line| printable(&format!("{name}: {line}")).to_string())
+        lines.into_iter().map(move |line| printable(&format!("{name}: {line}")))
     });
-    iter::once(table.trim_fmt()).chain(notes).collect::<Vec<_>>().join("\n")
+    iter::once(table.trim_fmt()).chain(remarks).collect::<Vec<_>>().join("\n")
 }

@@ -209,7 +209,7 @@ impl<'a> Site<'a> {
             BackendFault::Frozen => backend.process.signal(Signal::SIGCONT),
             BackendFault::Unready | BackendFault::SlowToAnswer => backend.answer_probes_with(200),
             BackendFault::Drained | BackendFault::DrainedWithTimeout => {
-                self.command(&["undrain"], victim)
+                self.command(&["undrain"], victim);
             }
             BackendFault::Rebalanced => {
                 self.command(&["undrain"], victim);
@@ -262,7 +262,7 @@ impl<'a> Site<'a> {
                 self.strays.send(10 * u32::try_from(hold.as_millis()).unwrap(), 10_000);
             }
             BalancerFault::SynFlood => {
-                self.syns.send(30 * u32::try_from(hold.as_millis()).unwrap(), 30_000)
+                self.syns.send(30 * u32::try_from(hold.as_millis()).unwrap(), 30_000);
             }
         }
     }

@@ -80,7 +80,7 @@ impl History {
             };
             let fault = match mass_death {
                 Some(start) => (number > 0).then_some((Fault::Silent, start..FOR_EVER)),
-                None => (random.u64(..count + 1) < 2).then(|| fault(random)),
+                None => (random.u64(..=count) < 2).then(|| fault(random)),
             };
             Backend {
                 site,
