@@ -48,12 +48,12 @@ extern "C" fn client_count(backend: u32, tuple: &Tuple, change: i32) -> bool {
         return false;
     };
     let client: ScopedAddress = backend.as_ref().client(tuple.source);
-    if change > 0 && maps::CLIENTS.insert(&client, 1, BPF_NOEXIST.into()).is_ok() {
+    if change > 0 && maps::CLIENTS.insert(client, 1, BPF_NOEXIST.into()).is_ok() {
         return true;
     }
     let Some(count) = maps::client_count(&client) else { return false };
     if count.fetch_add(change).cast_signed() + change <= 0 {
-        let _ = maps::CLIENTS.remove(&client);
+        let _ = maps::CLIENTS.remove(client);
     }
     true
 }
