@@ -144,6 +144,9 @@ fn a_kill_during_a_change_of_layout_loses_nothing() {
     let mut agent = start(&lab, &release, &config);
     clients.connect(&agent);
     agent.process.stop(Signal::SIGTERM);
+    // The dry run starts where each round does, since maps that the release lacks are pinned only once.
+    start(&lab, &next, &config).process.stop(Signal::SIGTERM);
+    downgrade(&lab);
     let steps = interceptor.record(|| {
         agent = interceptor.around(|| start(&lab, &next, &config));
         await_settled_pins(&lab);
