@@ -239,8 +239,9 @@ impl Change {
             basis(proposed).plan(&Findings::new(), &PathFindings::new(), installed, attached, now);
         plan.check_limits()?;
         let current = parts.services.current().map(|current| basis(current).interfaces(attached));
-        let is_in_place =
-            current.as_ref() == Some(&plan.interfaces) && parts.hooks.has_tried(&plan.interfaces);
+        let is_in_place = current.as_ref() == Some(&plan.interfaces)
+            && parts.hooks.has_tried(&plan.interfaces)
+            && (self.kind == Kind::Apply || parts.hooks.is_up_to_date(&plan.interfaces));
         self.interfaces = (!is_in_place).then_some(plan.interfaces);
         if self.kind == Kind::Start {
             parts.probes.set_origins(proposed, network.host());

@@ -98,6 +98,11 @@ impl HookSync {
             .all(|uplink| self.tried.contains(uplink.index) || is_attached(uplink.index))
     }
 
+    /// Whether the last attach knew the uplinks as they are in `wanted`, with their MTUs and MACs.
+    pub(super) fn is_up_to_date(&self, wanted: &Interfaces) -> bool {
+        self.tried.uplinks == wanted.uplinks
+    }
+
     /// Whether the programs are still on interfaces that the last attach did not ask for.
     pub(super) fn is_detach_due(&self) -> bool {
         self.due.detach

@@ -189,6 +189,19 @@ fn netlink_is_stuck() {
     stuck_netlink(Duration::ZERO);
 }
 
+#[test]
+fn a_reload_ends_only_once_the_datapath_has_a_new_mtu() {
+    let (lab, maps) = (xdp_lab(), Interceptor::new(&[Syscall::MapUpdate]));
+    let _site = Site::intercepted(&lab, &maps);
+    maps.hold(|call| call.object.contains("INTERFACES"));
+    lab.balancer.run("ip link set eth0 mtu 1300");
+    maps.await_held();
+    let mut reload = begin(&lab, &["reload"]);
+    await_notice(&mut reload, "netlink");
+    maps.release();
+    await_success(reload);
+}
+
 /// Long enough for a queue to fill, and for any timeout of a command to end.
 #[test]
 fn each_stays_stuck_for_half_a_minute() {
