@@ -25,7 +25,7 @@ options:
     type: string
     default: ""
     description: |
-      Space-separated addresses to balance on, in place of the unit's own.
+      Space-separated addresses to balance on and to answer with, in place of the unit's own.
   allow:
     type: string
     default: ""

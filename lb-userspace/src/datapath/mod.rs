@@ -96,6 +96,12 @@ pub(crate) fn detach(pin_dir: &Path, state_dir: &Path) -> Result<bool> {
     pins.map_or(Ok(false), |pins| pins.remove_all().map(|()| true))
 }
 
+/// Whether the datapath of `state_dir` is on any interface.
+pub(crate) fn is_attached(pin_dir: &Path, state_dir: &Path) -> bool {
+    let pins = resolve(state_dir).and_then(|state_dir| Pins::find(pin_dir, &state_dir));
+    pins.ok().flatten().is_some_and(|pins| hook::Hook::pinned(&pins).is_ok_and(|it| !it.is_empty()))
+}
+
 /// Moves the datapath of `state_dir` to the layout with this version, and says whether that took a
 /// change. No agent may be running.
 pub(crate) fn change_layout(pin_dir: &Path, state_dir: &Path, version: u32) -> Result<bool> {

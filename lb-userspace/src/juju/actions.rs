@@ -32,7 +32,8 @@ pub(super) fn run(action: &str, paths: &Paths, unit: String, tenancy: &Tenancy) 
             (_, "forget-relation") => forget_relation,
             _ => bail!("there is no action {action:?}"),
         };
-        let mut unit = Unit::read(paths, unit, false)?;
+        let mut unit =
+            Unit::read(paths, unit, false)?.context("Juju tells no address of the unit")?;
         let options = Options::read(&unit.model.config)?;
         let done = change(&mut unit, &options, &parameters, paths)?;
         unit.reconcile(paths)?;

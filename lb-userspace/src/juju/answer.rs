@@ -146,13 +146,18 @@ impl Answerer<'_> {
             None => {}
         }
 
-        let own = self.site.own_answer(question.jujus).ok_or("no address configured".to_owned());
+        let own = self.site.own_answer(question.jujus, question.services);
+        let own = own.ok_or("no address configured".to_owned());
         let own =
             own.and_then(|own| self.site.obstacle(&own, question.services).map_or(Ok(own), Err));
         let refused = |obstacle: &String| Reply::Refused(Refusal::Obstacle(obstacle.clone()));
         match (own, delay) {
             (Ok(own), None | Some(Delay::NotFloated(_))) => Reply::Address(own),
             (Ok(own), _) if is_ours => Reply::Address(own),
+            // Whatever is in the way may be what serves the consumer.
+            (Err(_), _) if is_ours && question.earlier.is_some_and(|it| it.is_current) => {
+                Reply::Unchanged
+            }
             (Err(obstacle), None) => refused(&obstacle),
             (_, Some(Delay::Obstacle(obstacle))) => refused(obstacle),
             _ => Reply::Withheld,

@@ -1,6 +1,9 @@
 //! What a hook has decided, and the databags that say it.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, SocketAddr},
+};
 
 use super::{
     answer::Reply,
@@ -20,6 +23,8 @@ use crate::config::Service;
 
 pub(super) struct Decision {
     pub services: Vec<Service>,
+    /// The addresses that the unit balances on when nothing is in front of it.
+    pub base: Vec<IpAddr>,
     pub claims: Vec<Claim>,
     /// For `website` and `loadbalancer` relations, by their id.
     pub announcements: Vec<(u32, Endpoint)>,
@@ -89,13 +94,14 @@ impl Decision {
     /// The past answers that this unit serves only because clients may still use them.
     pub(super) fn retired(&self, Facts { model, options, .. }: Facts) -> BTreeSet<&Host> {
         let mut retired: BTreeSet<_> = self.ledger.shared().collect();
-        if options.shared(model).next().is_some() {
-            retired.extend(self.memory.promises.iter().map(|(host, _)| host));
-        } else {
-            // Without a shared address, the unit serves its own anyway, unless they are an apiserver's.
-            let promises = self.memory.promises.iter();
-            retired.extend(promises.filter(|(_, it)| self.takes_from_backend(*it)).map(|it| &it.0));
-        }
+        let is_served_anyway = |host: &Host, frontend: SocketAddr| {
+            options.shared(model).next().is_none()
+                && self.fleet.report.own.contains(host)
+                && self.base.contains(&frontend.ip())
+                && !self.takes_from_backend(frontend)
+        };
+        let promises = self.memory.promises.iter();
+        retired.extend(promises.filter(|(host, it)| !is_served_anyway(host, *it)).map(|it| &it.0));
         retired.retain(|&host| {
             !options.shared(model).any(|wanted| wanted == host)
                 && !self.in_use.iter().any(|(answer, _)| answer == host)
@@ -103,7 +109,7 @@ impl Decision {
         retired
     }
 
-    fn takes_from_backend(&self, frontend: std::net::SocketAddr) -> bool {
+    fn takes_from_backend(&self, frontend: SocketAddr) -> bool {
         self.services.iter().flat_map(Service::addresses).any(|backend| backend == frontend)
     }
 }

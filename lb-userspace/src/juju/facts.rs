@@ -31,11 +31,17 @@ pub(super) enum Server {
     Nginx,
 }
 
-/// What the network shows, and Juju does not tell.
+/// What the network and the machine show, and Juju does not tell.
 #[derive(Default)]
 pub(super) struct Sightings {
-    /// The units whose own address is an answer, and whose machine is silent.
+    /// The other units whose machine is silent. Juju keeps them until the operator removes them.
     pub silent: BTreeSet<String>,
+    /// The VIPs and `frontend-addresses` at which no machine answers.
+    pub unheld: BTreeSet<Host>,
     /// The shared names that resolve to this machine.
     pub names_here: BTreeSet<Host>,
+    /// Whether a datapath is attached here, with or without its agent.
+    pub is_forwarding: bool,
+    /// The ports on which the old charm's nginx serves every address, until apilb first does.
+    pub nginx_ports: BTreeSet<u16>,
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Version,
     host::{Endpoint, Host},
-    model::{Model, PEERS},
+    model::{Databag, Model, PEERS},
 };
 
 /// Its key in a unit's databag of the peer relation.
@@ -18,7 +18,7 @@ pub(super) const ENTRY: &str = "report";
 pub(super) struct Report {
     pub version: Version,
     pub state: UnitState,
-    /// The addresses that are this unit's alone.
+    /// The addresses that are now this unit's alone.
     pub own: BTreeSet<Host>,
     /// What is in its datapath, and what it cannot put there. Of the rest it has not heard yet.
     pub serves: BTreeSet<Endpoint>,
@@ -44,6 +44,15 @@ pub(super) enum UnitState {
 }
 
 impl Report {
+    /// The one that this unit made in an earlier hook.
+    pub(super) fn previous(model: &Model) -> Option<Self> {
+        model.relations(PEERS).find_map(|relation| Self::read(&relation.own))
+    }
+
+    fn read(databag: &Databag) -> Option<Self> {
+        serde_json::from_str(databag.get(ENTRY)?).ok()
+    }
+
     /// `None` if the unit has yet to say.
     pub(super) fn serves(&self, host: &Host, ports: &[u16]) -> Option<bool> {
         let endpoints = || ports.iter().map(|&port| (host.clone(), port));
@@ -56,7 +65,8 @@ impl Report {
 
 /// A unit that runs another charm, or none yet, has no report.
 struct Peer {
-    has_joined: bool,
+    /// Whether it has joined the peer relation, and its machine is not silent.
+    is_there: bool,
     report: Option<Report>,
 }
 
@@ -70,16 +80,19 @@ pub(super) struct Fleet {
 }
 
 impl Fleet {
-    pub(super) fn new(model: &Model, report: Report) -> Self {
+    pub(super) fn new(model: &Model, silent: &BTreeSet<String>, report: Report) -> Self {
         let others = model.living.iter().flatten().filter(|unit| **unit != model.unit);
         let mut peers: BTreeMap<_, _> =
-            others.map(|unit| (unit.clone(), Peer { has_joined: false, report: None })).collect();
+            others.map(|unit| (unit.clone(), Peer { is_there: false, report: None })).collect();
         for (unit, databag) in model.relations(PEERS).flat_map(|relation| &relation.units) {
             // Juju 4 goes on listing a unit that was removed.
             if model.living.as_ref().is_none_or(|living| living.contains(unit)) {
-                let report = databag.get(ENTRY).and_then(|text| serde_json::from_str(text).ok());
-                let report = report.or_else(|| peers.remove(unit)?.report);
-                peers.insert(unit.clone(), Peer { has_joined: true, report });
+                let mut report = Report::read(databag).or_else(|| peers.remove(unit)?.report);
+                let is_there = !silent.contains(unit);
+                if let Some(report) = report.as_mut().filter(|_| !is_there) {
+                    report.holds.clear();
+                }
+                peers.insert(unit.clone(), Peer { is_there, report });
             }
         }
         Self { report, peers, is_whole: model.living.is_some() }
@@ -127,8 +140,9 @@ impl Fleet {
                 report.holds.contains(host) && report.serves(host, ports) != Some(true)
             }
             Some(report) => report.serves(host, ports).is_none(),
-            None => peer.has_joined && !is_held,
+            None => !is_held,
         };
-        self.peers.iter().filter(|(_, peer)| is_behind(peer)).map(|(unit, _)| &**unit).collect()
+        let behind = self.peers.iter().filter(|(_, peer)| peer.is_there && is_behind(peer));
+        behind.map(|(unit, _)| &**unit).collect()
     }
 }

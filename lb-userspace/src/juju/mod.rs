@@ -95,5 +95,6 @@ pub(crate) fn hook(paths: &Paths) -> Result<()> {
         (_, "start") => systemd::start(),
         _ => {}
     }
-    Unit::read(paths, unit, name.ends_with("-relation-broken"))?.reconcile(paths)
+    let unit = Unit::read(paths, unit, name.ends_with("-relation-broken"))?;
+    unit.map_or(Ok(()), |unit| unit.reconcile(paths))
 }

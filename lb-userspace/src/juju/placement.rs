@@ -78,7 +78,7 @@ impl<'a> Site<'a> {
     }
 
     /// The addresses that the unit balances on when nothing is in front of it.
-    fn base(&self) -> Vec<IpAddr> {
+    pub(super) fn base(&self) -> Vec<IpAddr> {
         let listed = &self.facts.options.frontend_addresses;
         if listed.is_empty() {
             self.own.clone()
@@ -87,8 +87,16 @@ impl<'a> Site<'a> {
         }
     }
 
-    /// The own address to give in place of the one that Juju has for the purpose.
-    pub(super) fn own_answer(&self, jujus: &str) -> Option<Host> {
+    /// The own address to give for these services: another, if the usual one is of the wrong family.
+    pub(super) fn own_answer(&self, jujus: &str, services: &[Service]) -> Option<Host> {
+        let usual = self.in_place_of(jujus);
+        let fits = |host: &Host| self.landing(host).is_some_and(|ip| has_family(services, ip));
+        let others = self.base().into_iter().map(Host::from);
+        usual.clone().into_iter().chain(others).find(fits).or(usual)
+    }
+
+    /// The own address to give in place of the one that Juju has for a purpose.
+    fn in_place_of(&self, jujus: &str) -> Option<Host> {
         let (base, machine) = (self.base(), self.facts.machine);
         let leads_to_base = |host: &Host| match host.ip() {
             Some(address) if self.own.contains(&address) => base.contains(&address),
@@ -100,14 +108,19 @@ impl<'a> Site<'a> {
         jujus.parse().ok().filter(leads_to_base).or(instead)
     }
 
-    /// All that means this unit, and no other.
-    pub(super) fn own_hosts(&self) -> BTreeSet<Host> {
+    /// All that now means this unit, and no other.
+    pub(super) fn current_hosts(&self) -> BTreeSet<Host> {
         let model = self.facts.model;
         let jujus = [model.bind_address(), model.ingress_address(), model.public_address()];
-        (jujus.into_iter().filter_map(|address| self.own_answer(address)))
-            .chain(self.own.iter().map(|&address| address.into()))
-            .chain(self.promises.iter().map(|(host, _)| host.clone()))
+        (jujus.into_iter().filter_map(|address| self.in_place_of(address)))
+            .chain(self.own.iter().copied().chain(self.base()).map(Host::from))
             .collect()
+    }
+
+    /// The same, and what consumers were given while it did.
+    pub(super) fn own_hosts(&self) -> BTreeSet<Host> {
+        let promised = self.promises.iter().map(|(host, _)| host.clone());
+        self.current_hosts().into_iter().chain(promised).collect()
     }
 
     /// The address at which a host's clients arrive here. A name, or a cloud's public address, leads
@@ -116,11 +129,14 @@ impl<'a> Site<'a> {
         let base = self.base();
         let is_known = |ip: &IpAddr| [&base, &self.own].iter().any(|list| list.contains(ip));
         let promised = self.promises.iter().find(|(promised, _)| promised == host);
-        let ingress = self.facts.model.ingress_address().parse().ok();
         (host.ip().filter(|address| is_known(address) || self.shared.contains(address)))
             .or(promised.map(|(_, frontend)| frontend.ip()))
-            .or(ingress.filter(|address| base.contains(address)))
-            .or(base.first().copied())
+            .or_else(|| self.main_address())
+    }
+
+    fn main_address(&self) -> Option<IpAddr> {
+        let (base, ingress) = (self.base(), self.facts.model.ingress_address().parse().ok());
+        ingress.filter(|address| base.contains(address)).or(base.first().copied())
     }
 
     /// Notes that consumers have `host`, if it is one of the unit's own.
@@ -130,12 +146,28 @@ impl<'a> Site<'a> {
         }
     }
 
+    /// Goes on serving the unit's own addresses where nginx did, whatever consumers were given.
+    pub(super) fn inherit(&mut self, service: &Service) {
+        let port = front_port(service);
+        if self.facts.sightings.nginx_ports.contains(&port) {
+            let own = self.own.iter().filter(|&&ip| has_family(slice::from_ref(service), ip));
+            self.promises.extend(own.map(|&ip| (ip.into(), (ip, port).into())));
+        }
+    }
+
     /// Why the clients of `host` cannot be served here, for services that [`translate`] made.
     pub(super) fn obstacle(&self, host: &Host, services: &[Service]) -> Option<String> {
         let Some(address) = self.landing(host) else {
             return Some("the unit has no IP address to balance on; set frontend-addresses".into());
         };
-        services.iter().find_map(|service| self.obstacle_at(service, address))
+        if !has_family(services, address) {
+            return Some(format!("no backend has the address family of {address}"));
+        }
+        // An appliance forwards to the unit's own address.
+        let may_be_appliance = self.shared.contains(&address) && !self.vips.contains(&address);
+        let behind = self.main_address().filter(|_| may_be_appliance);
+        let mut addresses = behind.into_iter().chain([address]);
+        addresses.find_map(|ip| services.iter().find_map(|service| self.obstacle_at(service, ip)))
     }
 
     fn obstacle_at(&self, service: &Service, address: IpAddr) -> Option<String> {
@@ -250,6 +282,15 @@ impl<'a> Site<'a> {
             !self.own_hosts().contains(host) && self.is_left_to_apiserver(service, address);
         (is_apiservers || placed.iter().any(|service| service.claims(frontend))).then_some(true)
     }
+}
+
+/// Whether each service may have a backend for the clients of `address`.
+fn has_family(services: &[Service], address: IpAddr) -> bool {
+    services.iter().all(|service| {
+        service.backends.is_empty()
+            || service.has_look_ups()
+            || service.addresses().any(|backend| backend.is_ipv4() == address.is_ipv4())
+    })
 }
 
 /// The addresses of a placed service.

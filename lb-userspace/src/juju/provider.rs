@@ -38,12 +38,12 @@ struct Provider<'a> {
 }
 
 pub(super) fn decide(facts: Facts) -> Decision {
-    let Facts { model, options, .. } = facts;
+    let Facts { model, options, sightings, .. } = facts;
     let ledger = facts.ledger.clone();
     let mut memory = facts.memory.clone();
     memory.network = model.network.clone();
     memory.asked_early = hacluster::asked_early(facts);
-    let fleet = Fleet::new(model, observe(facts, &ledger, &memory.asked_early));
+    let fleet = Fleet::new(model, &sightings.silent, observe(facts, &ledger, &memory.asked_early));
     let site = Site::new(facts, &ledger, &fleet);
     let Claims { requests: mut claims, legacy, kept, owners, problems } = Claims::read(facts);
     let (granted, given, awaited) = Default::default();
@@ -66,6 +66,8 @@ pub(super) fn decide(facts: Facts) -> Decision {
     if model.leader {
         provider.record();
     }
+    provider.await_holders();
+    provider.granted.iter().for_each(|service| provider.site.inherit(service));
     provider.site.promises.retain(|(_, frontend)| provider.owners.has(frontend.port()));
 
     let mut notes = Vec::new();
@@ -74,12 +76,14 @@ pub(super) fn decide(facts: Facts) -> Decision {
     notes.retain(|note| !memory.lacks.contains(note));
     let Provider { ledger, fleet, site, owners, granted, kept, given, awaited, problems, .. } =
         provider;
+    let base = site.base();
     memory.promises = site.promises;
     memory.ledger = (!ledger.is_guess).then(|| ledger.clone());
     Decision {
         has_endpoints: granted.iter().chain(&kept).any(|service| !service.backends.is_empty()),
         in_use: ledger.answers.union(&given).cloned().collect(),
         services,
+        base,
         claims,
         announcements,
         owners,
@@ -219,6 +223,16 @@ impl Provider<'_> {
         announcements
     }
 
+    /// Notes each answer that is on no machine. Consumers keep it, since it may come back at any time.
+    fn await_holders(&mut self) {
+        for (host, _) in self.ledger.answers.union(&self.given) {
+            let is_held = self.fleet.any(|report| report.holds.contains(host));
+            if self.facts.sightings.unheld.contains(host) && !is_held {
+                self.awaited.insert(format!("waiting for a unit to hold {host}"));
+            }
+        }
+    }
+
     /// The leader's part: writes what consumers have now into the ledger.
     fn record(&mut self) {
         let (Facts { model, options, .. }, own) = (self.facts, self.site.own_hosts());
@@ -254,19 +268,26 @@ impl Provider<'_> {
 
     /// Completes this unit's report. Returns why it does not serve what consumers may use.
     fn report(&mut self, placed: &[Service]) -> Vec<String> {
-        let (Facts { model, options, server, .. }, site) = (self.facts, &self.site);
-        let wanted =
-            options.shared(model).next().cloned().or(site.own_answer(model.bind_address()));
-        let needed: BTreeSet<_> = wanted.iter().chain(self.ledger.shared()).cloned().collect();
+        let (Facts { model, options, server, sightings, .. }, site) = (self.facts, &self.site);
         let (report, mut lacks) = (&mut self.fleet.report, BTreeSet::new());
-        report.own = site.own_hosts();
+        report.own = site.current_hosts();
+        // Without its agent, the datapath goes on with what it had.
+        let previous = Report::previous(model).filter(|_| sightings.is_forwarding);
         for service in self.granted.iter().filter(|_| server != Server::Nginx) {
             let port = front_port(service);
-            for host in needed.union(&report.own) {
-                let serves = site.serves(host, service, placed);
-                match if server == Server::Agent { serves } else { Some(false) } {
-                    Some(true) => report.serves.insert((host.clone(), port)),
-                    Some(false) => report.lacks.insert((host.clone(), port)),
+            let own = site.own_answer(model.bind_address(), slice::from_ref(service));
+            let wanted = options.shared(model).next().cloned().or(own);
+            let needed: BTreeSet<_> = wanted.iter().chain(self.ledger.shared()).cloned().collect();
+            for host in needed.union(&site.own_hosts()) {
+                let endpoint = (host.clone(), port);
+                let serves = if server == Server::Agent {
+                    site.serves(host, service, placed)
+                } else {
+                    Some(previous.as_ref().is_some_and(|it| it.serves.contains(&endpoint)))
+                };
+                match serves {
+                    Some(true) => report.serves.insert(endpoint),
+                    Some(false) => report.lacks.insert(endpoint),
                     None => false,
                 };
                 let is_promised =

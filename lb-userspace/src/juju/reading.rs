@@ -14,14 +14,14 @@ use super::{
 };
 
 /// Reads everything, or fails: a partial model would look like backends that left.
-pub(super) fn read_model(unit: String, is_breaking: bool, remembered: &Network) -> Result<Model> {
+pub(super) fn read_model(unit: String, is_breaking: bool, network: Network) -> Result<Model> {
     let mut model = Model {
         name: env::var("JUJU_MODEL_NAME").unwrap_or_default(),
         uuid: env::var("JUJU_MODEL_UUID").unwrap_or_default(),
         unit,
         leader: ask("is-leader", &[])?,
         config: ask("config-get", &[])?,
-        network: read_network(remembered)?,
+        network,
         living: living_units(),
         ..Model::default()
     };
@@ -73,18 +73,19 @@ struct Address {
 }
 
 /// `network-get` asks about the hook's own relation, and so fails in the hooks of one that is lost.
-fn read_network(remembered: &Network) -> Result<Network> {
+pub(super) fn read_network(remembered: &Network) -> Result<Option<Network>> {
     let Some(info) = unless_lost(ask::<NetworkInfo>("network-get", &[CONSUMERS]))? else {
-        return Ok(remembered.clone());
+        return Ok((*remembered != Network::default()).then(|| remembered.clone()));
     };
     let bindings = info.bind_addresses.into_iter().flatten();
     let bound = bindings.filter_map(|binding| binding.addresses).flatten();
     let bound = bound.filter_map(|entry| entry.value.or(entry.address));
-    Ok(Network {
+    let public = unless_lost(ask("unit-get", &["public-address"]))?;
+    Ok(Some(Network {
         bind: bound.filter(|value| !value.is_empty()).collect(),
         ingress: info.ingress_addresses.unwrap_or_default(),
-        public: unless_lost(ask("unit-get", &["public-address"]))?.unwrap_or_default(),
-    })
+        public: public.unwrap_or_else(|| remembered.public.clone()),
+    }))
 }
 
 #[derive(Default, Deserialize)]

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::{
     Paths, certificates, cos,
     decision::Decision,
-    facts::{Facts, Server},
+    facts::{Facts, Server, Sightings},
     hacluster,
     handover::Handover,
     ledger::Ledger,
@@ -17,7 +17,7 @@ use super::{
     provider, reading, replication, response, sightings, source, systemd, tools,
     unit_status::{self, Line},
 };
-use crate::{config::NatSource, error, host::machine::Machine};
+use crate::{config::NatSource, datapath, error, host::machine::Machine};
 
 /// What the unit knows when a hook begins. An action may change it before it is reconciled.
 pub(super) struct Unit {
@@ -27,10 +27,12 @@ pub(super) struct Unit {
 }
 
 impl Unit {
-    pub(super) fn read(paths: &Paths, name: String, is_breaking: bool) -> Result<Self> {
+    /// `None` in a hook that cannot learn the unit's addresses, and so must change nothing.
+    pub(super) fn read(paths: &Paths, name: String, is_breaking: bool) -> Result<Option<Self>> {
         let memory = Memory::load(&paths.state_dir);
-        let model = reading::read_model(name, is_breaking, &memory.network)?;
-        Ok(Self { ledger: Ledger::read(&model, &memory), model, memory })
+        let Some(network) = reading::read_network(&memory.network)? else { return Ok(None) };
+        let model = reading::read_model(name, is_breaking, network)?;
+        Ok(Some(Self { ledger: Ledger::read(&model, &memory), model, memory }))
     }
 
     pub(super) fn reconcile(&self, paths: &Paths) -> Result<()> {
@@ -70,6 +72,12 @@ impl Unit {
         if let Some(nginx) = &nginx {
             machine.listeners.retain(|listener| !nginx.ports.contains(&listener.port()));
         }
+        let predecessor = nginx.as_ref().filter(|_| sources.of(&source()).is_empty());
+        let sightings = Sightings {
+            is_forwarding: datapath::is_attached(&paths.pin_dir, &paths.state_dir),
+            nginx_ports: predecessor.map(|nginx| nginx.ports.clone()).unwrap_or_default(),
+            ..sightings::look(model, options, ledger, &machine)
+        };
         let certificate = certificates::store(model, &paths.state_dir)?;
         let mut facts = Facts {
             model,
@@ -78,7 +86,7 @@ impl Unit {
             sources: &sources,
             memory,
             ledger,
-            sightings: &sightings::look(model, options, ledger, &machine),
+            sightings: &sightings,
             certificate: certificate.as_deref(),
             server: Server::Agent,
         };
@@ -88,7 +96,7 @@ impl Unit {
         }
         let mut decision = provider::decide(facts);
 
-        if let Some(nginx) = nginx.as_ref().filter(|_| sources.of(&source()).is_empty())
+        if let Some(nginx) = predecessor
             && let Some((state, why)) =
                 failure.clone().or_else(|| nginx.must_stay(facts, &decision))
         {

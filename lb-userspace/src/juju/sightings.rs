@@ -1,8 +1,10 @@
 //! Asks the network for the [`Sightings`].
 
 use std::{
-    io::ErrorKind,
-    net::{SocketAddr, TcpStream, ToSocketAddrs as _},
+    collections::BTreeSet,
+    io::ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut},
+    net::{IpAddr, TcpStream, ToSocketAddrs as _},
+    thread,
     time::Duration,
 };
 
@@ -13,10 +15,12 @@ use super::{
     model::{Model, PEERS},
     options::Options,
 };
-use crate::host::machine::Machine;
+use crate::{config::Settings, host::machine::Machine};
 
 /// Enough for a SYN to be sent three times.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
+/// A living machine refuses it, whatever `allow` says, and no server logs that.
+const DISCARD_PORT: u16 = 9;
 
 pub(super) fn look(
     model: &Model,
@@ -29,21 +33,39 @@ pub(super) fn look(
         found.any(|address| machine.addresses.contains(&address.ip()))
     };
     let names = options.shared(model).filter(|host| host.ip().is_none());
-    let silent = (ledger.owners.iter())
-        .filter(|(host, unit)| model.leader && is_silent(model, ledger, host, unit))
-        .map(|(_, unit)| unit.clone());
-    Sightings { silent: silent.collect(), names_here: names.filter(leads_here).cloned().collect() }
+    let port_of = |is_meant: &dyn Fn(&Host) -> bool| {
+        let answer = ledger.answers.iter().find(|(host, _)| is_meant(host));
+        answer.map_or(Settings::default().peer_port, |&(_, port)| port)
+    };
+
+    // A public address may not be reachable from within its cloud.
+    let peers = model.relations(PEERS).flat_map(|relation| &relation.units);
+    let peers = peers.filter_map(|(unit, databag)| {
+        let port = port_of(&|host| ledger.owners.get(host) == Some(unit));
+        Some((unit.clone(), databag.get("ingress-address")?.parse().ok()?, port))
+    });
+    let movable = ledger.floated.iter().chain(&options.frontend_addresses).filter_map(|host| {
+        let address = host.ip().filter(|address| !machine.addresses.contains(address))?;
+        Some((host.clone(), address, port_of(&|answer| answer == host)))
+    });
+    Sightings {
+        silent: silent_among(peers),
+        unheld: silent_among(movable),
+        names_here: names.filter(leads_here).cloned().collect(),
+        ..Sightings::default()
+    }
 }
 
-/// Juju keeps a unit whose machine has died until the operator removes it.
-fn is_silent(model: &Model, ledger: &Ledger, host: &Host, unit: &str) -> bool {
-    // A public address may not be reachable from within its cloud.
-    let mut peers = model.relations(PEERS).filter_map(|relation| relation.units.get(unit));
-    let address = peers.find_map(|databag| databag.get("ingress-address")?.parse().ok());
-    let port = ledger.answers.iter().find(|(answer, _)| answer == host).map(|&(_, port)| port);
-    address.zip(port).is_some_and(|(address, port)| {
-        TcpStream::connect_timeout(&SocketAddr::new(address, port), CONNECT_TIMEOUT).is_err_and(
-            |error| matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::HostUnreachable),
-        )
-    })
+/// Each comes with its address, and a port that a firewall must let through.
+fn silent_among<T: Ord>(asked: impl Iterator<Item = (T, IpAddr, u16)>) -> BTreeSet<T> {
+    let ask = |(name, address, open_port)| {
+        let is_silent = move |port| {
+            TcpStream::connect_timeout(&(address, port).into(), CONNECT_TIMEOUT).is_err_and(
+                |error| matches!(error.kind(), TimedOut | HostUnreachable | NetworkUnreachable),
+            )
+        };
+        (name, thread::spawn(move || [DISCARD_PORT, open_port].into_iter().all(is_silent)))
+    };
+    let questions: Vec<_> = asked.map(ask).collect();
+    questions.into_iter().filter_map(|(name, answer)| answer.join().ok()?.then_some(name)).collect()
 }

@@ -77,6 +77,11 @@ fn summary(decision: &Decision, services: &[&Service]) -> Vec<String> {
         *backends.entry(backend.address).or_insert(true) &= backend.state == State::Up;
     }
     let up = backends.values().filter(|up| **up).count();
+    let draining = services.iter().flat_map(|service| &service.backends).filter(|it| it.draining);
+    let draining = match draining.map(|backend| backend.address).collect::<BTreeSet<_>>().len() {
+        0 => String::new(),
+        count => format!(", {count} draining"),
+    };
 
     // A service that is kept for a lost relation is in no report.
     let (report, ports) = (&decision.fleet.report, decision.ports());
@@ -89,7 +94,10 @@ fn summary(decision: &Decision, services: &[&Service]) -> Vec<String> {
         let frontends = services.iter().flat_map(|service| &service.frontends);
         served = frontends.collect::<BTreeSet<_>>().into_iter().map(ToString::to_string).collect();
     }
-    vec![format!("{up}/{} backends up", backends.len()), format!("serving {}", served.join(", "))]
+    vec![
+        format!("{up}/{} backends up{draining}", backends.len()),
+        format!("serving {}", served.join(", ")),
+    ]
 }
 
 /// What the operator may want to put right, though all is served.

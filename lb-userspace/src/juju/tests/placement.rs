@@ -102,6 +102,42 @@ fn a_granted_port_stays_when_another_server_turns_up_on_it() {
 }
 
 #[test]
+fn an_answer_from_an_earlier_charm_is_not_withdrawn_for_a_server_on_its_port() {
+    let mut case = Case::new();
+    case.ask(1, &json!({}), &["192.0.2.11"]);
+    let before = case.response(1);
+    (case.sources, case.memory) = Default::default();
+    case.machine.listeners.push("0.0.0.0:443".parse().unwrap());
+    assert_eq!(case.response(1), before);
+    assert!(case.decide().memory.lacks[0].contains("is used by a local server"));
+}
+
+#[test]
+fn an_appliance_is_not_answered_while_its_clients_would_reach_another_server() {
+    for arrive in RIVALS {
+        let mut case = Case::new();
+        arrive(&mut case);
+        case.configure("loadbalancer-ips", "203.0.113.1");
+        case.ask(1, &json!({"port_mapping": {"443": 443}}), &["192.0.2.11"]);
+        let refusal = &case.response(1)["error_message"];
+        assert!(refusal.as_str().is_some_and(|it| it.contains("192.0.2.5")), "{refusal}");
+
+        // An address that a unit holds is no appliance's.
+        case.machine.addresses.push([203, 0, 113, 1].into());
+        assert_eq!(case.response(1)["address"], "203.0.113.1");
+    }
+}
+
+#[test]
+fn a_unit_with_two_families_answers_with_that_of_the_backends() {
+    let mut case = Case::new();
+    case.model.network.bind.insert(0, "2001:db8::5".to_owned());
+    case.ask(1, &json!({}), &["192.0.2.11"]);
+    assert_eq!(case.response(1)["address"], "192.0.2.5");
+    assert!(case.decide().memory.lacks.is_empty());
+}
+
+#[test]
 fn a_server_on_another_address_is_in_nobodys_way() {
     let mut case = Case::new();
     case.machine.listeners.push("127.0.0.1:443".parse().unwrap());

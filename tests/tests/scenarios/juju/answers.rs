@@ -2,6 +2,7 @@
 
 use std::{process::Command, time::Duration};
 
+use nix::sys::signal::Signal;
 use serde_json::json;
 use testbed::{MIB, wait_up_to};
 
@@ -28,6 +29,86 @@ fn the_answer_stays_with_its_unit_until_that_is_gone() {
     lab.silence(&lab.balancer);
     juju.hook("apilb/1", "update-status");
     assert_eq!(juju.hook(LEADER, "update-status"), "active: 192.0.2.2 192.0.2.2");
+}
+
+/// Two units, of which the follower's address is the answer.
+fn answered_by_a_follower(lab: &Lab) -> (Juju, [Agent; 2]) {
+    let (mut juju, first) = with_two_backends(lab);
+    let (_, second) = add_follower(lab, &mut juju, 1);
+    settle(&mut juju, 2);
+    juju.model["applications"]["apilb"]["leader"] = "apilb/1".into();
+    assert_eq!(settle(&mut juju, 2), "active: 192.0.2.1 192.0.2.1");
+    (juju, [first, second])
+}
+
+#[test]
+fn the_answer_stays_with_a_unit_that_does_not_allow_the_leader() {
+    let lab = default_lab();
+    let (mut juju, _agents) = answered_by_a_follower(&lab);
+    juju.configure("allow", lab.client_address().to_string());
+    settle(&mut juju, 2);
+    assert_eq!(settle(&mut juju, 2), "active: 192.0.2.1 192.0.2.1");
+}
+
+#[test]
+fn the_answer_stays_with_a_stopped_agent_while_its_datapath_forwards() {
+    let lab = default_lab();
+    let (mut juju, [mut agent, _second]) = answered_by_a_follower(&lab);
+    agent.process.stop(Signal::SIGTERM);
+    assert_eq!(settle(&mut juju, 2), "active: 192.0.2.1 192.0.2.1");
+    lab.client.connect(lab.node(443)).assert_echoes(MIB);
+
+    lab.balancer.apilb(&["detach"]).expect_success();
+    assert_eq!(settle(&mut juju, 2), "active: 192.0.2.2 192.0.2.2");
+}
+
+#[test]
+fn the_answer_leaves_an_address_that_its_unit_has_lost() {
+    let lab = default_lab();
+    let (mut juju, _agents) = answered_by_a_follower(&lab);
+    lab.balancer.run("ip address del 192.0.2.1/24 dev eth0");
+    lab.balancer.run("ip address add 192.0.2.21/24 dev eth0");
+    juju.model["units"][LB]["address"] = "192.0.2.21".into();
+    juju.databag(PEERS, LB)["ingress-address"] = "192.0.2.21".into();
+    assert_eq!(settle(&mut juju, 2), "active: 192.0.2.2 192.0.2.2");
+    let line = status(&juju, LB);
+    assert!(line.contains("also 192.0.2.1, until release-address"), "{line}");
+}
+
+#[test]
+fn an_address_of_a_family_that_no_backend_has_is_not_answered() {
+    let lab = default_lab();
+    let (mut juju, _agent) = with_two_backends(&lab);
+    juju.configure("loadbalancer-ips", "2001:db8::100");
+    assert_eq!(negotiate(&mut juju), "active: 192.0.2.1 192.0.2.1");
+    let line = status(&juju, LB);
+    assert!(
+        line.starts_with("blocked: no backend has the address family of 2001:db8::100"),
+        "{line}"
+    );
+}
+
+#[test]
+fn a_unit_waits_while_nothing_holds_its_chosen_address() {
+    let lab = default_lab();
+    let (mut juju, _agent) = with_two_backends(&lab);
+    juju.configure("frontend-addresses", "192.0.2.100");
+    let line = juju.hook(LB, "config-changed");
+    assert!(line.starts_with("waiting: waiting for a unit to hold 192.0.2.100"), "{line}");
+    lab.add_vip();
+    let serving = SERVING.replace("192.0.2.1", "192.0.2.100");
+    await_status(&mut juju, &format!("{serving}; also 192.0.2.1, until release-address"));
+}
+
+#[test]
+fn a_unit_whose_backends_are_all_drained_says_why_it_waits() {
+    let lab = default_lab();
+    let (mut juju, _agent) = with_two_backends(&lab);
+    for backend in ["192.0.2.11:6443", "192.0.2.12:6443"] {
+        juju.action(LB, "drain", &json!({"backend": backend})).unwrap();
+    }
+    let line = juju.hook(LB, "update-status");
+    assert!(line.starts_with("waiting: 2/2 backends up, 2 draining; "), "{line}");
 }
 
 #[test]

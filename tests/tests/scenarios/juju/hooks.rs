@@ -110,6 +110,20 @@ fn no_hook_fails_for_a_relation_that_was_removed_by_force() {
 }
 
 #[test]
+fn a_hook_that_can_neither_ask_for_the_units_addresses_nor_recall_them_changes_nothing() {
+    let lab = default_lab();
+    let (mut juju, agent) = with_two_backends(&lab);
+    let before = frontends(&agent);
+    std::fs::write(lab.balancer.state_dir().join("juju.json"), "{").unwrap();
+    juju.relate(20, ["apilb:website", "other:end"]);
+    juju.model["relations"]["20"]["forced_out"] = "permission denied".into();
+    juju.try_hook(LB, "website-relation-departed", &[("JUJU_RELATION_ID", "website:20")])
+        .expect_success();
+    assert_eq!(frontends(&agent), before);
+    assert_eq!(juju.hook(LEADER, "update-status"), "active: 192.0.2.1 192.0.2.1");
+}
+
+#[test]
 fn the_charm_runs_the_packages_unit() {
     let lab = default_lab();
     let (juju, _agent) = deploy(&lab, &lab.balancer, 1);

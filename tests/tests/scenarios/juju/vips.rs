@@ -144,3 +144,31 @@ fn the_vip_outlasts_a_restart_and_leaves_a_unit_that_cannot_serve() {
     }
     watch.assert_echoes(MIB);
 }
+
+#[test]
+fn a_unit_waits_while_the_vip_is_on_none() {
+    let lab = default_lab();
+    let (mut juju, _hacluster, _agents) = clustered(&lab);
+    // As when Pacemaker has lost its quorum.
+    lab.balancer.run("ip address del 192.0.2.100/32 dev eth0");
+    assert_eq!(juju.hook(LEADER, "update-status"), "active: 192.0.2.100 192.0.2.100");
+    let line = juju.hook(LB, "update-status");
+    assert!(line.starts_with("waiting: waiting for a unit to hold 192.0.2.100"), "{line}");
+    assert_eq!(juju.hook(LEADER, "update-status"), "active: 192.0.2.100 192.0.2.100");
+}
+
+#[test]
+fn a_dead_holder_of_the_vip_holds_up_no_answer() {
+    let lab = default_lab();
+    let (mut juju, _hacluster, _agents) = clustered(&lab);
+    lab.silence(&lab.balancer);
+    juju.host("apilb/1").run("ip address add 192.0.2.100/32 dev eth0");
+    juju.model["applications"]["apilb"]["leader"] = "apilb/1".into();
+
+    juju.relate(12, ["apilb:lb-consumers", "dashboard:lb"]);
+    let request = json!({"id": "1", "name": "web", "protocol": "tcp", "port_mapping": {"8443": 6443}, "backends": ["192.0.2.11"]});
+    *juju.databag(12, "dashboard") = json!({"version": "1", "request_web": request.to_string()});
+    juju.hook("apilb/1", CHANGED);
+    let response = &juju.databag(12, "apilb")["response_web"];
+    assert!(response.as_str().is_some_and(|text| text.contains(VIP)), "{response}");
+}
