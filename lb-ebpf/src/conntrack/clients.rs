@@ -17,8 +17,16 @@ pub(crate) fn is_at_limit(backend: u32, tuple: &Tuple) -> bool {
 /// Adds `change`, which is 1 or -1, to the count of the sender of `tuple`.
 #[inline(always)]
 pub(super) fn count(backend: u32, tuple: &Tuple, change: i32) {
-    if has_limit(backend) {
-        client_count(backend, tuple, change);
+    let Some(backend) = maps::backend(backend).filter(|it| it.as_ref().client_limit() != 0) else {
+        return;
+    };
+    let client: &ScopedAddress = &backend.as_ref().client(tuple.source);
+    if change > 0 && maps::CLIENTS.insert(client, 1, BPF_NOEXIST.into()).is_ok() {
+        return;
+    }
+    let Some(count) = maps::client_count(client) else { return };
+    if count.fetch_add(change).cast_signed() + change <= 0 {
+        let _ = maps::CLIENTS.remove(client);
     }
 }
 
@@ -37,23 +45,4 @@ extern "C" fn client_is_at_limit(backend: u32, tuple: &Tuple) -> bool {
     let backend = backend.as_ref();
     let count = maps::client_count(&backend.client(tuple.source));
     count.is_some_and(|count| count.get().cast_signed() >= backend.client_limit().cast_signed())
-}
-
-/// Returns whether the client is counted.
-#[expect(unsafe_code, reason = "a global function")]
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn client_count(backend: u32, tuple: &Tuple, change: i32) -> bool {
-    let (Some(backend), Some(tuple)) = (maps::backend(backend), sys::checked(tuple)) else {
-        return false;
-    };
-    let client: ScopedAddress = backend.as_ref().client(tuple.source);
-    if change > 0 && maps::CLIENTS.insert(client, 1, BPF_NOEXIST.into()).is_ok() {
-        return true;
-    }
-    let Some(count) = maps::client_count(&client) else { return false };
-    if count.fetch_add(change).cast_signed() + change <= 0 {
-        let _ = maps::CLIENTS.remove(client);
-    }
-    true
 }

@@ -194,7 +194,9 @@ impl Entry {
     /// Deletes the entry and frees its slot. Fails if another CPU changed the state first.
     #[inline(always)]
     pub(crate) fn release(&self) -> bool {
-        conntrack_release(self.slot, self.state.0)
+        // One after the other, so that the stack never holds both.
+        self.transition(self.state.with_phase(Phase::Busy))
+            && conntrack_vacate(self.slot, self.state.0)
     }
 
     /// Appends the slot to the queue of reusable slots.
@@ -220,31 +222,15 @@ extern "C" fn conntrack_transition(slot: u32, state: u32, next: u32) -> bool {
         return false;
     }
     let established = i32::from(next.is_established()) - i32::from(state.is_established());
-    if established != 0 {
-        field!(totals, Totals.established).fetch_add(established);
-        if established > 0 {
-            flood::note_real(&entry.tuple(Side::Client).as_ref().source);
+    if let Some(load) = load {
+        if established != 0 {
+            field!(load, Load.established).fetch_add(established);
         }
-        clients::count(backend, entry.tuple(Side::Client).as_ref(), established);
-        let is_new_replica = established > 0 && next.contains(StateFlags::REPLICA);
-        if setting!(reported).matches(next)
-            && !(is_new_replica || next.contains(StateFlags::PORT_RESERVATION))
-            && maps::EVENTS.output(entry.value.as_ref(), 0).is_err()
-        {
-            field!(totals, Totals.lost_events).fetch_add(1);
+        let opening = i32::from(next.is_opening()) - i32::from(state.is_opening());
+        if opening != 0 {
+            field!(load, Load.opening).fetch_add(opening);
         }
-    }
-    if next.contains(StateFlags::QUEUED) && !state.contains(StateFlags::QUEUED) {
-        entry.enqueue();
-    }
-    let Some(load) = load else { return true };
-    if established != 0 {
-        field!(load, Load.established).fetch_add(established);
-    }
-    let opening = i32::from(next.is_opening()) - i32::from(state.is_opening());
-    if opening != 0 {
-        field!(load, Load.opening).fetch_add(opening);
-        if next.is_established() {
+        if opening != 0 && next.is_established() {
             field!(load, Load.total).increment();
             if !next.contains(StateFlags::LOCAL_CLIENT)
                 && let Some(counts) = maps::syn_counts(backend)
@@ -253,17 +239,33 @@ extern "C" fn conntrack_transition(slot: u32, state: u32, next: u32) -> bool {
             }
         }
     }
+    if established != 0 {
+        field!(totals, Totals.established).fetch_add(established);
+        let is_new_replica = established > 0 && next.contains(StateFlags::REPLICA);
+        if setting!(reported).matches(next)
+            && !(is_new_replica || next.contains(StateFlags::PORT_RESERVATION))
+            && maps::EVENTS.output(entry.value.as_ref(), 0).is_err()
+        {
+            field!(totals, Totals.lost_events).fetch_add(1);
+        }
+        // These come last, when the fewest values must be kept on the stack beside theirs.
+        if established > 0 {
+            flood::note_real(&entry.tuple(Side::Client).as_ref().source);
+        }
+        clients::count(backend, entry.tuple(Side::Client).as_ref(), established);
+    }
+    if next.contains(StateFlags::QUEUED) && !state.contains(StateFlags::QUEUED) {
+        entry.enqueue();
+    }
     true
 }
 
+/// Frees a slot that has just become busy, from `state`.
 #[expect(unsafe_code, reason = "a global function")]
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn conntrack_release(slot: u32, state: u32) -> bool {
+extern "C" fn conntrack_vacate(slot: u32, state: u32) -> bool {
     let Some(entry) = Entry::as_seen(slot, State(state)) else { return false };
-    if !entry.transition(entry.state.with_phase(Phase::Busy)) {
-        return false;
-    }
     entry.remove_tuple(Side::Client);
     entry.remove_tuple(Side::Backend);
     if entry.state.phase() == Phase::SynReceived

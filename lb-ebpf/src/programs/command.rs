@@ -1,5 +1,7 @@
 //! The agent's commands. Only a program can change a state word atomically, or read any pool.
 
+use core::mem::MaybeUninit;
+
 use aya_ebpf::programs::TcContext;
 use lb_common::{
     layout::{AgentCommand, COMMAND_OFFSET, ConntrackEntry, Verb},
@@ -15,7 +17,8 @@ use crate::{
 /// Executes the [`AgentCommand`] in the frame. `Some(true)` if it took effect.
 #[inline(always)]
 pub(super) fn execute(context: &TcContext) -> Option<bool> {
-    let command: &AgentCommand = &context.load(COMMAND_OFFSET).ok()?;
+    let mut place = MaybeUninit::uninit();
+    let command: &AgentCommand = sys::load(context, COMMAND_OFFSET, &mut place)?;
     let established = || find(command).filter(|entry| entry.state().is_established());
     let abort = || {
         let entry = established()?;

@@ -9,7 +9,7 @@ mod verdict;
 mod verifier;
 
 pub(crate) use context::context;
-pub(crate) use helpers::{now, precise_time, random};
+pub(crate) use helpers::{load, now, precise_time, random};
 pub(crate) use map_ptr::{MapPtr, field};
 pub(crate) use maps::setting;
 pub(crate) use verdict::{Attempt, Outcome, Verdict};
