@@ -53,6 +53,13 @@ fn widen(backend: &Backend) {
     ));
 }
 
+/// The backend has no socket for a made-up client, and would say so to the agent's keep-alives.
+fn hide_missing_sockets(backend: &Backend) {
+    backend.host.add_rules(
+        "table ip rsts { chain out { type filter hook output priority 0; tcp flags rst drop; }; }",
+    );
+}
+
 /// The connections of all the backends on one host.
 fn connections_to(agent: &Agent, backend: &Backend) -> u32 {
     let host = format!("{}:", backend.address.ip());
@@ -90,6 +97,7 @@ pub(super) fn run(findings: &mut Findings) {
     let lab = Lab::new(Wire::Xdp, Family::V4);
     let backends = lab.add_backends();
     backends.iter().for_each(widen);
+    backends.iter().for_each(hide_missing_sockets);
     let agent = lab.start(&config(&lab, &backends));
     agent.await_all_up();
     eprintln!("  opening {CONNECTIONS} connections");
