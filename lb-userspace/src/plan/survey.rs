@@ -59,9 +59,11 @@ pub(crate) fn is_stranded(
     plan: &Plan,
     departed: &BTreeSet<IpAddr>,
 ) -> bool {
+    if !entry.state.contains(StateFlags::LOCAL_CLIENT) {
+        return false;
+    }
     let (client, frontend) = (entry.client().ip(), entry.frontend());
-    entry.state.contains(StateFlags::LOCAL_CLIENT)
-        && entry.client_hop.interface == Hop::LOOPBACK.interface
+    entry.client_hop.interface == Hop::LOOPBACK.interface
         && (departed.contains(&client)
             || (client == frontend.ip() && plan.vip_role(frontend) == super::VipRole::Standby))
 }

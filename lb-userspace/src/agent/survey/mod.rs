@@ -131,6 +131,9 @@ impl Survey {
             return self.recount.finish(tally, &table);
         }
         let drained = &context.view.basis.resolved.desired.applied.drained;
+        let is_draining = |entry: &ConntrackEntry| {
+            !drained.is_empty() && drained.contains(&entry.backend_address())
+        };
         let (slots, now) = (table.slots()?, datapath::now());
         let (mut urgent, mut due, mut stranded) = (Vec::new(), Vec::new(), Vec::new());
         for (slot, entry) in slots.iter().filter(|(_, entry)| entry.state.is_established()) {
@@ -144,7 +147,7 @@ impl Survey {
                 stranded.push(entry);
             } else if is_doubted {
                 urgent.push((slot, entry.state));
-            } else if survey::is_due(&entry, drained.contains(&entry.backend_address()), now) {
+            } else if survey::is_due(&entry, is_draining(&entry), now) {
                 // An entry that may be dead goes before one that is merely idle.
                 let is_idle = survey::silence(&entry, Side::Backend, now) >= survey::IDLE;
                 due.push((is_idle, slot, entry.state));
