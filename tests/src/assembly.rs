@@ -115,6 +115,17 @@ impl Program {
             .unwrap_or_else(|error| panic!("cannot load {name}: {error}"))
     }
 
+    /// A tc program that cuts each frame to `length`.
+    pub fn trimming(length: i32) -> Self {
+        let trim = [
+            op(MOVE_K, 2, 0, 0, length),
+            op(MOVE_K, 3, 0, 0, 0),
+            op(CALL_K, 0, 0, 0, bpf_func_id::BPF_FUNC_skb_change_tail as i32),
+        ];
+        Self::load_as(BPF_PROG_TYPE_SCHED_CLS, "", &[&trim[..], &exit_with(TC_ACT_OK)].concat(), 0)
+            .expect("cannot load the trimming program")
+    }
+
     /// Hands what comes for the lab's host `number` to the host that it is really for, unchanged.
     pub fn reflector(number: u8) -> Self {
         let code = [

@@ -34,6 +34,8 @@ pub(crate) struct Rig {
     ingress: Program,
     egress: Program,
     tc_flags: u32,
+    /// The same for a frame that the program resizes.
+    resizing_tc_flags: u32,
 }
 
 /// An established connection, by the client's last ACK as it reached us and the backend.
@@ -75,13 +77,12 @@ impl Rig {
             .unwrap();
         let [xdp, ingress, egress] = ["xdp", "ingress", "egress"]
             .map(|name| Program::by_id(agent.counter(&format!("programs/apilb_{name}"))));
-        // Linux 6.11 added this further check.
-        let tc_flags = if egress.run(&[0; 64], &[0; 48], CHECKSUM_COMPLETE).is_ok() {
-            CHECKSUM_COMPLETE
-        } else {
-            0
-        };
-        Self { agent, lab, interface, xdp, ingress, egress, tc_flags }
+        // Linux 6.11 added this further check. A resize discards the sum, but some kernels, 6.18.44
+        // among them, compare it all the same and fail the run.
+        let [tc_flags, resizing_tc_flags] = [&egress, &Program::trimming(40)].map(|program| {
+            program.run(&[1; 64], &[0; 48], CHECKSUM_COMPLETE).map_or(0, |_| CHECKSUM_COMPLETE)
+        });
+        Self { agent, lab, interface, xdp, ingress, egress, tc_flags, resizing_tc_flags }
     }
 
     pub(crate) fn backend(&self) -> SocketAddr {
@@ -108,11 +109,11 @@ impl Rig {
         }
     }
 
-    fn at_tc(&self, program: &Program, bytes: &[u8], came_in: bool) -> Fate {
+    fn at_tc(&self, program: &Program, bytes: &[u8], came_in: bool, flags: u32) -> Fate {
         let mut context = [0; 48];
         // `ingress_ifindex` and `ifindex` of `struct __sk_buff`.
         (context[9], context[10]) = (if came_in { self.interface } else { 0 }, self.interface);
-        match program.run(bytes, &context, self.tc_flags) {
+        match program.run(bytes, &context, flags) {
             Ok((-1, bytes)) => Fate::Passed(bytes),
             Ok((2, _)) => Fate::Dropped,
             Ok((7, bytes)) => Fate::Sent(bytes),
@@ -122,6 +123,10 @@ impl Rig {
 
     /// Takes a frame along the hooks that the interface has.
     pub(crate) fn receive(&self, bytes: &[u8]) -> Fate {
+        self.receive_with(bytes, self.tc_flags)
+    }
+
+    fn receive_with(&self, bytes: &[u8], tc_flags: u32) -> Fate {
         if self.lab.wire == Wire::Xdp {
             match self.at_xdp(bytes) {
                 Fate::Passed(passed) => {
@@ -130,21 +135,34 @@ impl Rig {
                 fate => return fate,
             }
         }
-        self.at_tc(&self.ingress, bytes, true)
+        self.at_tc(&self.ingress, bytes, true, tc_flags)
     }
 
     /// Runs tc egress on a frame from the host itself, or on one that was redirected.
     pub(crate) fn transmit(&self, frame: &Frame, from_host: bool) -> Frame {
-        let Fate::Passed(bytes) = self.at_tc(&self.egress, &frame.bytes(), !from_host) else {
+        let Fate::Passed(bytes) =
+            self.at_tc(&self.egress, &frame.bytes(), !from_host, self.tc_flags)
+        else {
             panic!("egress took {frame:?}")
         };
         Frame::read_exactly(&bytes)
     }
 
-    /// The frame that leaves for one that must be forwarded or refused.
+    /// The frame that leaves for one that must be forwarded.
     #[track_caller]
     pub(crate) fn forward(&self, frame: &Frame) -> Frame {
-        match self.receive(&frame.bytes()) {
+        self.sent_for(frame, self.tc_flags)
+    }
+
+    /// The frame that the datapath composes in place of this one, such as a reset.
+    #[track_caller]
+    pub(crate) fn replace(&self, frame: &Frame) -> Frame {
+        self.sent_for(frame, self.resizing_tc_flags)
+    }
+
+    #[track_caller]
+    fn sent_for(&self, frame: &Frame, tc_flags: u32) -> Frame {
+        match self.receive_with(&frame.bytes(), tc_flags) {
             Fate::Sent(bytes) => Frame::read_exactly(&bytes),
             fate => panic!("{frame:?} was not sent on: {fate:?}"),
         }
@@ -192,7 +210,7 @@ impl Rig {
         } else {
             Frame { ack: 0, ..frame.answer(RST) }
         };
-        assert_eq!(self.forward(frame), expected);
+        assert_eq!(self.replace(frame), expected);
         assert_eq!(self.agent.counter(&format!("refused/{reason}")), before + 1);
     }
 

@@ -143,7 +143,7 @@ fn a_challenge_ack_becomes_the_clients_syn_again(wire: Wire, family: Family) {
         };
         let first = rig.forward(&syn);
         let challenge_ack = Frame { ack: 77, payload: vec![7; words.into()], ..first.answer(ACK) };
-        assert_eq!(rig.forward(&challenge_ack), syn);
+        assert_eq!(rig.replace(&challenge_ack), syn);
         assert_ne!(rig.connect(&syn).received.from, first.from, "the port is the same");
     }
 }

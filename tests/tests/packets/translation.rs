@@ -142,7 +142,7 @@ fn a_refusal_is_a_well_formed_reset(wire: Wire, family: Family) {
     rig.agent.reload(&rig.lab.config(rig.lab.frontend(), &[], "")).expect_success();
     for_all(200, (any_syn(family, rig.lab.frontend()), any_payload()), |(syn, payload)| {
         let syn = Frame { payload, ip_options: 0, ..syn };
-        assert_eq!(rig.forward(&syn), syn.answer(RST | ACK));
+        assert_eq!(rig.replace(&syn), syn.answer(RST | ACK));
     });
     assert_eq!((rig.agent.counter("refused/no_backend"), rig.entries()), (200, 0));
 }
