@@ -71,7 +71,7 @@ impl fmt::Display for Step {
 fn note<'a>(steps: &'a mut Vec<Step>, call: &Call) -> Option<&'a Step> {
     let is_other_file = matches!(call.syscall, Syscall::Rename | Syscall::Unlink)
         && !call.object.starts_with("apilb_");
-    if !call.is_on_main_thread || is_other_file {
+    if !call.is_on_main_thread || is_other_file || call.keeps_program {
         return None;
     }
     let mut step = Step { syscall: call.syscall, object: call.object.clone(), ordinal: 1 };

@@ -75,6 +75,8 @@ pub(crate) struct Call {
     /// The name of the file, map or program that it acts on. Empty for other calls.
     pub object: String,
     pub is_on_main_thread: bool,
+    /// Whether it gives a link the program that the link has, as each check of the hooks does.
+    pub keeps_program: bool,
 }
 
 impl Call {
@@ -104,6 +106,7 @@ impl Call {
         Some(Self {
             syscall,
             object,
+            keeps_program: syscall == Syscall::LinkUpdate && thread.keeps_program(second)?,
             is_on_main_thread: thread.field("status", "Tgid:")? == thread.0,
         })
     }
@@ -142,6 +145,14 @@ impl Thread {
     fn map_name(&self, descriptor: u32) -> Option<String> {
         let map = MapInfo::from_id(self.field(&format!("fdinfo/{descriptor}"), "map_id:")?).ok()?;
         map.name_as_str().map(str::to_owned)
+    }
+
+    /// The attributes of a link's update start with its descriptor and the new program's.
+    fn keeps_program(&self, attributes: u64) -> Option<bool> {
+        let program_id = |address| {
+            self.field(&format!("fdinfo/{}", u32::from_ne_bytes(self.read(address)?)), "prog_id:")
+        };
+        Some(program_id(attributes)? == program_id(attributes + 4)?)
     }
 
     fn is_netlink_socket(&self, descriptor: u64) -> Option<bool> {
