@@ -66,7 +66,8 @@ fn frontends(agent: &Agent) -> Vec<String> {
         .collect()
 }
 
-/// On a busy machine a real apiserver may miss a probe, and the status stands until the next hook.
+/// A real apiserver may miss a probe on a busy machine, and a peer that has just got its key may not
+/// be reached yet. The status stands until the next hook.
 #[track_caller]
 fn await_status(juju: &mut Juju, status: &str) {
     wait_until(&format!("the status is {status:?}"), || juju.hook(LB, "update-status") == status);

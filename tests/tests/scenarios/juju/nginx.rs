@@ -150,7 +150,7 @@ fn the_vip_stays_and_pacemaker_keeps_nginx_until_every_unit_serves() {
     units[..2].iter().for_each(|unit| juju.join(unit, &[PEERS]));
     assert_eq!(settle(&mut juju, 2), "active: 192.0.2.100 192.0.2.100");
     let serving = SERVING.replace("192.0.2.1", "192.0.2.100");
-    assert_eq!(status(&juju, LB), format!("{serving}; also 192.0.2.1, until release-address"));
+    await_status(&mut juju, &format!("{serving}; also 192.0.2.1, until release-address"));
     hacluster.apply(&mut juju);
     assert!(hacluster.resources.contains_key("res_nginx_nginx"));
     servers.iter_mut().for_each(Process::assert_running);
