@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::{Version, host::Host, ledger::Ledger, model::Network};
-use crate::store::{PRIVATE, replace_file};
+use crate::store::{self, PRIVATE, replace_file};
 
 const FILE: &str = "juju.json";
 
@@ -31,7 +31,7 @@ pub(super) struct Memory {
 impl Memory {
     /// A unit that has lost its memory learns the current answers again from the ledger.
     pub(super) fn load(state_dir: &Path) -> Self {
-        let Ok(bytes) = fs::read(state_dir.join(FILE)) else { return Self::default() };
+        let Ok(Some(bytes)) = store::read(&state_dir.join(FILE)) else { return Self::default() };
         serde_json::from_slice(&bytes)
             .inspect_err(|error| log::warn!("{FILE} is damaged, and is made anew: {error}"))
             .unwrap_or_default()
@@ -47,5 +47,19 @@ impl Memory {
 
     pub(super) fn forget(state_dir: &Path) {
         let _ = fs::remove_file(state_dir.join(FILE));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_byte_order_mark_loses_no_memory() {
+        let directory = tempfile::tempdir().unwrap();
+        let memory = Memory { lacks: vec!["port 443".to_owned()], ..Memory::default() };
+        let text = format!("\u{feff}{}", serde_json::to_string(&memory).unwrap());
+        fs::write(directory.path().join(FILE), text).unwrap();
+        assert_eq!(Memory::load(directory.path()).lacks, memory.lacks);
     }
 }

@@ -155,7 +155,7 @@ pub(crate) fn damaged_copies(directory: &Path) -> Vec<String> {
 }
 
 /// Returns `None` if there is no such file. Leaves out the byte order mark that an editor may add.
-fn read(path: &Path) -> Result<Option<Vec<u8>>> {
+pub(crate) fn read(path: &Path) -> Result<Option<Vec<u8>>> {
     match fs::read(path) {
         Ok(bytes) => Ok(Some(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
