@@ -235,7 +235,20 @@ fn a_backend_that_left_the_config_stays_out_while_a_name_is_unanswered() {
 }
 
 #[test]
-fn damaged_answers_while_dns_is_down_empty_no_service() {
+fn damaged_answers() {
+    lost_answers_while_dns_is_down_empty_no_service(|lab| truncate(lab, ANSWERS));
+}
+
+#[test]
+fn unreadable_answers() {
+    lost_answers_while_dns_is_down_empty_no_service(|lab| {
+        let path = lab.sandbox.path(ANSWERS);
+        fs::remove_file(&path).unwrap();
+        fs::create_dir(&path).unwrap();
+    });
+}
+
+fn lost_answers_while_dns_is_down_empty_no_service(lose: fn(&Lab)) {
     let lab = xdp_lab();
     let (_backends, resolver) = (lab.add_backends::<2>(), Resolver::new(&lab));
     let service = format!(
@@ -252,11 +265,12 @@ fn damaged_answers_while_dns_is_down_empty_no_service() {
     assert_eq!(agent.backends().len(), 2);
 
     agent.process.stop(Signal::SIGTERM);
-    truncate(&lab, ANSWERS);
+    lose(&lab);
     resolver.set_hosts("");
     let agent = start();
     resolver.await_query();
     assert_eq!(agent.backends().len(), 2, "the service lost backends");
+    assert!(mentions(&agent.status(), "not_understood", "answers.json"));
     agent.await_all_up();
     assert_eq!(lab.client.spread(lab.frontend(), 4).len(), 2);
     assert_xdp_carries(&agent, &stream);
