@@ -195,10 +195,29 @@ impl Agent {
         self.status()["warnings"].to_string().contains(text)
     }
 
-    /// Waits for a line in the log.
+    /// Waits for a line in the log, and returns the whole lines so far.
+    ///
+    /// A thread of its own writes the log, so a line may come after the effect that it tells of.
     #[track_caller]
-    pub fn await_log(&self, text: &str) {
-        wait_until(&format!("the log says {text:?}"), || self.process.log().contains(text));
+    pub fn await_log(&self, text: &str) -> String {
+        self.await_log_lines(text, 1)
+    }
+
+    /// Waits until the log says something `count` times, and asserts that it says so no more often.
+    #[track_caller]
+    pub fn await_log_exactly(&self, text: &str, count: usize) {
+        assert_eq!(self.await_log_lines(text, count).matches(text).count(), count, "{text}");
+    }
+
+    #[track_caller]
+    fn await_log_lines(&self, text: &str, count: usize) -> String {
+        let mut log = String::new();
+        wait_until(&format!("the log says {text:?}, {count} times or more"), || {
+            log = self.process.log();
+            log.truncate(log.rfind('\n').map_or(0, |end| end + 1));
+            log.matches(text).count() >= count
+        });
+        log
     }
 }
 

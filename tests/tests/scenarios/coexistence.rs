@@ -266,7 +266,7 @@ fn a_filter_of_another_kind_holds_the_first_priority() {
     theirs.attach_first("egress");
     site.agent.await_log("moved ahead of cni");
     wait_until("both are listed", || site.others().as_array().unwrap().len() == 2);
-    assert_eq!(site.agent.process.log().matches("moved ahead").count(), 1);
+    site.agent.await_log_exactly("moved ahead", 1);
     site.detach(lab);
     let ingress = lab.balancer.run("tc filter show dev eth0 ingress");
     assert!(ingress.contains("u32") && found.contains(&ingress), "{ingress}");

@@ -101,7 +101,7 @@ fn rebalance_resets_the_fewest_that_even_the_backends_out() {
         broken += held.iter().filter(|stream| stream.is_reset()).count();
         broken == 20
     });
-    assert!(agent.process.log().matches("connections reset: 4;").count() == 5);
+    agent.await_log_exactly("connections reset: 4;", 5);
     assert_eq!(lab.client.spread(lab.frontend(), 20), shares([("b2", 10), ("b3", 10)]));
 
     agent

@@ -96,8 +96,8 @@ fn a_denial_means_alive_only_without_credentials() {
     agent.reload(&config).expect_success();
     agent.await_state(backends[0].address, "unready");
     agent.reload(&config.replace("file: token", "file: gone")).expect_error("gone: No such file");
-    assert!(!agent.process.log().contains("secret"));
-    assert_eq!(agent.process.log().matches("probes are denied").count(), 1);
+    assert!(!agent.await_log("gone: No such file").contains("secret"));
+    agent.await_log_exactly("probes are denied", 1);
 }
 
 #[test]

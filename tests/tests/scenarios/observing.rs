@@ -170,7 +170,7 @@ fn the_log_can_be_json() {
     let agent = Agent::start(&lab.balancer, &["--config", &config, "--log-format", "json"]);
     agent.await_log("is up");
     agent.reload("").expect_error("it is empty");
-    let lines = json_lines(&agent.process.log());
+    let lines = json_lines(&agent.await_log("it is empty"));
     assert!(
         lines
             .iter()

@@ -92,7 +92,8 @@ fn observe(lab: &Lab, node: &Host) -> Facts {
     }
     let connection_log = || fs::read_to_string(lab.sandbox.path("connections.log")).unwrap();
     wait_until("two starts and an end are logged", || connection_log().matches('\n').count() == 3);
-    for (name, lines) in [("connection log: ", connection_log()), ("log: ", agent.process.log())] {
+    let log = agent.await_log("192.0.2.12:6443 is up");
+    for (name, lines) in [("connection log: ", connection_log()), ("log: ", log)] {
         let whole = lines.split_inclusive('\n').filter(|line| line.ends_with('\n'));
         facts.extend(whole.flat_map(|line| shape(name, &serde_json::from_str(line).unwrap())));
     }
