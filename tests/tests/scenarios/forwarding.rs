@@ -71,6 +71,9 @@ fn a_frontend_that_is_routed_to_the_host(lab: &Lab) {
 }
 
 fn neighbours_may_be_unknown_or_change(lab: &Lab) {
+    lab.expect_carrier(Carrier::SomeXdp(
+        "tc carries the packets until the agent has the neighbour",
+    ));
     let backends = lab.add_backends::<1>();
     // With no probes, the first SYN is what makes the host look for the backend.
     let agent = lab.balance(&backends, "health: {kind: none}");
