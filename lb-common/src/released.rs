@@ -173,7 +173,7 @@ impl Control {
     #[inline]
     const fn fields(&self) -> TcpFields {
         let flags = TcpFlags::from_bits_retain(self.flags.0);
-        TcpFields { seq: self.sequence, ack: self.acknowledged, payload_len: self.payload, flags }
+        TcpFields::new(self.sequence, self.acknowledged, self.payload, flags)
     }
 
     #[inline]
@@ -193,7 +193,7 @@ impl Control {
 
     #[inline]
     pub fn reset(&self) -> Self {
-        let TcpFields { seq, ack, payload_len, flags } = self.fields().rst_reply();
+        let TcpFields { seq, ack, payload_len, flags, .. } = self.fields().rst_reply();
         Self { sequence: seq, acknowledged: ack, payload: payload_len, flags: Flags(flags.bits()) }
     }
 }

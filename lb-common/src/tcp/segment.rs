@@ -1,6 +1,7 @@
 //! What conntrack reads of a TCP segment.
 
 use bitflags::bitflags;
+use bytemuck::NoUninit;
 
 /// The end of a connection that sent a segment.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -21,10 +22,13 @@ impl Side {
     }
 }
 
+/// The flags byte of a TCP header. Only the flags that conntrack reads have a name.
+#[derive(Clone, Copy, Debug, Eq, NoUninit, PartialEq)]
+#[repr(transparent)]
+pub struct TcpFlags(u8);
+
 bitflags! {
-    /// The flags byte of a TCP header. Only the flags that conntrack reads have a name.
-    #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-    pub struct TcpFlags: u8 {
+    impl TcpFlags: u8 {
         /// The sender has no more data.
         const FIN = 0x01;
         /// The sender opens the connection.
@@ -61,7 +65,8 @@ impl TcpFlags {
 }
 
 /// The fields of a segment that conntrack reads, in host byte order.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, NoUninit)]
+#[repr(C)]
 pub struct TcpFields {
     /// The sequence number.
     pub seq: u32,
@@ -71,6 +76,7 @@ pub struct TcpFields {
     pub payload_len: u32,
     /// The header's flags.
     pub flags: TcpFlags,
+    padding: [u8; 3],
 }
 
 /// What a backend's segment says about a SYN.
@@ -88,6 +94,12 @@ pub enum SynReply {
 }
 
 impl TcpFields {
+    /// Joins the fields.
+    #[inline]
+    pub const fn new(seq: u32, ack: u32, payload_len: u32, flags: TcpFlags) -> Self {
+        Self { seq, ack, payload_len, flags, padding: [0; 3] }
+    }
+
     /// Classifies a backend's segment as a reply to the SYN with the client's ISN.
     #[inline]
     pub const fn as_syn_reply(&self, isn_plus_one: u32) -> SynReply {
@@ -112,17 +124,16 @@ impl TcpFields {
     /// The ACK that a connecting client rejects with a RST. Linux then repeats this SYN at once.
     #[inline]
     pub const fn challenge(&self) -> Self {
-        Self { seq: 0, ack: self.seq.wrapping_add(1 << 30), payload_len: 0, flags: TcpFlags::ACK }
+        Self::new(0, self.seq.wrapping_add(1 << 30), 0, TcpFlags::ACK)
     }
 
     /// The RST with which a closed port answers this segment (RFC 9293, section 3.10.7.1).
     #[inline]
     pub fn rst_reply(&self) -> Self {
         if self.flags.contains(TcpFlags::ACK) {
-            Self { seq: self.ack, ack: 0, payload_len: 0, flags: TcpFlags::RST }
+            Self::new(self.ack, 0, 0, TcpFlags::RST)
         } else {
-            let flags = TcpFlags::RST | TcpFlags::ACK;
-            Self { seq: 0, ack: self.next_seq(), payload_len: 0, flags }
+            Self::new(0, self.next_seq(), 0, TcpFlags::RST | TcpFlags::ACK)
         }
     }
 }

@@ -37,7 +37,7 @@ impl Observer {
     fn see(&mut self, side: Side, flags: TcpFlags, seq: u32, ack: u32, payload_len: u32) -> bool {
         let (sender, receiver) = (self.seq[side as usize], self.seq[side.opposite() as usize]);
         let mut tracker = Tracker { state: self.state, sender, receiver };
-        let segment = TcpFields { seq, ack, payload_len, flags };
+        let segment = TcpFields::new(seq, ack, payload_len, flags);
         let forwarded = tracker.on_segment(side, &segment, Instant(1));
         (self.state, self.seq[side as usize]) = (tracker.state, tracker.sender);
         self.seq[side.opposite() as usize] = tracker.receiver;
@@ -177,7 +177,7 @@ fn traffic_does_not_revive_an_aborted_connection() {
 
 #[test]
 fn the_fast_path_does_what_the_tracker_would() {
-    let segment = TcpFields { seq: 7, ack: 9, payload_len: 3, flags: ACK };
+    let segment = TcpFields::new(7, 9, 3, ACK);
     let eligible: Vec<_> =
         (0..1 << 17).map(State).filter(|state| state.allows_fast_path()).collect();
     assert!(eligible.contains(&Observer::established().state));

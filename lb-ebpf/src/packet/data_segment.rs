@@ -107,12 +107,12 @@ impl<'frame, const N: usize> DataSegment<'frame, N> {
 
     #[inline(always)]
     pub(crate) fn fields(self) -> TcpFields {
-        TcpFields {
-            seq: u32::from_be(self.0.get(Self::TCP + tcp::SEQUENCE)),
-            ack: u32::from_be(self.0.get(Self::TCP + tcp::ACK_NUMBER)),
-            payload_len: self.end() - narrow(Self::TCP) - self.header_length(),
-            flags: TcpFlags::ACK,
-        }
+        TcpFields::new(
+            u32::from_be(self.0.get(Self::TCP + tcp::SEQUENCE)),
+            u32::from_be(self.0.get(Self::TCP + tcp::ACK_NUMBER)),
+            self.end() - narrow(Self::TCP) - self.header_length(),
+            TcpFlags::ACK,
+        )
     }
 
     /// Whether the frame's destination is the MAC address of `hop`'s interface.

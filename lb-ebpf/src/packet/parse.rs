@@ -1,5 +1,6 @@
 //! Parses a frame for the slow path. A defect is only noted here, since it matters only if the frame turns out to be ours.
 
+use bytemuck::NoUninit;
 use lb_common::{
     checksum::Sum,
     counters::DropReason,
@@ -19,6 +20,8 @@ use crate::sys::{self, field, maps, narrow};
 const MAX_EXTENSION_HEADERS: usize = 5;
 
 /// A TCP segment in a frame.
+#[derive(Clone, Copy, NoUninit)]
+#[repr(C)]
 pub(crate) struct Segment {
     pub(super) tuple: Tuple,
     pub(super) fields: TcpFields,
@@ -26,16 +29,28 @@ pub(crate) struct Segment {
     pub(super) tcp: u32,
     /// Where the IP packet ends, by its header.
     pub(super) end: u32,
-    defect: Option<DropReason>,
+    defect: Defect,
+    padding: [u8; 3],
 }
+
+/// Why a segment must be dropped, if it must.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Defect(Option<DropReason>);
+
+const _: () = assert!(size_of::<Defect>() == 1);
+#[expect(unsafe_code, reason = "bytemuck cannot see into an `Option`")]
+// SAFETY: its only byte tells the variants apart, and so is always written.
+unsafe impl NoUninit for Defect {}
 
 impl Segment {
     /// An empty segment to [`parse`](Self::parse) into.
     #[inline(always)]
     pub(crate) fn blank() -> Self {
         let [seq, ack, payload_len, tcp, end] = sys::zeros();
-        let fields = TcpFields { seq, ack, payload_len, flags: TcpFlags::empty() };
-        Self { tuple: bytemuck::cast(sys::zeros::<9>()), fields, tcp, end, defect: None }
+        let fields = TcpFields::new(seq, ack, payload_len, TcpFlags::empty());
+        let tuple = bytemuck::cast(sys::zeros::<9>());
+        Self { tuple, fields, tcp, end, defect: Defect(None), padding: [0; 3] }
     }
 
     /// The segment's tuple. The ports are [`Port::ANY`] if the TCP header is out of reach.
@@ -58,7 +73,7 @@ impl Segment {
     /// Why the segment must be dropped, if it is ours.
     #[inline(always)]
     pub(crate) fn defect(&self) -> Option<DropReason> {
-        self.defect
+        self.defect.0
     }
 
     /// Parses the frame's headers. `None` for a frame that has no start of a TCP segment.
@@ -78,8 +93,8 @@ impl Segment {
                 return None;
             }
         }
-        if self.defect.is_none() {
-            self.defect = self.parse_tcp(packet).err();
+        if self.defect.0.is_none() {
+            self.defect.0 = self.parse_tcp(packet).err();
         }
         Some(())
     }
@@ -98,7 +113,7 @@ impl Segment {
             return None;
         }
         if fragment & ipv4::MORE_FRAGMENTS != 0 {
-            self.defect = Some(DropReason::Fragment);
+            self.defect.0 = Some(DropReason::Fragment);
         }
         self.tuple.source = Address::from_ipv4(ip.get(ipv4::SOURCE));
         self.tuple.destination = Address::from_ipv4(ip.get(ipv4::DESTINATION));
@@ -137,10 +152,10 @@ impl Segment {
                 if header.get::<u16>(extension::FRAGMENT) & extension::FRAGMENT_OFFSET != 0 {
                     return None;
                 }
-                self.defect = Some(DropReason::Fragment);
+                self.defect.0 = Some(DropReason::Fragment);
             } else {
                 if next == ipv6::ROUTING {
-                    self.defect = Some(DropReason::IpOptions);
+                    self.defect.0 = Some(DropReason::IpOptions);
                 }
                 self.tcp += u32::from(header.get::<u8>(extension::LENGTH)) * 8;
             }
@@ -149,7 +164,7 @@ impl Segment {
         }
         // The host would follow the chain further, which must not be a way round `allow`.
         self.tcp = narrow(MAX_OFFSET + 1);
-        self.defect = Some(DropReason::IpOptions);
+        self.defect.0 = Some(DropReason::IpOptions);
         Some(())
     }
 
@@ -180,12 +195,12 @@ impl Segment {
         {
             return Err(DropReason::Malformed);
         }
-        self.fields = TcpFields {
-            seq: u32::from_be(header.get(tcp::SEQUENCE)),
-            ack: u32::from_be(header.get(tcp::ACK_NUMBER)),
-            payload_len: self.end - self.tcp - header_length,
+        self.fields = TcpFields::new(
+            u32::from_be(header.get(tcp::SEQUENCE)),
+            u32::from_be(header.get(tcp::ACK_NUMBER)),
+            self.end - self.tcp - header_length,
             flags,
-        };
+        );
         Ok(())
     }
 

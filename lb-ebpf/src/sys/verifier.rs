@@ -4,6 +4,8 @@
 
 use core::arch::asm;
 
+use bytemuck::NoUninit;
+
 /// Hides what the compiler knows about a variable, so that a following bounds check is kept.
 #[inline(always)]
 pub(crate) fn opaque(mut value: usize) -> usize {
@@ -17,15 +19,18 @@ pub(crate) fn opaque(mut value: usize) -> usize {
 }
 
 /// Checks an argument of a global function, which the verifier thinks may be null.
+///
+/// No argument can be read without this, so the bound keeps padding out of all of them. The verifier
+/// of early Linux 5.15 refuses a pointer to a byte of stack that was never written.
 #[inline(always)]
-pub(crate) fn checked<T>(argument: &T) -> Option<&T> {
+pub(crate) fn checked<T: NoUninit>(argument: &T) -> Option<&T> {
     // SAFETY: it is the same pointer.
     unsafe { (opaque(core::ptr::from_ref(argument) as usize) as *const T).as_ref() }
 }
 
 /// [`checked`] for a mutable argument.
 #[inline(always)]
-pub(crate) fn checked_mut<T>(argument: &mut T) -> Option<&mut T> {
+pub(crate) fn checked_mut<T: NoUninit>(argument: &mut T) -> Option<&mut T> {
     // SAFETY: it is the same pointer.
     unsafe { (opaque(core::ptr::from_mut(argument) as usize) as *mut T).as_mut() }
 }
