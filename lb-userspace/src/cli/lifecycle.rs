@@ -8,7 +8,8 @@ use super::{Run, output::print};
 use crate::{
     agent,
     config::Config,
-    datapath,
+    datapath::{self, Refusal},
+    error,
     store::{StateDir, start_error},
 };
 
@@ -32,7 +33,17 @@ pub(super) fn run(
             default_metrics: metrics,
         },
     )
+    .map_err(|error| with_verifier_log(error, state_dir))
     .inspect_err(|error| start_error::write(state_dir, error))
+}
+
+/// Saves the log of a program that the kernel refused, and has the error name the file.
+fn with_verifier_log(error: anyhow::Error, state_dir: &Path) -> anyhow::Error {
+    let Some(refusal) = error.downcast_ref::<Refusal>() else { return error };
+    let file = start_error::write_verifier_log(state_dir, refusal.log());
+    let log = file.map(|file| format!("; the verifier's log is in {}", file.display()));
+    let needs = datapath::KERNEL_NEEDS;
+    error::with_help(error, format!("apilb needs {needs}{}", log.unwrap_or_default()))
 }
 
 pub(super) fn detach(state_dir: &Path, pin_dir: &Path) -> Result<()> {

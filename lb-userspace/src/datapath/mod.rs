@@ -22,6 +22,7 @@ mod privilege;
 mod programs;
 mod raw_map;
 mod recover;
+mod refusal;
 mod roles;
 pub(crate) mod segments;
 mod sender;
@@ -45,8 +46,12 @@ use lb_common::layout::MAX_HANDSHAKES;
 pub(crate) use maps::Maps;
 use pins::Pins;
 pub(crate) use privilege::check as check_privilege;
+pub(crate) use refusal::Refusal;
 pub(crate) use sender::Sender;
 pub(crate) use slots::now;
+
+/// For the advice in an error. No version number is ever checked.
+pub(crate) const KERNEL_NEEDS: &str = "the eBPF features of Linux 5.15, and a kernel with BTF";
 
 /// The parts of a datapath beside its [`Hooks`]. It goes on forwarding when they are dropped.
 pub(crate) struct Datapath {
@@ -87,6 +92,11 @@ impl Datapath {
         };
         open().inspect_err(|_| pins.undo_claim())
     }
+}
+
+/// Fails unless the kernel takes the programs. It attaches and pins nothing.
+pub(crate) fn try_loading() -> Result<()> {
+    programs::Programs::load(Layout::current(), 1, Vec::new()).map(drop)
 }
 
 /// Removes the datapath of `state_dir`, whatever its layout version, and says whether there was one.

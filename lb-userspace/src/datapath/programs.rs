@@ -6,19 +6,20 @@ use anyhow::{Context as _, Result, bail};
 use aya::{
     Ebpf, EbpfLoader,
     maps::Map,
-    programs::{ProgramFd, SchedClassifier, Xdp},
-    util::KernelVersion,
+    programs::{ProgramFd, ProgramType, SchedClassifier, Xdp},
+    sys::{BpfHelper, is_helper_supported},
 };
 use aya_log::EbpfLogger;
 
 use super::{
     layouts::{Layout, SIZED_BY_TABLE, SWITCH_OBJECT},
     raw_map::RawMap,
+    refusal::Refusal,
 };
 use crate::worker;
 
 pub(super) const XDP: &str = "apilb_xdp";
-/// Takes the place of [`XDP`] before Linux 5.18.
+/// Takes the place of [`XDP`] on a kernel without multi-buffer XDP.
 const FLAT_XDP: &str = "apilb_xdp_flat";
 pub(super) const INGRESS: &str = "apilb_ingress";
 pub(super) const EGRESS: &str = "apilb_egress";
@@ -70,10 +71,9 @@ impl Programs {
         }
         let object = loader.load(object).context("cannot create the datapath's maps")?;
         let mut this = Self { object, pins, logger: None };
-        let refused = |name| format!("the kernel refuses the program {name}");
-        this.xdp()?.load().with_context(|| refused(XDP))?;
+        this.xdp()?.load().map_err(|error| Refusal::new(XDP, &error))?;
         for name in classifiers {
-            this.classifier(name)?.load().with_context(|| refused(name))?;
+            this.classifier(name)?.load().map_err(|error| Refusal::new(name, &error))?;
         }
         Ok(this)
     }
@@ -124,9 +124,11 @@ fn name_in_object(name: &str) -> &str {
 }
 
 /// Whether XDP can take a frame that spans several buffers, as at MTU 9000.
+///
+/// The helper came with that feature, in Linux 5.18 and in distributions' backports.
 fn has_multi_buffer() -> bool {
     static HAS: LazyLock<bool> = LazyLock::new(|| {
-        KernelVersion::current().is_ok_and(|version| version >= KernelVersion::new(5, 18, 0))
+        is_helper_supported(ProgramType::Xdp, BpfHelper::BPF_FUNC_xdp_get_buff_len).unwrap_or(false)
     });
     *HAS
 }

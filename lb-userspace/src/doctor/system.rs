@@ -5,30 +5,34 @@ use std::{fs, path::Path};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 
 use super::Finding;
-use crate::datapath;
-
-const OLDEST_KERNEL: (u32, u32) = (5, 15);
+use crate::{datapath, store::start_error::VERIFIER_LOG};
 
 pub(super) fn check(state_dir: &Path, pin_dir: &Path) -> Vec<Finding> {
-    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-    vec![kernel(release.trim()), privileges(), pins(state_dir, pin_dir)]
+    let privilege = datapath::check_privilege().and_then(|()| datapath::inspect::try_bpf());
+    vec![kernel(privilege.is_ok(), state_dir), privileges(privilege), pins(state_dir, pin_dir)]
 }
 
-fn kernel(release: &str) -> Finding {
+/// Asks the verifier, since a version number says nothing of backports and build options.
+fn kernel(may_load: bool, state_dir: &Path) -> Finding {
     const CHECK: &str = "kernel";
-    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse().ok());
-    let (major, minor) = OLDEST_KERNEL;
-    let fix = format!("run Linux {major}.{minor} or later");
-    match numbers.next().flatten().zip(numbers.next().flatten()) {
-        Some(version) if version >= OLDEST_KERNEL => Finding::ok(CHECK, format!("Linux {release}")),
-        Some(_) => Finding::error(CHECK, format!("Linux {release} is too old"), fix),
-        None => Finding::warning(CHECK, "cannot tell the kernel's version", fix),
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let linux = format!("Linux {}", release.trim());
+    match may_load.then(datapath::try_loading) {
+        None => Finding::note(CHECK, format!("{linux} was not tried"), "run it as root"),
+        Some(Ok(())) => Finding::ok(CHECK, format!("{linux} takes the programs")),
+        Some(Err(error)) => {
+            let (needs, log) = (datapath::KERNEL_NEEDS, state_dir.join(VERIFIER_LOG));
+            let log = log.display();
+            let fix =
+                format!("apilb needs {needs}; `apilb run` writes the verifier's log to {log}");
+            Finding::failure(CHECK, &error.context(linux), &fix)
+        }
     }
 }
 
-fn privileges() -> Finding {
+fn privileges(privilege: anyhow::Result<()>) -> Finding {
     const CHECK: &str = "privileges";
-    match datapath::check_privilege().and_then(|()| datapath::inspect::try_bpf()) {
+    match privilege {
         Ok(()) => Finding::ok(CHECK, "this process may use eBPF and configure the network"),
         Err(error) => Finding::failure(
             CHECK,
@@ -55,17 +59,5 @@ fn pins(state_dir: &Path, pin_dir: &Path) -> Finding {
         Ok(true) => Finding::ok(CHECK, format!("{place} holds this state directory's datapath")),
         Ok(false) => Finding::ok(CHECK, format!("{place} is on a BPF filesystem")),
         Err(error) => Finding::failure(CHECK, &error, "run it as root"),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn versions_compare_as_numbers() {
-        let cases =
-            [("5.4.0-150-generic", "error"), ("5.15.0-91", "ok"), ("6.1", "ok"), ("", "warning")];
-        for (release, level) in cases {
-            assert_eq!(serde_json::json!(super::kernel(release))["level"], level, "{release}");
-        }
     }
 }

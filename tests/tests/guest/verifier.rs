@@ -1,6 +1,6 @@
 //! An older verifier walks more paths, and a small change can multiply them.
 
-use std::io::Write as _;
+use std::{fs, io::Write as _, path::PathBuf};
 
 use aya::programs::loaded_programs;
 use testbed::{Family, Lab, Wire};
@@ -8,9 +8,19 @@ use testbed::{Family, Lab, Wire};
 /// The verifier gives up after this many instructions.
 const LIMIT: u32 = 1_000_000;
 
+/// Prints the verifier's log, if an agent left one.
+struct ShowsLog(PathBuf);
+
+impl Drop for ShowsLog {
+    fn drop(&mut self) {
+        eprint!("{}", fs::read_to_string(&self.0).unwrap_or_default());
+    }
+}
+
 #[test]
 fn each_program_takes_under_half_of_the_limit() {
     let lab = Lab::new(Wire::Xdp, Family::V4);
+    let _log = ShowsLog(lab.balancer.state_dir().join("verifier.log"));
     let agent = lab.start(&lab.config_of(""));
     let status = agent.status();
     let programs = status["programs"].as_object().unwrap();

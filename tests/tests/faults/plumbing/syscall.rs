@@ -77,6 +77,9 @@ pub(crate) struct Call {
     pub is_on_main_thread: bool,
     /// Whether it gives a link the program that the link has, as each check of the hooks does.
     pub keeps_program: bool,
+    thread: Thread,
+    /// Its second argument, which for `bpf(2)` is the address of the attributes.
+    attributes: u64,
 }
 
 impl Call {
@@ -108,7 +111,17 @@ impl Call {
             object,
             keeps_program: syscall == Syscall::LinkUpdate && thread.keeps_program(second)?,
             is_on_main_thread: thread.field("status", "Tgid:")? == thread.0,
+            thread,
+            attributes: second,
         })
+    }
+
+    /// Overwrites the first instruction of the program that the call is about to load.
+    pub(crate) fn spoil_program(&self, instruction: [u8; 8]) {
+        let field = self.attributes + offset_of!(ProgLoadAttr, insns) as u64;
+        let code = u64::from_ne_bytes(self.thread.read(field).unwrap());
+        let memory = File::options().write(true).open(self.thread.path("mem")).unwrap();
+        memory.write_all_at(&instruction, code).unwrap();
     }
 }
 
