@@ -24,6 +24,8 @@ pod!(
     layout::Pool,
     layout::PortFilter,
     layout::RoleFlags,
+    layout::Route,
+    layout::RouteKey,
     layout::SavedSyn,
     layout::ScopedAddress,
     layout::Totals,

@@ -14,7 +14,7 @@ use aya_obj::generated::{
 
 use crate::kernel::{Program, TC_ACT_OK, TC_ACT_UNSPEC, XDP_DROP, XDP_PASS, XDP_TX};
 
-const fn byte(value: u32) -> u8 {
+pub(crate) const fn byte(value: u32) -> u8 {
     value.to_le_bytes()[0]
 }
 
@@ -24,16 +24,16 @@ pub(crate) const ADD: u8 = byte(BPF_ALU64 | BPF_ADD | BPF_X);
 pub(crate) const MOVE_K: u8 = byte(BPF_ALU64 | BPF_MOV | BPF_K);
 pub(crate) const MOVE: u8 = byte(BPF_ALU64 | BPF_MOV | BPF_X);
 pub(crate) const LOAD_WIDE_K: u8 = byte(BPF_LD | BPF_IMM | BPF_DW);
-const LOAD_8: u8 = byte(BPF_LDX | BPF_MEM | BPF_B);
+pub(crate) const LOAD_8: u8 = byte(BPF_LDX | BPF_MEM | BPF_B);
 pub(crate) const LOAD_16: u8 = byte(BPF_LDX | BPF_MEM | BPF_H);
 pub(crate) const LOAD_32: u8 = byte(BPF_LDX | BPF_MEM | BPF_W);
 pub(crate) const LOAD_64: u8 = byte(BPF_LDX | BPF_MEM | BPF_DW);
-const STORE_8_K: u8 = byte(BPF_ST | BPF_MEM | BPF_B);
+pub(crate) const STORE_8_K: u8 = byte(BPF_ST | BPF_MEM | BPF_B);
 const STORE_8: u8 = byte(BPF_STX | BPF_MEM | BPF_B);
 pub(crate) const STORE_16: u8 = byte(BPF_STX | BPF_MEM | BPF_H);
 pub(crate) const STORE_64: u8 = byte(BPF_STX | BPF_MEM | BPF_DW);
-const ATOMIC_ADD_64: u8 = byte(BPF_STX | BPF_XADD | BPF_DW);
-const SKIP_IF_EQUAL_32_K: u8 = byte(BPF_JMP32 | BPF_JEQ | BPF_K);
+pub(crate) const ATOMIC_ADD_64: u8 = byte(BPF_STX | BPF_XADD | BPF_DW);
+pub(crate) const SKIP_IF_EQUAL_32_K: u8 = byte(BPF_JMP32 | BPF_JEQ | BPF_K);
 pub(crate) const SKIP_IF_AT_MOST_K: u8 = byte(BPF_JMP | BPF_JLE | BPF_K);
 pub(crate) const SKIP_IF_AT_MOST: u8 = byte(BPF_JMP | BPF_JLE | BPF_X);
 pub(crate) const CALL_K: u8 = byte(BPF_JMP | BPF_CALL);

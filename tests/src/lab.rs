@@ -127,9 +127,7 @@ impl Lab {
 
     /// Adds a router between the balancer and these hosts of the far subnet.
     pub fn add_router(&self, far: &[&Host]) -> Host {
-        let router = self.add_host("router", Subnet::Near, ROUTER);
-        self.switch.plug(&router, "eth1", Subnet::Far, ROUTER);
-        router.forward();
+        let router = self.plug_router("router", ROUTER);
         let route = |host: &Host, to: Subnet, via: Subnet| {
             host.run(&format!(
                 "ip route add {} via {}",
@@ -141,6 +139,18 @@ impl Lab {
         for host in far {
             route(host, Subnet::Near, Subnet::Far);
         }
+        router
+    }
+
+    /// Adds a router with this number on both subnets, and gives nobody a route through it.
+    pub fn add_numbered_router(&self, number: u8) -> Host {
+        self.plug_router(&format!("r{number}"), number)
+    }
+
+    fn plug_router(&self, name: &str, number: u8) -> Host {
+        let router = self.add_host(name, Subnet::Near, number);
+        self.switch.plug(&router, "eth1", Subnet::Far, number);
+        router.forward();
         router
     }
 

@@ -101,9 +101,11 @@ impl Host {
             sandbox: sandbox.clone(),
             binary: None,
         };
-        // A new namespace may inherit forwarding. Duplicate address detection would take a second.
+        // A new namespace may inherit forwarding and filters. Duplicate address detection would take a second.
         for setting in [
             "ipv4/ip_forward",
+            "ipv4/conf/all/rp_filter",
+            "ipv4/conf/default/rp_filter",
             "ipv6/conf/all/forwarding",
             "ipv6/conf/all/accept_dad",
             "ipv6/conf/default/accept_dad",

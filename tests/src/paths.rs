@@ -29,6 +29,8 @@ pub enum Carrier {
     Deferred(&'static str),
     /// The agent uses tc instead of XDP, at least for a while.
     Tc(&'static str),
+    /// Packets are forwarded, and chance decides at which hook.
+    Anyhow(&'static str),
     /// No packet is forwarded at all.
     Nothing(&'static str),
 }
@@ -54,6 +56,7 @@ impl Counts {
         match (wire, carrier) {
             (Wire::Tc | Wire::TcOffloaded, _) => xdp + deferred == 0,
             (_, Carrier::Nothing(_)) => xdp + tc + local == 0,
+            (_, Carrier::Anyhow(_)) => xdp + tc + local > 0,
             (_, Carrier::Tc(_)) => tc + local > deferred,
             (Wire::XdpOffloaded, _) => deferred > 0 && tc + local > 0,
             (Wire::Xdp, Carrier::Xdp) => xdp > 0 && tc + local <= UNRESOLVED + xdp / 10,

@@ -25,9 +25,9 @@ pub struct ConntrackEntry {
     pub tuples: [Tuple; 2],
     /// The sequence numbers that each side sent last.
     pub seq: [SeqState; 2],
-    /// The hop that the client's last segment came from, and so the next hop of replies.
+    /// The next hop of replies.
     pub client_hop: Hop,
-    /// The settings' `hop_epoch` when `client_hop` was learnt.
+    /// The settings' `hop_epoch` when `client_hop` was chosen, and the flag [`ASYMMETRIC`](Self::ASYMMETRIC).
     pub hop_epoch: u32,
     /// When the connection's first SYN came.
     pub opened: Instant,
@@ -37,6 +37,20 @@ pub struct ConntrackEntry {
 }
 
 impl ConntrackEntry {
+    /// Set in `hop_epoch` if the client's segments come from another hop than replies go to.
+    pub const ASYMMETRIC: u32 = 1 << 31;
+
+    /// Whether an entry's `hop_epoch` says that its `client_hop` still holds in the `current` epoch.
+    #[inline]
+    pub const fn is_hop_current(hop_epoch: u32, current: u32) -> bool {
+        (hop_epoch ^ current) & !Self::ASYMMETRIC == 0
+    }
+
+    /// The interface that the client's segments come in on, if replies are known to leave by it too.
+    pub const fn two_way_interface(&self) -> Option<u32> {
+        if self.hop_epoch & Self::ASYMMETRIC == 0 { Some(self.client_hop.interface) } else { None }
+    }
+
     /// The source that the client sends from.
     pub fn client(&self) -> SocketAddr {
         self.tuples[Side::Client as usize].sender().into()

@@ -36,7 +36,7 @@ pub struct GlobalSettings {
     pub reported: ReportFilter,
     /// The `skb->tc_index` that marks this datapath's own packets. A multiple of 16, below 65,536.
     pub mark: u32,
-    /// A count of route and neighbour changes. A step outdates every entry's `client_hop`.
+    /// A count of route and neighbour changes, in 31 bits. A step outdates every entry's `client_hop`.
     pub hop_epoch: u32,
     /// When the agent froze the conntrack table to copy it, or 0. A frozen table takes no packet.
     pub frozen_at: Instant,
@@ -70,14 +70,25 @@ impl ReportFilter {
 #[derive(Clone, Copy, Debug, Eq, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct InterfaceInfo {
-    /// The interface's MAC address. Frames for any other are not ours.
+    /// The interface's MAC address. Frames for any other are not ours. A tunnel has [`Mac::UNKNOWN`].
     pub mac: Mac,
-    /// 1 if the interface runs native XDP, and so can send what XDP redirects to it.
+    /// 1 if XDP can redirect frames to and from the interface.
     pub xdp: u8,
-    /// 1 if the interface leads to the host itself or to its pods, and 0 for an uplink.
+    /// The interface's role: [`UPLINK`](Self::UPLINK), [`LOCAL`](Self::LOCAL) or [`TRANSIT`](Self::TRANSIT).
     pub local: u8,
     /// The length of the longest IP packet that the interface takes.
     pub mtu: u32,
+}
+
+impl InterfaceInfo {
+    /// The interface takes remote clients.
+    pub const UPLINK: u8 = 0;
+    /// The interface leads to the host itself or to a pod.
+    pub const LOCAL: u8 = 1;
+    /// The interface takes no clients, but replies may pass through it.
+    ///
+    /// Release 0.1.0 takes this for a pod that is gone, and detaches. It would stay on an uplink.
+    pub const TRANSIT: u8 = 2;
 }
 
 /// What an endpoint is to the datapath, or, with [`Port::ANY`], what an address is.
@@ -97,6 +108,8 @@ bitflags! {
         const PEER_SOURCE = 1 << 3;
         /// This node allocates SNAT ports on the address.
         const SNAT_SOURCE = 1 << 4;
+        /// The endpoint is a frontend with `own-address: strict`.
+        const STRICT = 1 << 5;
     }
 }
 

@@ -3,11 +3,13 @@
 mod agent;
 mod conntrack;
 mod host;
+mod route;
 mod service;
 
 pub use agent::{AgentCommand, Capture, Verb};
 pub use conntrack::{ConntrackEntry, HalfOpen, IndexValue, SavedSyn, Totals};
 pub use host::{GlobalSettings, InterfaceInfo, PortFilter, ReportFilter, RoleFlags};
+pub use route::{Route, RouteKey};
 pub use service::{Backend, BackendFlags, Candidate, Load, Policy, Pool, ScopedAddress, SynCounts};
 
 #[expect(deprecated, reason = "their released paths")]
@@ -30,6 +32,8 @@ pub const MAX_ALLOWED: u32 = 65_536;
 pub const MAX_NAT_ADDRESSES: usize = 64;
 /// Upper bound on the interfaces that the programs are attached to.
 pub const MAX_INTERFACES: u32 = 1024;
+/// Upper bound on the routes that are copied from the kernel. A host with more has none copied.
+pub const MAX_ROUTES: u32 = 32_768;
 /// Upper bound on the clients whose backend `sticky` remembers. Others go by the hash of their address.
 pub const MAX_AFFINITIES: u32 = 16_384;
 /// Upper bound on the clients whose connections are counted against a limit. Others have none.
@@ -50,8 +54,8 @@ pub const HALF_OPEN_BYTES: usize = 256 << 10;
 /// The offset of the [`AgentCommand`] in the frame that the agent runs `apilb_command` on.
 pub const COMMAND_OFFSET: usize = 64;
 
-/// The `SO_PRIORITY` of the segments that the agent sends over the loopback interface. They may have
-/// a client's tuple, and egress must not take them for the client's.
+/// The `SO_PRIORITY` of the agent's own segments. They may have a client's tuple, and egress must not
+/// take them for the client's.
 pub const AGENT_PRIORITY: u32 = 0xa91b_0000;
 
 // A change here needs a new `VERSION`. A value may grow only at its end, where zero must mean "as before".
@@ -59,6 +63,7 @@ pub const AGENT_PRIORITY: u32 = 0xa91b_0000;
 const _: () = {
     assert!(size_of::<GlobalSettings>() == 56);
     assert!(size_of::<InterfaceInfo>() == 12);
+    assert!(size_of::<Route>() == 20);
     assert!(size_of::<Totals>() == 20);
     assert!(size_of::<Pool>() == 9228);
     assert!(size_of::<Backend>() == 72);

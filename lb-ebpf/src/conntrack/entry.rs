@@ -92,16 +92,23 @@ impl Entry {
         field!(self.value, ConntrackEntry.backend).get().into()
     }
 
-    /// The hop that the client's last segment came from.
+    /// The next hop of replies.
     #[inline(always)]
     pub(crate) fn client_hop(&self) -> MapPtr<Hop> {
         field!(self.value, ConntrackEntry.client_hop)
     }
 
-    /// The settings' `hop_epoch` when [`client_hop`](Self::client_hop) was learnt.
+    /// The settings' `hop_epoch` when [`client_hop`](Self::client_hop) was chosen, and a flag.
     #[inline(always)]
     pub(crate) fn hop_epoch(&self) -> MapPtr<u32> {
         field!(self.value, ConntrackEntry.hop_epoch)
+    }
+
+    /// Has the routes decide on the next hop of replies, until the client is heard from.
+    #[inline(always)]
+    pub(crate) fn guess_client_hop(&self, hop: Hop) {
+        self.client_hop().set(hop);
+        self.hop_epoch().set(setting!(hop_epoch).wrapping_sub(1) & !ConntrackEntry::ASYMMETRIC);
     }
 
     /// The connection's position in the ring of handshakes.

@@ -38,6 +38,12 @@ impl Lookup {
         self.unpack().1.is_occupied()
     }
 
+    /// Whether an entry has the tuple as that of its backend's segments.
+    #[inline(always)]
+    pub(crate) fn is_reply(self) -> bool {
+        self.is_found() && self.unpack().0.side() == Side::Backend
+    }
+
     /// Whether the tuple's segments come from this host's own stack, and get NAT at egress.
     #[inline(always)]
     pub(crate) fn is_sent_by_host(self) -> bool {

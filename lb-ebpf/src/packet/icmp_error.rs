@@ -7,7 +7,7 @@ use lb_common::{
 };
 
 use super::{
-    Packet, Segment, Tc, compose,
+    Frame, Packet, Segment, Tc, compose,
     offsets::{ethernet, icmp, ipv4, ipv6, tcp},
     rewrite::{header, set_addresses},
 };
@@ -48,9 +48,9 @@ impl IcmpError {
 
     /// Parses the frame. `None` unless it is an error about a segment, addressed to that one's sender.
     #[inline(always)]
-    pub(crate) fn parse(&mut self, packet: &mut Tc) -> Option<()> {
+    pub(crate) fn parse(&mut self, packet: &mut impl Frame) -> Option<()> {
         packet.pull(ethernet::LEN + 2 * ipv6::LEN + icmp::LEN + QUOTED_TCP);
-        if packet.window::<{ ethernet::LEN }>(0)?.get::<u16>(ethernet::TYPE) == ethernet::IPV4 {
+        if packet.ether_type()? == ethernet::IPV4 {
             self.parse_ipv4(packet)?;
         } else {
             self.parse_ipv6(packet)?;
@@ -63,12 +63,13 @@ impl IcmpError {
     }
 
     #[inline(always)]
-    fn parse_ipv4(&mut self, packet: &Tc) -> Option<()> {
+    fn parse_ipv4(&mut self, packet: &impl Frame) -> Option<()> {
         const INNER: usize = ipv4::LEN + icmp::LEN;
         let ip = packet.window::<{ INNER + ipv4::LEN }>(ethernet::LEN)?;
         let kind: [u8; 2] = [ip.get(ipv4::LEN + icmp::TYPE), ip.get(ipv4::LEN + icmp::CODE)];
         let [unreachable, expired, faulty] = icmp::V4_ERRORS;
         let is_ours = ip.get::<u8>(ipv4::VERSION_AND_LENGTH) == ipv4::NO_OPTIONS
+            && ip.get::<u8>(ipv4::PROTOCOL) == icmp::V4
             && ip.get::<u16>(ipv4::FRAGMENT) & (ipv4::MORE_FRAGMENTS | ipv4::FRAGMENT_OFFSET) == 0
             && (kind[0] == unreachable || kind[0] == expired || kind[0] == faulty)
             && ip.get::<u8>(INNER + ipv4::PROTOCOL) == tcp::PROTOCOL
@@ -83,7 +84,7 @@ impl IcmpError {
     }
 
     #[inline(always)]
-    fn parse_ipv6(&mut self, packet: &Tc) -> Option<()> {
+    fn parse_ipv6(&mut self, packet: &impl Frame) -> Option<()> {
         const INNER: usize = ipv6::LEN + icmp::LEN;
         let ip = packet.window::<{ INNER + ipv6::LEN }>(ethernet::LEN)?;
         let kind: u8 = ip.get(ipv6::LEN + icmp::TYPE);
@@ -92,6 +93,7 @@ impl IcmpError {
         self.is_too_big = kind == icmp::V6_TOO_BIG[0];
         self.tcp = narrow(ethernet::LEN + INNER + ipv6::LEN);
         let is_ours = (1..=icmp::V6_LAST_ERROR).contains(&kind)
+            && ip.get::<u8>(ipv6::NEXT_HEADER) == icmp::V6
             && ip.get::<u8>(INNER + ipv6::NEXT_HEADER) == tcp::PROTOCOL
             && !self.reverse_tuple.source.is_ipv4()
             && self.reverse_tuple.destination == ip.ipv6(ipv6::DESTINATION);

@@ -2,6 +2,7 @@
 //!
 //! Nothing here knows a connection.
 
+mod bare;
 mod compose;
 mod data_segment;
 mod icmp_error;
@@ -13,6 +14,7 @@ mod tc;
 mod window;
 mod xdp;
 
+pub(crate) use bare::Bare;
 pub(crate) use compose::{replace_with_reply, replace_with_syn, save_syn};
 pub(crate) use data_segment::{DataSegment, IPV4_HEADERS, IPV6_HEADERS};
 pub(crate) use icmp_error::{IcmpError, replace_with_too_big};
@@ -22,7 +24,7 @@ use lb_common::{
     net::{Hop, Tuple},
 };
 pub(crate) use parse::{Segment, return_hop};
-pub(crate) use prefilter::{FrameClass, prefilter};
+pub(crate) use prefilter::{FrameClass, has_our_port, prefilter};
 pub(crate) use rewrite::{apply_nat, clamp_mss, decrement_ttl};
 pub(crate) use tc::Tc;
 use window::Window;
@@ -30,8 +32,31 @@ pub(crate) use xdp::Xdp;
 
 use crate::sys::{narrow, sockets::Socket};
 
+/// The bytes of a frame: all that a parser needs.
+pub(crate) trait Frame {
+    /// The length of the whole frame.
+    fn len(&self) -> usize;
+
+    /// Whether the frame has at least `length` bytes.
+    fn is_at_least(&self, length: usize) -> bool {
+        self.len() >= length
+    }
+
+    /// The `N` bytes at `offset`, if they exist. The window ends with the next call that takes `&mut self`.
+    fn window<const N: usize>(&self, offset: usize) -> Option<Window<'_, N>>;
+
+    /// Lets [`window`](Self::window) reach up to `end`, where a driver left headers in a fragment.
+    fn pull(&mut self, _end: usize) {}
+
+    /// The protocol of the frame's payload, in network byte order.
+    #[inline(always)]
+    fn ether_type(&self) -> Option<u16> {
+        Some(self.window::<{ offsets::ethernet::LEN }>(0)?.get(offsets::ethernet::TYPE))
+    }
+}
+
 /// A frame at a hook.
-pub(crate) trait Packet {
+pub(crate) trait Packet: Frame {
     /// What the kernel expects the program to return.
     type Action;
 
@@ -44,24 +69,10 @@ pub(crate) trait Packet {
     /// Whether tc comes after this hook, to take the frames that it cannot finish.
     const CAN_DEFER: bool;
 
-    /// The length of the whole frame.
-    fn len(&self) -> usize;
-
-    /// Whether the frame has at least `length` bytes.
-    fn is_at_least(&self, length: usize) -> bool {
-        self.len() >= length
-    }
-
     /// The length of the longest IP packet that the segment will leave as.
     fn wire_length(&self, segment: &Segment) -> u32 {
         segment.end - narrow(offsets::ethernet::LEN)
     }
-
-    /// The `N` bytes at `offset`, if they exist. The window ends with the next call that takes `&mut self`.
-    fn window<const N: usize>(&self, offset: usize) -> Option<Window<'_, N>>;
-
-    /// Lets [`window`](Self::window) reach up to `end`, where a driver left headers in a fragment.
-    fn pull(&mut self, _end: usize) {}
 
     /// The index of the interface that the frame is on.
     fn interface(&self) -> u32;

@@ -10,7 +10,7 @@ use lb_common::{
 };
 
 use super::{
-    Packet,
+    Frame, Packet,
     offsets::{ethernet, ipv4, ipv6, ipv6::extension, tcp},
     window::MAX_OFFSET,
 };
@@ -78,9 +78,9 @@ impl Segment {
 
     /// Parses the frame's headers. `None` for a frame that has no start of a TCP segment.
     #[inline(always)]
-    pub(crate) fn parse(&mut self, packet: &mut impl Packet) -> Option<()> {
+    pub(crate) fn parse(&mut self, packet: &mut impl Frame) -> Option<()> {
         packet.pull(ethernet::LEN + ipv6::LEN);
-        match packet.window::<{ ethernet::LEN }>(0)?.get(ethernet::TYPE) {
+        match packet.ether_type()? {
             ethernet::IPV4 => self.parse_ipv4(packet)?,
             ethernet::IPV6 => self.parse_ipv6(packet)?,
             _ => return None,
@@ -100,7 +100,7 @@ impl Segment {
     }
 
     #[inline(always)]
-    fn parse_ipv4(&mut self, packet: &impl Packet) -> Option<()> {
+    fn parse_ipv4(&mut self, packet: &impl Frame) -> Option<()> {
         let ip = packet.window::<{ ipv4::LEN }>(ethernet::LEN)?;
         let (first, fragment): (u8, u16) =
             (ip.get(ipv4::VERSION_AND_LENGTH), ip.get(ipv4::FRAGMENT));
@@ -123,7 +123,7 @@ impl Segment {
     }
 
     #[inline(always)]
-    fn parse_ipv6(&mut self, packet: &mut impl Packet) -> Option<()> {
+    fn parse_ipv6(&mut self, packet: &mut impl Frame) -> Option<()> {
         let ip = packet.window::<{ ipv6::LEN }>(ethernet::LEN)?;
         self.tuple.source = ip.ipv6(ipv6::SOURCE);
         self.tuple.destination = ip.ipv6(ipv6::DESTINATION);
@@ -169,7 +169,7 @@ impl Segment {
     }
 
     #[inline(always)]
-    fn set_end<P: Packet>(&mut self, packet: &P, counted_from: usize, length_field: u16) {
+    fn set_end<P: Frame>(&mut self, packet: &P, counted_from: usize, length_field: u16) {
         // The stack writes 0 into segments that it merged beyond 64 KiB.
         self.end = if length_field == 0 && packet.len() > usize::from(u16::MAX) {
             narrow(packet.len())
@@ -180,7 +180,7 @@ impl Segment {
 
     /// Parses the TCP header. Checksums are not verified: NAT keeps a wrong one wrong, for the receiver to reject.
     #[inline(always)]
-    fn parse_tcp(&mut self, packet: &impl Packet) -> Result<(), DropReason> {
+    fn parse_tcp(&mut self, packet: &impl Frame) -> Result<(), DropReason> {
         let header =
             packet.window::<{ tcp::LEN }>(self.tcp as usize).ok_or(DropReason::Truncated)?;
         if !packet.is_at_least(self.end as usize) {

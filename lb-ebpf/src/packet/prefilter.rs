@@ -1,6 +1,9 @@
 //! The prefilter: a check of the ports against a bitmap, which is all that most foreign frames cost.
 
-use lb_common::{layout::PortFilter, net::Port};
+use lb_common::{
+    layout::PortFilter,
+    net::{Port, Tuple},
+};
 
 use super::{
     Packet,
@@ -57,6 +60,12 @@ pub(crate) fn prefilter(packet: &impl Packet) -> FrameClass {
         _ => return FrameClass::Foreign,
     };
     if is_in_bitmap(destination) || is_in_bitmap(source) { class } else { FrameClass::Foreign }
+}
+
+/// The same check for a segment that has been parsed.
+#[inline(always)]
+pub(crate) fn has_our_port(tuple: &Tuple) -> bool {
+    is_in_bitmap(tuple.destination_port) || is_in_bitmap(tuple.source_port)
 }
 
 #[inline(always)]

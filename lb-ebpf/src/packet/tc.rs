@@ -4,12 +4,13 @@
 
 use aya_ebpf::{
     bindings::{
-        __sk_buff, BPF_F_INGRESS, BPF_F_PSEUDO_HDR, TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC,
-        bpf_adj_room_mode::BPF_ADJ_ROOM_MAC,
+        __sk_buff, BPF_F_INGRESS, BPF_F_PSEUDO_HDR, TC_ACT_OK, TC_ACT_REDIRECT, TC_ACT_SHOT,
+        TC_ACT_UNSPEC, bpf_adj_room_mode::BPF_ADJ_ROOM_MAC,
     },
     helpers::{
         bpf_csum_update, bpf_l4_csum_replace, bpf_redirect, bpf_redirect_neigh,
-        bpf_skb_adjust_room, bpf_skb_ancestor_cgroup_id, bpf_skb_change_tail, bpf_skb_pull_data,
+        bpf_skb_adjust_room, bpf_skb_ancestor_cgroup_id, bpf_skb_change_head, bpf_skb_change_tail,
+        bpf_skb_pull_data,
     },
     programs::TcContext,
 };
@@ -21,7 +22,7 @@ use lb_common::{
 };
 
 use super::{
-    Packet, Segment, Window, offsets::ethernet, parse::has_our_mac, rewrite::address_frame,
+    Frame, Packet, Segment, Window, offsets::ethernet, parse::has_our_mac, rewrite::address_frame,
 };
 use crate::sys::{
     self, context, narrow, setting,
@@ -34,7 +35,8 @@ const PACKET_HOST: usize = 0;
 const VLAN_ID: usize = 0x0fff;
 
 /// What is added to the datapath's mark on a frame that it sends. A recirculated frame has its count
-/// of retries added instead. The mark is in `skb->tc_index`, which outlasts a redirect and steers nothing.
+/// of retries added instead. The mark is in `skb->tc_index`, which outlasts a redirect.
+/// Cilium keeps flags there, so the next hook, where we run first, clears it.
 const SENT: usize = 15;
 /// Upper bound on the depth of the cgroup tree.
 const CGROUP_LEVELS: i32 = 32;
@@ -65,11 +67,22 @@ impl Tc {
         context!(self.context, __sk_buff.ingress_ifindex) == 0
     }
 
-    /// Whether the agent sent the frame to this host itself.
+    /// Whether the frame is one of the agent's own segments.
     #[inline(always)]
     pub(crate) fn is_from_agent(&self) -> bool {
-        self.is_on_loopback()
-            && context!(self.context, __sk_buff.priority) == AGENT_PRIORITY as usize
+        context!(self.context, __sk_buff.priority) == AGENT_PRIORITY as usize && self.is_from_host()
+    }
+
+    /// The kernel's word on the frame's Ethernet type, in network byte order.
+    #[inline(always)]
+    pub(super) fn protocol(&self) -> u16 {
+        sys::low_half(narrow(context!(self.context, __sk_buff.protocol)))
+    }
+
+    /// Has the frame go on past the programs that run after ours, unless it is sent or dropped later.
+    #[inline(always)]
+    pub(crate) fn end_chain(&mut self) {
+        self.action = TC_ACT_OK;
     }
 
     /// Whether the frame's socket is in the cgroup with this id, or below. Every socket is in 0.
@@ -104,6 +117,22 @@ impl Tc {
         is_ours
     }
 
+    /// Clears the mark of a frame that was recirculated, and that is handed on.
+    #[inline(always)]
+    pub(crate) fn clear_mark(&mut self) {
+        if self.mark() < SENT {
+            context!(self.context, __sk_buff.tc_index = 0);
+        }
+    }
+
+    /// Puts a link-layer header of so many zeros in front of the packet.
+    #[inline(always)]
+    pub(super) fn prepend_zeros(&mut self, bytes: usize) -> Result<(), DropReason> {
+        // SAFETY: the context is the running program's, and `&mut self` ends every window.
+        let status = unsafe { bpf_skb_change_head(self.context, narrow(bytes), 0) };
+        if status == 0 { Ok(()) } else { Err(DropReason::Internal) }
+    }
+
     /// Makes room for `bytes` bytes between the Ethernet header and the IP header.
     #[inline(always)]
     pub(super) fn insert_before_ip(&mut self, bytes: usize) -> Result<(), DropReason> {
@@ -126,24 +155,10 @@ impl Tc {
     }
 }
 
-impl Packet for Tc {
-    type Action = i32;
-    const DROP: i32 = TC_ACT_SHOT;
-    const PATH: Path = Path::Tc;
-    const CAN_DEFER: bool = false;
-
+impl Frame for Tc {
     #[inline(always)]
     fn len(&self) -> usize {
         context!(self.context, __sk_buff.len)
-    }
-
-    /// GRO may have merged segments, or GSO may be about to split one.
-    #[inline(always)]
-    fn wire_length(&self, segment: &Segment) -> u32 {
-        let piece = narrow(context!(self.context, __sk_buff.gso_size));
-        let split_off =
-            if piece == 0 { 0 } else { segment.fields.payload_len.saturating_sub(piece) };
-        segment.end - narrow(ethernet::LEN) - split_off
     }
 
     #[inline(always)]
@@ -162,6 +177,22 @@ impl Packet for Tc {
             // SAFETY: the context is the running program's, and `&mut self` ends every window.
             unsafe { bpf_skb_pull_data(self.context, narrow(end.min(self.len()))) };
         }
+    }
+}
+
+impl Packet for Tc {
+    type Action = i32;
+    const DROP: i32 = TC_ACT_SHOT;
+    const PATH: Path = Path::Tc;
+    const CAN_DEFER: bool = false;
+
+    /// GRO may have merged segments, or GSO may be about to split one.
+    #[inline(always)]
+    fn wire_length(&self, segment: &Segment) -> u32 {
+        let piece = narrow(context!(self.context, __sk_buff.gso_size));
+        let split_off =
+            if piece == 0 { 0 } else { segment.fields.payload_len.saturating_sub(piece) };
+        segment.end - narrow(ethernet::LEN) - split_off
     }
 
     #[inline(always)]

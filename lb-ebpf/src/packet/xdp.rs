@@ -18,7 +18,7 @@ use lb_common::{
     net::{Hop, Mac, Tuple},
 };
 
-use super::{Packet, Window, offsets::ethernet, parse::has_our_mac, rewrite::address_frame};
+use super::{Frame, Packet, Window, offsets::ethernet, parse::has_our_mac, rewrite::address_frame};
 use crate::sys::{
     MapPtr, context, field, maps, narrow,
     sockets::{self, Socket},
@@ -54,12 +54,7 @@ impl Xdp {
     }
 }
 
-impl Packet for Xdp {
-    type Action = u32;
-    const DROP: u32 = XDP_DROP;
-    const PATH: Path = Path::Xdp;
-    const CAN_DEFER: bool = true;
-
+impl Frame for Xdp {
     #[inline(always)]
     #[expect(clippy::cast_possible_truncation, reason = "BPF has 64 bits")]
     fn len(&self) -> usize {
@@ -82,6 +77,13 @@ impl Packet for Xdp {
         // SAFETY: both were just read from the context.
         unsafe { Window::new(start, end, offset) }
     }
+}
+
+impl Packet for Xdp {
+    type Action = u32;
+    const DROP: u32 = XDP_DROP;
+    const PATH: Path = Path::Xdp;
+    const CAN_DEFER: bool = true;
 
     #[inline(always)]
     fn interface(&self) -> u32 {
@@ -103,9 +105,11 @@ impl Packet for Xdp {
                 && length == self.first_buffer()
                 && length <= ethernet::LEN + field!(other, InterfaceInfo.mtu).get() as usize
         };
+        let redirects = |own: MapPtr<InterfaceInfo>| field!(own, InterfaceInfo.xdp).get() != 0;
         hop.neighbour != Mac::UNKNOWN
             && (hop.interface == self.interface()
-                || maps::interface(hop.interface).is_some_and(takes))
+                || (maps::interface(hop.interface).is_some_and(takes)
+                    && maps::interface(self.interface()).is_some_and(redirects)))
     }
 
     #[inline(always)]

@@ -3,10 +3,10 @@
 use lb_common::{
     counters::DropReason,
     layout::{BackendFlags, Pool, RoleFlags, ScopedAddress},
-    tcp::{Mode, Phase, SeqState, Side},
+    tcp::{Mode, Phase, SeqState, Side, StateFlags},
 };
 
-use super::{Steps, local, next_hop};
+use super::{Steps, local};
 use crate::{
     conntrack::{Entry, clients, flood, table},
     packet::{Packet, Segment},
@@ -141,7 +141,9 @@ pub(super) fn create_entry(
     entry.seq(Side::Client).set(SeqState { next_seq: isn_plus_one, last_ack: 0, last_seen: now });
     entry.seq(Side::Backend).set(SeqState { next_seq: 0, last_ack: 0, last_seen: now });
     packet.save_syn(entry.slot(), segment);
-    next_hop::learn_client_hop(packet, &entry);
+    let is_remote =
+        !mode.flags().intersects(StateFlags::LOCAL_CLIENT | StateFlags::PORT_RESERVATION);
+    packet.choose_client_hop(entry.slot(), is_remote);
     // This cannot fail, since no other CPU changes a busy slot.
     entry.publish(Phase::SynSent, mode.flags());
     Ok(entry)

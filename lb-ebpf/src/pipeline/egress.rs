@@ -6,15 +6,15 @@
 use lb_common::{
     counters::{DropReason, Hook},
     layout::RoleFlags,
-    net::{Hop, Port, Tuple},
+    net::{Hop, Mac, Port, Tuple},
     tcp::{Mode, Side, StateFlags},
 };
 
-use super::{Steps as _, admit, forward, local, retry};
+use super::{Steps as _, TcSteps as _, admit, forward, local, mtu, next_hop, retry};
 use crate::{
     conntrack::{Entry, table},
     observe::trace,
-    packet::{self, FrameClass, Packet as _, Segment, Tc},
+    packet::{self, Bare, FrameClass, Packet as _, Segment, Tc},
     select::NO_BACKEND,
     sys::{Outcome, Verdict, field, maps, setting},
 };
@@ -22,10 +22,37 @@ use crate::{
 /// Handles a frame that leaves.
 #[inline(always)]
 pub(crate) fn run(packet: &mut Tc) -> Verdict {
-    if packet.take_sent_mark()
-        || matches!(packet::prefilter(packet), FrameClass::Foreign | FrameClass::Icmp)
+    if packet.take_sent_mark() || packet.is_from_agent() {
+        // A CNI's program has not seen this flow begin, and Calico's would drop it for that.
+        packet.end_chain();
+        return Ok(Outcome::Foreign);
+    }
+    let is_bare = Bare::is(packet);
+    if is_bare && !packet.adopt_segment(true) {
+        return Ok(Outcome::Foreign);
+    }
+    let outcome = handle(packet)?;
+    if is_bare && !packet.is_sent() {
+        // Only a redirect takes the header off again.
+        let interface = packet.interface();
+        packet.send(&Hop { interface, neighbour: Mac::UNKNOWN, own: Mac::UNKNOWN })?;
+    }
+    Ok(outcome)
+}
+
+/// Whether [`handle`] might do anything with the segment.
+#[inline(always)]
+pub(super) fn may_be_ours(segment: &Segment) -> bool {
+    let tuple = segment.tuple();
+    table::look_up(tuple).is_found()
+        || (segment.flags().is_initial_syn()
+            && (maps::frontend(&tuple.receiver()).is_some() || needs_port_reservation(tuple)))
+}
+
+#[inline(always)]
+fn handle(packet: &mut Tc) -> Verdict {
+    if matches!(packet::prefilter(packet), FrameClass::Foreign | FrameClass::Icmp)
         || packet.has_vlan_tag()
-        || packet.is_from_agent()
     {
         return Ok(Outcome::Foreign);
     }
@@ -81,12 +108,24 @@ fn trace_and_check(packet: &mut Tc, segment: &Segment) -> Result<(), DropReason>
 /// Applies NAT to a segment that goes on by the host's route.
 #[inline(always)]
 fn nat_in_place(packet: &mut Tc, segment: &Segment, entry: Entry, side: Side) -> Verdict {
-    if side == Side::Backend
-        && let Some(verdict) = retry::if_rejected(packet, segment, &entry)
-    {
+    if side == Side::Client {
+        return forward::track_and_nat(packet, segment, entry, side).map(|()| Outcome::Local);
+    }
+    if let Some(verdict) = retry::if_rejected(packet, segment, &entry) {
         return verdict;
     }
-    forward::track_and_nat(packet, segment, entry, side).map(|()| Outcome::Local)
+    if entry.tuple(Side::Client).equals(&segment.tuple().reversed()) {
+        return forward::track_and_nat(packet, segment, entry, side).map(|()| Outcome::Local);
+    }
+    // Later programs saw the client's segments after NAT, and would not know the reply.
+    packet.end_chain();
+    let is_remote = !entry.state().contains(StateFlags::LOCAL_CLIENT);
+    let hop = if is_remote { next_hop::by_rule(&entry) } else { None };
+    if let Some(hop) = &hop {
+        mtu::enforce_for_host(packet, segment, hop.interface)?;
+    }
+    forward::track_and_nat(packet, segment, entry, side)?;
+    hop.map_or(Ok(()), |hop| packet.send(&hop)).map(|()| Outcome::Local)
 }
 
 #[inline(always)]

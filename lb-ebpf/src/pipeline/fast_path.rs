@@ -5,7 +5,7 @@
 //! the slow path's calls cost more than all of this.
 
 use lb_common::{
-    layout::Backend,
+    layout::{Backend, ConntrackEntry},
     net::Mac,
     tcp::{SeqState, Side},
 };
@@ -29,12 +29,12 @@ pub(crate) fn run(packet: &mut impl Packet, is_ipv4: bool) -> Attempt {
 fn forward<const HEADERS: usize>(packet: &mut impl Packet) -> Option<Attempt> {
     let segment = DataSegment::<HEADERS>::of(packet)?;
     let (entry, side) = flow_cache::find(&segment.tuple())?;
-    let now = sys::now();
+    let (now, hop_epoch) = (sys::now(), entry.hop_epoch().get());
     if !entry.state().allows_fast_path()
         || !segment.has_tuple(entry.tuple(side))
         || table::is_frozen_at(now)
         || trace::is_on(now)
-        || entry.hop_epoch().get() != setting!(hop_epoch)
+        || !ConntrackEntry::is_hop_current(hop_epoch, setting!(hop_epoch))
         || entry.is_standby()
     {
         return None;
@@ -42,9 +42,10 @@ fn forward<const HEADERS: usize>(packet: &mut impl Packet) -> Option<Attempt> {
     let mut hop = entry.client_hop();
     if side == Side::Client {
         // A client that has moved is left to the slow path, which learns its new hop.
-        if !segment.is_from(hop)
-            || !segment.is_for(hop)
-            || hop.as_ref().interface != packet.interface()
+        if hop_epoch & ConntrackEntry::ASYMMETRIC == 0
+            && (!segment.is_from(hop)
+                || !segment.is_for(hop)
+                || hop.as_ref().interface != packet.interface())
         {
             return None;
         }

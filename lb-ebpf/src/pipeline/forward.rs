@@ -3,7 +3,7 @@
 use lb_common::{
     counters::{DropReason, Path},
     layout::{IndexValue, SynCounts},
-    net::Tuple,
+    net::{Hop, Tuple},
     tcp::{Phase, Side, StateFlags, TcpFlags},
 };
 
@@ -40,8 +40,8 @@ pub(super) fn forward<P: Steps>(
     }
     if side == Side::Client {
         if !entry.state().contains(StateFlags::LOCAL_CLIENT) {
-            next_hop::learn_client_hop(packet, &entry);
-        } else if next_hop::to_client(&entry).interface != packet.interface() {
+            next_hop::follow_client(packet, &entry);
+        } else if field!(entry.client_hop(), Hop.interface).get() != packet.interface() {
             return Err(DropReason::OutOfState);
         }
     }

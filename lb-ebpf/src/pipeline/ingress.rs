@@ -2,26 +2,45 @@
 
 use lb_common::{
     counters::{DropReason, Hook, Path},
-    layout::SynCounts,
+    layout::{InterfaceInfo, SynCounts},
     net::Hop,
     tcp::{Phase, Side, StateFlags, TcpFlags},
     time::Ticks,
 };
 
-use super::{Steps, admit, forward};
+use super::{Steps, TcSteps as _, admit, forward, next_hop};
 use crate::{
     conntrack::{
         Entry,
         table::{self, Lookup},
     },
     observe::{counters, log, trace},
-    packet::{self, FrameClass, Segment},
+    packet::{self, Bare, FrameClass, Packet, Segment, Tc},
     select::NO_BACKEND,
     sys::{self, Attempt, Outcome, Verdict, field, maps},
 };
 
 /// A second SYN within this time is a duplicate that the network made, not a retransmission.
 const DUPLICATE_SYN: Ticks = Ticks::milliseconds(150);
+
+/// Handles a frame that arrived at tc, perhaps from a tunnel.
+#[inline(always)]
+pub(crate) fn run_at_tc(packet: &mut Tc) -> Verdict {
+    let verdict = 'verdict: {
+        if Bare::is(packet) {
+            if !packet.adopt_segment(false) && !packet.adopt_icmp() {
+                break 'verdict Ok(Outcome::Foreign);
+            }
+            // Other programs on a tunnel would misread the header.
+            packet.end_chain();
+        }
+        run(packet, Hook::Ingress)
+    };
+    if !packet.is_sent() {
+        packet.clear_mark();
+    }
+    verdict
+}
 
 /// Handles a frame that arrived.
 #[inline(always)]
@@ -47,14 +66,9 @@ pub(crate) fn run<P: Steps>(packet: &mut P, hook: Hook) -> Verdict {
     if !packet.parse(&mut segment) {
         return Ok(Outcome::Foreign);
     }
-    let mut found = table::look_up(segment.tuple());
-    if found.is_sent_by_host() && !packet.is_on_loopback() {
-        // The host sends this tuple itself, so the segment is spoofed and must not touch the entry.
-        found = Lookup::NONE;
-    }
-    if (!found.is_found() && !admit::is_ours(&segment)) || !packet.is_for_host() {
+    let Some(found) = look_up(packet, &segment).filter(|_| packet.is_for_host()) else {
         return Ok(Outcome::Foreign);
-    }
+    };
     trace::begin(packet, hook);
     if let Some(defect) = segment.defect() {
         return Err(defect);
@@ -75,6 +89,21 @@ pub(crate) fn run<P: Steps>(packet: &mut P, hook: Hook) -> Verdict {
         }
         verdict => verdict,
     }
+}
+
+/// The conntrack entry of a segment that is ours, which need not have one. `None` for any other.
+#[inline(always)]
+pub(super) fn look_up(packet: &impl Packet, segment: &Segment) -> Option<Lookup> {
+    let mut found = table::look_up(segment.tuple());
+    if found.is_sent_by_host() && !packet.is_on_loopback() {
+        // The host sends this tuple itself, so the segment is spoofed and must not touch the entry.
+        found = Lookup::NONE;
+    }
+    let is_ours = (found.is_found() || admit::is_ours(segment))
+        && (found.is_reply()
+            || packet.is_recirculated()
+            || maps::interface_role(packet.interface()) != InterfaceInfo::TRANSIT);
+    is_ours.then_some(found)
 }
 
 /// Forwards a segment of ours by its conntrack entry, which a SYN may first create or replace.
@@ -130,7 +159,7 @@ fn evict_stale(entry: &Entry, segment: &Segment, is_unanswered: bool) -> bool {
     is_released || is_stale
 }
 
-/// Sends a RST or a challenge back the way that the segment came. Returns `reason`, or else why none was sent.
+/// Sends a RST or a challenge to the segment's sender. Returns `reason`, or else why none was sent.
 #[inline(always)]
 fn refuse(packet: &mut impl Steps, segment: &Segment, reason: DropReason) -> DropReason {
     if segment.flags().contains(TcpFlags::RST) {
@@ -139,9 +168,8 @@ fn refuse(packet: &mut impl Steps, segment: &Segment, reason: DropReason) -> Dro
     if segment.has_ip_options() {
         return DropReason::IpOptions;
     }
-    let Ok(back) = packet::return_hop(packet) else { return DropReason::Internal };
     if !packet.replace_with_reply(segment, reason == DropReason::Challenged)
-        || packet.send(&back).is_err()
+        || next_hop::answer(packet, segment.tuple()).is_err()
     {
         return DropReason::Internal;
     }

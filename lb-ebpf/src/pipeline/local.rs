@@ -16,9 +16,7 @@ use crate::{
 /// Whether the frame comes from this host or one of its pods, and not from an uplink.
 #[inline(always)]
 pub(super) fn is_local_client(packet: &impl Packet) -> bool {
-    packet.is_on_loopback()
-        || maps::interface(packet.interface())
-            .is_some_and(|interface| field!(interface, InterfaceInfo.local).get() != 0)
+    packet.is_on_loopback() || maps::interface_role(packet.interface()) == InterfaceInfo::LOCAL
 }
 
 /// Whether a SYN that the host sends needs a conntrack entry.
@@ -49,7 +47,7 @@ pub(super) fn clashing_entry(segment: &Segment) -> Option<Entry> {
 /// Whether a SYN to a frontend that is also a backend's address is meant for that backend.
 ///
 /// Another apilb's connections and probes are, or they would be balanced twice. So are the SYNs of
-/// local clients, unless the backend is on this host and does not listen.
+/// local clients, unless the backend is on this host, does not listen, and is not strict about it.
 #[inline(always)]
 pub(crate) fn targets_backend(
     packet: &impl Packet,
@@ -57,11 +55,16 @@ pub(crate) fn targets_backend(
     tuple: &Tuple,
     local_client: bool,
 ) -> bool {
-    if !maps::roles(&tuple.destination, tuple.destination_port).contains(RoleFlags::BACKEND) {
+    let roles = maps::roles(&tuple.destination, tuple.destination_port);
+    if !roles.contains(RoleFlags::BACKEND) {
         return false;
     }
     let is_on_host = maps::pool(frontend).is_some_and(|pool| field!(pool, Pool.local).get() != 0);
-    if local_client && (!is_on_host || packet.find_socket(tuple) != Socket::None) {
+    if local_client
+        && (!is_on_host
+            || roles.contains(RoleFlags::STRICT)
+            || packet.find_socket(tuple) != Socket::None)
+    {
         return true;
     }
     is_on_host

@@ -11,8 +11,9 @@ pub(crate) mod icmp;
 pub(crate) mod ingress;
 pub(crate) mod local;
 mod mtu;
-mod next_hop;
+pub(crate) mod next_hop;
 pub(crate) mod retry;
 mod steps;
+pub(crate) mod tunnel;
 
 pub(crate) use steps::{HookSteps, Steps, TcSteps};

@@ -2,9 +2,9 @@
 
 use lb_common::{counters::DropReason, layout::InterfaceInfo, tcp::TcpFlags};
 
-use super::Steps;
+use super::{HookSteps as _, Steps, next_hop};
 use crate::{
-    packet::{self, Segment},
+    packet::{self, Packet as _, Segment, Tc},
     sys::{field, maps},
 };
 
@@ -27,9 +27,25 @@ pub(super) fn enforce<P: Steps>(
     if packet.wire_length(segment) <= mtu {
         return Ok(());
     }
-    let back = packet::return_hop(packet)?;
     if !segment.has_ip_options() && packet.replace_with_too_big(segment, mtu) {
-        packet.send(&back)?;
+        next_hop::answer(packet, segment.tuple())?;
+    }
+    Err(DropReason::TooBig)
+}
+
+/// Answers a segment that the host sized for another interface, if it is too long for `interface`.
+#[inline(always)]
+pub(super) fn enforce_for_host(
+    packet: &mut Tc,
+    segment: &Segment,
+    interface: u32,
+) -> Result<(), DropReason> {
+    let mtu = mtu_of(interface);
+    if packet.wire_length(segment) <= mtu {
+        return Ok(());
+    }
+    if !segment.has_ip_options() && packet.replace_with_too_big(segment, mtu) {
+        packet.recirculate(&packet::return_hop(packet)?, 0)?;
     }
     Err(DropReason::TooBig)
 }

@@ -1,28 +1,44 @@
 //! The next hop towards each end of a connection.
+//!
+//! Replies go where the host's routes say. Where those give no more than the interface that the
+//! client's segments come in on, or nothing at all, replies go to the MAC address that they come from.
 
 use lb_common::{
     counters::DropReason,
-    layout::Backend,
-    net::{Hop, Mac},
+    layout::{Backend, ConntrackEntry, Route, RouteKey},
+    net::{Hop, Mac, Tuple},
     tcp::{Side, StateFlags},
 };
 
+use super::{Steps, local};
 use crate::{
     conntrack::Entry,
     packet::{self, Packet},
-    sys::{field, maps, setting},
+    sys::{self, field, maps, setting},
 };
 
-/// Stores the hop that a client's frame came from. Replies go back there, with no route look-up.
+/// Chooses the next hop of replies anew if the routes have changed, or the client has moved.
 #[inline(always)]
-pub(super) fn learn_client_hop(packet: &impl Packet, entry: &Entry) {
-    let (stored, epoch) = (entry.client_hop(), entry.hop_epoch());
-    if let Ok(hop) = packet::return_hop(packet)
-        && !stored.equals(&hop)
-    {
-        stored.set(hop);
+pub(super) fn follow_client(packet: &mut impl Steps, entry: &Entry) {
+    let (epoch, current) = (entry.hop_epoch().get(), setting!(hop_epoch));
+    let has_stayed = || packet::return_hop(packet).is_ok_and(|hop| entry.client_hop().equals(&hop));
+    if epoch != current | ConntrackEntry::ASYMMETRIC && !(epoch == current && has_stayed()) {
+        packet.choose_client_hop(entry.slot(), true);
     }
-    epoch.update(epoch.get(), setting!(hop_epoch));
+}
+
+/// Stores the next hop of replies, for a segment of the client's. Only a remote client's are routed.
+#[inline(always)]
+pub(crate) fn choose_client_hop(packet: &impl Packet, slot: u32, is_remote: bool) -> Option<()> {
+    // The agent writes the routes first and the epoch after them, so a stale hop has a stale epoch.
+    let (entry, mut epoch) = (Entry::at(slot)?, setting!(hop_epoch));
+    let mut hop = packet::return_hop(packet).ok()?;
+    if is_remote && route_reply(entry.tuple(Side::Client).as_ref(), &mut hop, false) {
+        epoch |= ConntrackEntry::ASYMMETRIC;
+    }
+    entry.client_hop().set(hop);
+    entry.hop_epoch().set(epoch);
+    Some(())
 }
 
 /// The next hop of frames that go to `side`.
@@ -37,15 +53,67 @@ pub(super) fn to(entry: &Entry, side: Side) -> Result<Hop, DropReason> {
     if hop.interface == 0 { Err(DropReason::NoRoute) } else { Ok(hop) }
 }
 
-/// The next hop of replies. If the network changed since the client's last segment, the kernel's
-/// tables choose the neighbour.
+/// The next hop of replies, which the routes give if they have changed since the client's last segment.
 #[inline(always)]
-pub(super) fn to_client(entry: &Entry) -> Hop {
+fn to_client(entry: &Entry) -> Hop {
+    let is_current = ConntrackEntry::is_hop_current(entry.hop_epoch().get(), setting!(hop_epoch));
     let mut hop = entry.client_hop().get();
-    if entry.hop_epoch().get() != setting!(hop_epoch)
-        && !entry.state().contains(StateFlags::LOCAL_CLIENT)
-    {
-        hop.neighbour = Mac::UNKNOWN;
+    if !is_current && !entry.state().contains(StateFlags::LOCAL_CLIENT) {
+        route_reply(entry.tuple(Side::Client).as_ref(), &mut hop, true);
     }
     hop
+}
+
+/// Sends the frame, which has become a RST or an error, to the sender of the segment with `tuple`.
+///
+/// If this hook cannot send to the route's hop, the frame goes back the way that the segment came.
+#[inline(always)]
+pub(super) fn answer(packet: &mut impl Packet, tuple: &Tuple) -> Result<(), DropReason> {
+    let is_remote = !local::is_local_client(packet);
+    let mut hop = packet::return_hop(packet)?;
+    if is_remote && route_reply(tuple, &mut hop, false) && !packet.can_send_to(&hop) {
+        hop = packet::return_hop(packet)?;
+    }
+    packet.send(&hop)
+}
+
+/// Turns `hop`, which segments with `tuple` came from, into the next hop of their replies. Returns
+/// whether that is another. With `is_outdated`, the kernel finds a neighbour on the same link anew.
+#[expect(unsafe_code, reason = "a global function")]
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn route_reply(tuple: &Tuple, hop: &mut Hop, is_outdated: bool) -> bool {
+    let (Some(tuple), Some(hop)) = (sys::checked(tuple), sys::checked_mut(hop)) else {
+        return false;
+    };
+    let route = maps::route(&tuple.destination, &tuple.source)
+        .or_else(|| maps::route(&RouteKey::ANY_SOURCE, &tuple.source));
+    let Some(route) = route else { return false };
+    let (routed, is_on_link) =
+        (field!(route, Route.hop), field!(route, Route.has_gateway).get() == 0);
+    let interface = field!(routed, Hop.interface).get();
+    if interface == 0 || (is_on_link && interface == hop.interface && !is_outdated) {
+        return false;
+    }
+    let is_another = !routed.equals(hop);
+    *hop = routed.get();
+    is_another
+}
+
+/// The next hop of a local backend's reply, if the frontend's address has routes of its own.
+///
+/// The stack has routed the reply by the backend's address.
+#[inline(always)]
+pub(super) fn by_rule(entry: &Entry) -> Option<Hop> {
+    let interface = interface_by_rule(entry.tuple(Side::Client).as_ref());
+    (interface != 0).then_some(Hop { interface, neighbour: Mac::UNKNOWN, own: Mac::UNKNOWN })
+}
+
+#[expect(unsafe_code, reason = "a global function")]
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn interface_by_rule(tuple: &Tuple) -> u32 {
+    let route =
+        sys::checked(tuple).and_then(|tuple| maps::route(&tuple.destination, &tuple.source));
+    route.map_or(0, |route| field!(field!(route, Route.hop), Hop.interface).get())
 }

@@ -30,6 +30,9 @@ pub(crate) trait Steps: HookSteps + Traceable {
     /// Runs [`local::targets_backend`](super::local::targets_backend), and returns its result.
     fn targets_backend(&mut self, frontend: u32, tuple: &Tuple, local_client: bool) -> bool;
 
+    /// Runs [`next_hop::choose_client_hop`](super::next_hop::choose_client_hop).
+    fn choose_client_hop(&mut self, slot: u32, is_remote: bool) -> bool;
+
     /// Runs [`packet::clamp_mss`](crate::packet::clamp_mss).
     fn clamp_mss(&mut self, segment: &Segment, mtu: u32) -> bool;
 
@@ -64,8 +67,14 @@ pub(crate) trait HookSteps {
     }
 }
 
-/// The steps of [`icmp::relay`](super::icmp::relay), which only tc runs.
+/// The steps that only tc runs.
 pub(crate) trait TcSteps {
+    /// Runs [`tunnel::adopt_segment`](super::tunnel::adopt_segment).
+    fn adopt_segment(&mut self, is_egress: bool) -> bool;
+
+    /// Runs [`tunnel::adopt_icmp`](super::tunnel::adopt_icmp).
+    fn adopt_icmp(&mut self) -> bool;
+
     /// Runs [`icmp::find_quoted`](super::icmp::find_quoted).
     fn find_quoted(&mut self, only_refusal: bool) -> Lookup;
 

@@ -34,7 +34,7 @@ pub(super) fn execute(context: &TcContext) -> Option<bool> {
         }
         Verb::Refresh => {
             let entry = established()?;
-            entry.client_hop().set(command.entry.client_hop);
+            entry.guess_client_hop(command.entry.client_hop);
             field!(entry.seq(Side::Client), SeqState.last_seen).set(sys::now());
             Some(entry.transition(entry.state() | StateFlags::REPLICA))
         }
@@ -70,6 +70,6 @@ fn insert(template: &ConntrackEntry) -> Option<bool> {
     entry.init(template.backend.into(), template.opened);
     entry.seq(Side::Client).set(template.seq[0]);
     entry.seq(Side::Backend).set(template.seq[1]);
-    entry.client_hop().set(template.client_hop);
+    entry.guess_client_hop(template.client_hop);
     Some(entry.publish(Phase::Established, template.state.flags()))
 }

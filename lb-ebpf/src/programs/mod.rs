@@ -43,14 +43,16 @@ fn at_xdp(context: &XdpContext) -> u32 {
 
 /// Balances where there is no XDP, and finishes the frames that XDP and egress leave to it.
 #[classifier]
+#[inline(always)] // A call from the macro's entry point would take 32 bytes of stack on Linux 6.1.
 fn apilb_ingress(context: TcContext) -> i32 {
     let mut packet = Tc::new(&context);
-    let verdict = ingress::run(&mut packet, Hook::Ingress);
+    let verdict = ingress::run_at_tc(&mut packet);
     finish(&mut packet, Hook::Ingress, verdict)
 }
 
 /// Handles the frames of local clients and local backends.
 #[classifier]
+#[inline(always)]
 fn apilb_egress(context: TcContext) -> i32 {
     let mut packet = Tc::new(&context);
     let verdict = egress::run(&mut packet);

@@ -20,7 +20,7 @@ use crate::{
     },
     observe::trace::{self, Traceable},
     packet::{self, Packet, Segment, Tc, Xdp},
-    pipeline::{HookSteps, Steps, TcSteps, fast_path, icmp, local, retry},
+    pipeline::{HookSteps, Steps, TcSteps, fast_path, icmp, local, next_hop, retry, tunnel},
     sys::{Attempt, Verdict, checked, checked_mut},
 };
 
@@ -40,6 +40,9 @@ macro_rules! steps {
             });
             steps!(@step $hook, $context, $raw, $packet, targets_backend(packet, frontend: u32, tuple: &Tuple, local_client: bool) {
                 local::targets_backend(packet, frontend, checked(tuple)?, local_client).then_some(())
+            });
+            steps!(@step $hook, $context, $raw, $packet, choose_client_hop(packet, slot: u32, is_remote: bool) {
+                next_hop::choose_client_hop(packet, slot, is_remote)
             });
             steps!(@step $hook, $context, $raw, $packet, clamp_mss(packet, segment: &Segment, mtu: u32) {
                 packet::clamp_mss(packet, checked(segment)?, mtu)
@@ -115,6 +118,11 @@ impl HookSteps for Tc {
 }
 
 impl TcSteps for Tc {
+    steps!(@step "tc", TcContext, __sk_buff, Tc, adopt_segment(packet, is_egress: bool) {
+        tunnel::adopt_segment(packet, is_egress)
+    });
+    steps!(@step "tc", TcContext, __sk_buff, Tc, adopt_icmp(packet) { tunnel::adopt_icmp(packet) });
+
     #[inline(always)]
     fn find_quoted(&mut self, only_refusal: bool) -> Lookup {
         Lookup(tc_find_quoted(self.context(), only_refusal))

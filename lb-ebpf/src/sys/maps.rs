@@ -20,13 +20,13 @@ use lb_common::{
     counters,
     layout::{
         self, Backend, ConntrackEntry, GlobalSettings, HalfOpen, IndexValue, InterfaceInfo, Load,
-        Pool, PortFilter, RoleFlags, SavedSyn, ScopedAddress, SynCounts, Totals,
+        Pool, PortFilter, RoleFlags, Route, RouteKey, SavedSyn, ScopedAddress, SynCounts, Totals,
     },
     net::{Address, Endpoint, Port, Tuple},
     time::Instant,
 };
 
-use super::MapPtr;
+use super::{MapPtr, field};
 
 const SIZED_AT_LOAD: usize = 1;
 
@@ -91,6 +91,10 @@ static PORT_FILTER: Array<PortFilter, 1> = Array::new();
 #[btf_map]
 static NAT_ADDRESSES: Array<Address, { 2 * layout::MAX_NAT_ADDRESSES }> = Array::new();
 
+/// It has room for twice the limit, since new routes go in before old ones go out.
+#[btf_map]
+static ROUTES: LpmTrie<RouteKey, Route, { 2 * layout::MAX_ROUTES as usize }> = LpmTrie::new();
+
 /// Where `Verb::CopyPool` leaves a pool for the agent. Not pinned.
 #[btf_map]
 pub(crate) static POOL_COPY: Array<Pool, 1> = Array::new();
@@ -115,10 +119,10 @@ static CONNECTIONS: Array<ConntrackEntry, SIZED_AT_LOAD, { BPF_F_MMAPABLE as usi
 /// The conntrack index, which has both tuples of each entry.
 #[btf_map]
 pub(crate) static INDEX: HashMap<Tuple, IndexValue, SIZED_AT_LOAD> = HashMap::new();
-/// The flow cache. It is not pinned, since the slow path fills it again.
+/// The flow cache. New programs start with an empty one, which the slow path fills again.
 #[btf_map]
 static FLOW_CACHE: Array<FlowBucket, SIZED_AT_LOAD> = Array::new();
-/// Not pinned: a client that is forgotten only has to repeat one SYN.
+/// New programs start with an empty one: a client that is forgotten only has to repeat one SYN.
 #[btf_map]
 static FLOOD: Array<Flood, 1> = Array::new();
 /// Slots that are free or whose connection is over, oldest first.
@@ -213,6 +217,20 @@ pub(crate) fn roles(address: &Address, port: Port) -> RoleFlags {
 #[inline(always)]
 pub(crate) fn is_allowed(client: ScopedAddress) -> bool {
     ALLOWED.get(&Key::new(ScopedAddress::BITS, client)).is_some()
+}
+
+/// The route with the longest prefix among those of this very source.
+#[inline(always)]
+pub(crate) fn route(source: &Address, destination: &Address) -> Option<MapPtr<Route>> {
+    let key = Key::new(RouteKey::BITS, RouteKey { source: *source, destination: *destination });
+    // SAFETY: the pointer comes straight from a map of that value type.
+    unsafe { MapPtr::from_lookup(ROUTES.get(&key).map(|it| core::ptr::from_ref(it).cast_mut())) }
+}
+
+/// The role of an interface, as in [`InterfaceInfo::local`].
+#[inline(always)]
+pub(crate) fn interface_role(index: u32) -> u8 {
+    interface(index).map_or(InterfaceInfo::UPLINK, |it| field!(it, InterfaceInfo.local).get())
 }
 
 /// Remembers a sticky client's backend. On failure the hash of its address decides again.

@@ -210,7 +210,7 @@ impl Agent {
         match event {
             Event::Change(change) => self.change = Some(change),
             Event::Host(reading) => {
-                if self.network.record(reading, &self.hooks.attached().uplinks) {
+                if self.network.record(reading, self.hooks.attached()) {
                     self.maps.outdate_client_hops();
                 }
                 self.stale.basis = true;

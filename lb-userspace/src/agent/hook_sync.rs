@@ -88,19 +88,16 @@ impl HookSync {
         self.worker.thread()
     }
 
-    /// Whether each uplink in `wanted` has our programs, or has been found not to take them.
+    /// Whether each routed interface in `wanted` has our programs, or has been found not to take them.
     pub(super) fn has_tried(&self, wanted: &Interfaces) -> bool {
         let is_attached =
             |index| self.report.attachments.iter().any(|it| it.interface.index == index);
-        wanted
-            .uplinks
-            .iter()
-            .all(|uplink| self.tried.contains(uplink.index) || is_attached(uplink.index))
+        wanted.routed().all(|it| self.tried.contains(it.index) || is_attached(it.index))
     }
 
-    /// Whether the last attach knew the uplinks as they are in `wanted`, with their MTUs and MACs.
+    /// Whether the last attach knew the routed interfaces as they are in `wanted`, with their MTUs and MACs.
     pub(super) fn is_up_to_date(&self, wanted: &Interfaces) -> bool {
-        self.tried.uplinks == wanted.uplinks
+        self.tried.routed().eq(wanted.routed())
     }
 
     /// Whether the programs are still on interfaces that the last attach did not ask for.
@@ -111,7 +108,7 @@ impl HookSync {
     /// Has the hooks checked, and a failed attach tried again.
     pub(super) fn on_tick(&mut self) {
         self.due.check = true;
-        self.due.attach |= self.failure.cause().is_some();
+        self.due.attach |= self.failure.cause().is_some() || !self.attached().failed.is_empty();
     }
 
     /// Starts whichever job is most needed. `written` are the interfaces that the maps use, unless a

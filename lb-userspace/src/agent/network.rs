@@ -1,6 +1,6 @@
 //! The loop's view of the host's network.
 
-use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
+use std::{net::IpAddr, sync::Arc};
 
 use anyhow::Result;
 
@@ -12,6 +12,7 @@ use super::{
 use crate::{
     datapath::Installed,
     host::{Host, Watcher},
+    plan::Attached,
 };
 
 pub(super) struct Network {
@@ -27,12 +28,13 @@ impl Network {
         Ok(Self { watcher, host: Arc::default(), failure: Failure::default() })
     }
 
-    /// Takes in a reading. Says whether the way to a client on one of `uplinks` may have changed.
-    pub(super) fn record(&mut self, reading: Result<Arc<Host>>, uplinks: &BTreeSet<u32>) -> bool {
+    /// Takes in a reading. Says whether the way to a client may have changed.
+    pub(super) fn record(&mut self, reading: Result<Arc<Host>>, attached: &Attached) -> bool {
         let Some(host) = self.failure.record(reading) else { return false };
         let before = std::mem::replace(&mut self.host, host);
-        uplinks
-            .iter()
+        attached
+            .uplinks
+            .union(&attached.transit)
             .any(|index| before.hop_changes.get(index) != self.host.hop_changes.get(index))
     }
 

@@ -27,7 +27,7 @@ use crate::{
         sources::Owned,
         status::{self, RefusedReload, Status},
     },
-    plan::{Reach, VipRole},
+    plan::{Reach, Role, VipRole},
     replication::PeerStatus,
     worker,
 };
@@ -147,7 +147,8 @@ impl Reader {
             other_programs: hooks.other_programs.get(&interface.index).cloned().unwrap_or_default(),
         };
         let attachments =
-            |is_local| hooks.attachments.iter().filter(move |it| it.is_local == is_local);
+            |role| hooks.attachments.iter().filter(move |it| it.interface.role == role);
+        let names = |role| attachments(role).map(|it| it.interface.name.clone()).collect();
         let reasons = |refusals| {
             self.counters(
                 DropReason::ALL.iter().filter(|(reason, _)| reason.is_refusal() == refusals),
@@ -167,8 +168,9 @@ impl Reader {
             .collect();
         Ok(Status {
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            interfaces: attachments(false).map(uplink).collect(),
-            local_interfaces: attachments(true).map(|local| local.interface.name.clone()).collect(),
+            interfaces: attachments(Role::Uplink).map(uplink).collect(),
+            local_interfaces: names(Role::Local),
+            transit_interfaces: names(Role::Transit),
             pin_dir: self.pin_dir.clone(),
             services: view
                 .basis
@@ -261,6 +263,9 @@ impl Reader {
                 .clone()
                 .filter(|(_, it)| it.local)
                 .map(|(&address, _)| address)
+                .collect(),
+            unattached_frontends: (frontends.clone().map(|(&address, _)| address))
+                .filter(|address| plan.unattached.contains(address))
                 .collect(),
             serving: frontends.clone().any(|(_, frontend)| !frontend.candidates.is_empty()),
             blocked: view.is_blocked(id),

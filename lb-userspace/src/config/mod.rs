@@ -21,7 +21,7 @@ pub(crate) use health::{HealthCheck, ProbeKind};
 use input::Input;
 use serde::Deserialize;
 use serde_saphyr::Spanned;
-pub(crate) use service::{Algorithm, Backend, NatSource, Service};
+pub(crate) use service::{Algorithm, Backend, NatSource, OwnAddress, Service};
 pub(crate) use settings::{Mode, Settings};
 pub(crate) use slices::EndpointSlices;
 use values::Trimmed;

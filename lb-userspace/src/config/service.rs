@@ -32,6 +32,22 @@ keywords! {
     }
 }
 
+keywords! {
+    /// Where local clients go while the backend on a frontend's own address and port does not listen.
+    pub enum OwnAddress {
+        #[default]
+        Fallback = "fallback",
+        Strict = "strict",
+    }
+}
+
+impl OwnAddress {
+    #[expect(clippy::trivially_copy_pass_by_ref, reason = "serde passes a reference")]
+    fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
 /// Frontends, and the backends behind them.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
@@ -52,6 +68,8 @@ pub(crate) struct Service {
     pub max_connections_per_client: Option<Bounded<1, 16_000_000>>,
     #[serde(default)]
     pub nat_source: NatSource,
+    #[serde(default, skip_serializing_if = "OwnAddress::is_default")]
+    pub own_address: OwnAddress,
     #[serde(default)]
     pub health: HealthCheck,
     /// More checks that a backend must pass.
@@ -74,6 +92,7 @@ impl Service {
             allow: None,
             max_connections_per_client: None,
             nat_source: NatSource::default(),
+            own_address: OwnAddress::default(),
             health: HealthCheck::default(),
             extra_health: Vec::new(),
             endpoint_slices: None,

@@ -6,7 +6,8 @@ use std::{
     path::PathBuf,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
+use glob::Pattern;
 use lb_common::layout::MAX_NAT_ADDRESSES;
 use serde::{Deserialize, Serialize};
 
@@ -29,7 +30,7 @@ keywords! {
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
 pub(crate) struct Settings {
-    /// `None` lets the agent choose.
+    /// Names and patterns. `None` lets the agent choose.
     pub interfaces: Option<Vec<String>>,
     pub datapath: Mode,
     pub max_connections: u32,
@@ -63,7 +64,22 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// The entries of `interfaces` that are plain names.
+    pub(crate) fn interface_names(&self) -> impl Iterator<Item = &String> {
+        self.interfaces.iter().flatten().filter(|entry| !is_pattern(entry))
+    }
+
+    pub(crate) fn interface_patterns(&self) -> impl Iterator<Item = Pattern> {
+        let patterns = self.interfaces.iter().flatten().filter(|entry| is_pattern(entry));
+        patterns.filter_map(|entry| entry.parse().ok())
+    }
+
     pub(super) fn validate(&self) -> Result<()> {
+        for entry in self.interfaces.iter().flatten().filter(|entry| is_pattern(entry)) {
+            Pattern::new(entry).map_err(|error| {
+                anyhow!("`interfaces` has the pattern {entry:?}: {}", error.msg)
+            })?;
+        }
         let lists = [
             ("nat-addresses", &self.nat_addresses, MAX_NAT_ADDRESSES),
             ("peers", &self.peers, MAX_PEERS),
@@ -82,4 +98,8 @@ impl Settings {
         }
         Ok(())
     }
+}
+
+fn is_pattern(entry: &str) -> bool {
+    entry.contains(['*', '?', '['])
 }

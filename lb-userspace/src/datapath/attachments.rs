@@ -13,15 +13,13 @@ use super::{
 use crate::{
     config::Mode,
     error,
-    plan::{Attached, Interface, Interfaces},
+    plan::{Attached, Interface, Interfaces, Role},
 };
 
 /// An interface with our programs on it.
 #[derive(Clone, PartialEq)]
 pub(crate) struct Attachment {
     pub interface: Interface,
-    /// Whether it leads to the host itself or to a pod.
-    pub is_local: bool,
     /// Whether it has XDP as well as tc.
     pub xdp: bool,
     /// Why XDP, though wanted, is missing.
@@ -31,7 +29,7 @@ pub(crate) struct Attachment {
 /// What to do when an interface cannot be attached to as planned.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Effort {
-    /// Change nothing. For a change that the operator asked for, and will hear about.
+    /// Change nothing, if the operator asked for that interface or hook, and so will want to hear.
     AllOrNothing,
     /// Use tc, or do without the interface, so that it does not delay the removal of a dead backend.
     Best,
@@ -40,16 +38,15 @@ pub(crate) enum Effort {
 pub(super) struct Attachments {
     list: Vec<Attachment>,
     indices: Attached,
-    /// Why each local interface that could not be attached to could not.
-    left_out: BTreeMap<u32, String>,
+    /// The role of each interface that could not be attached to, and why not.
+    left_out: BTreeMap<u32, (Role, String)>,
 }
 
 impl Attachments {
     /// Notes where an earlier agent attached. Its programs run on until [`attach`](Self::attach).
-    pub(super) fn adopt(pins: &Pins, is_local: impl Fn(u32) -> Option<bool>) -> Result<Self> {
+    pub(super) fn adopt(pins: &Pins, role: impl Fn(u32) -> Option<Role>) -> Result<Self> {
         let hooks = Hook::pinned(pins)?;
-        let known =
-            hooks.iter().filter_map(|hook| Some((hook.interface, is_local(hook.interface)?)));
+        let known = hooks.iter().filter_map(|hook| Some((hook.interface, role(hook.interface)?)));
         Ok(Self { list: Vec::new(), indices: indices(known), left_out: BTreeMap::new() })
     }
 
@@ -62,54 +59,57 @@ impl Attachments {
     }
 
     pub(super) fn warnings(&self) -> impl Iterator<Item = &String> {
-        self.left_out.values()
+        self.left_out.values().map(|(_, why)| why)
     }
 
-    /// Puts the programs on `wanted`. Returns the error of an uplink that it had to leave out.
+    /// Puts the programs on `wanted`, and notes the interfaces that it has to leave out.
     pub(super) fn attach(
         &mut self,
         pins: &Pins,
         programs: &mut Programs,
         wanted: &Interfaces,
         effort: Effort,
-    ) -> Result<Option<anyhow::Error>> {
+    ) -> Result<()> {
         let before = Hook::pinned(pins)?;
-        let (mut attachments, mut left_out) = (Vec::new(), None);
-        self.left_out.clear();
-        let uplinks = wanted.uplinks.iter().map(|interface| (interface, false));
-        // The local ones first, since egress on the others hands packets to the loopback interface.
-        for (interface, is_local) in
-            wanted.local.iter().map(|interface| (interface, true)).chain(uplinks)
-        {
+        let undo = |error| detach_unless(pins, |hook| before.contains(hook)).and(Err(error));
+        let (mut attachments, mut left_out) = (Vec::new(), BTreeMap::new());
+        for interface @ &Interface { index, role, .. } in wanted.iter() {
             let same = |known: &&Attachment| {
-                (known.interface.index, known.interface.mode) == (interface.index, interface.mode)
+                let Interface { mode, note, .. } = known.interface;
+                (known.interface.index, mode, note) == (index, interface.mode, interface.note)
             };
-            let attached = match self.list.iter().find(same) {
-                Some(known) => {
-                    Ok(Attachment { interface: interface.clone(), is_local, ..known.clone() })
-                }
-                None => attach(pins, programs, interface, is_local, effort),
-            };
-            match attached {
-                Ok(attachment) => attachments.push(attachment),
-                // A pod may be gone by now, and must not hold up a reload.
-                Err(error) if is_local => drop(self.left_out.insert(
-                    interface.index,
-                    format!("{error:#}, so its clients are not balanced here"),
-                )),
+            if let Some(known) = self.list.iter().find(same) {
+                attachments.push(Attachment { interface: interface.clone(), ..known.clone() });
+                continue;
+            }
+            // An earlier agent's programs are better than none.
+            let is_needed = (interface.is_named || self.indices.uplinks.contains(&index))
+                && !self.left_out.contains_key(&index);
+            match attach_tc(pins, programs, interface) {
+                Ok(()) => match add_xdp(pins, programs, interface, effort) {
+                    Ok(attachment) => attachments.push(attachment),
+                    Err(error) => return undo(error),
+                },
+                Err(error) if is_needed && effort == Effort::AllOrNothing => return undo(error),
                 // Netlink is about to report that it is gone.
-                Err(_) if effort == Effort::Best && interface_name(interface.index).is_none() => {}
-                Err(error) if effort == Effort::Best => left_out = Some(error),
+                Err(_) if interface_name(index).is_none() => {}
                 Err(error) => {
-                    return detach_unless(pins, |hook| before.contains(hook)).and(Err(error));
+                    let loss = match role {
+                        Role::Transit => "replies that pass it are not translated",
+                        Role::Uplink | Role::Local => "its clients are not balanced here",
+                    };
+                    let (cause, advice) = error::split(&error);
+                    let advice = advice.map(|advice| format!("; {advice}")).unwrap_or_default();
+                    left_out.insert(index, (role, format!("{cause}, so {loss}{advice}")));
                 }
             }
         }
         // The others keep their programs until the maps no longer send packets their way.
         let others = self.list.iter().filter(|known| !wanted.contains(known.interface.index));
         attachments.extend(others.cloned());
+        self.left_out = left_out;
         self.set(attachments);
-        Ok(left_out)
+        Ok(())
     }
 
     /// Forgets each interface that has lost a program, so that it is attached anew. Says whether any had.
@@ -146,15 +146,21 @@ impl Attachments {
     }
 
     fn set(&mut self, attachments: Vec<Attachment>) {
-        let kinds = attachments.iter().map(|known| (known.interface.index, known.is_local));
-        (self.indices, self.list) = (indices(kinds), attachments);
+        let roles = attachments.iter().map(|known| (known.interface.index, known.interface.role));
+        let failed = self.left_out.iter().filter(|(_, (role, _))| *role != Role::Local);
+        let failed = failed.map(|(&index, _)| index).collect();
+        (self.indices, self.list) = (Attached { failed, ..indices(roles) }, attachments);
     }
 }
 
-fn indices(interfaces: impl Iterator<Item = (u32, bool)>) -> Attached {
+fn indices(interfaces: impl Iterator<Item = (u32, Role)>) -> Attached {
     let mut attached = Attached::default();
-    for (index, is_local) in interfaces {
-        if is_local { &mut attached.local } else { &mut attached.uplinks }.insert(index);
+    for (index, role) in interfaces {
+        match role {
+            Role::Uplink => attached.uplinks.insert(index),
+            Role::Local => attached.local.insert(index),
+            Role::Transit => attached.transit.insert(index),
+        };
     }
     attached
 }
@@ -168,38 +174,42 @@ fn detach_unless(pins: &Pins, keep: impl Fn(&Hook) -> bool) -> Result<()> {
 }
 
 /// Goes backwards along a packet's path, so that each program finds the next one in place.
-fn attach(
+fn attach_tc(pins: &Pins, programs: &mut Programs, interface: &Interface) -> Result<()> {
+    let Interface { index, ref name, .. } = *interface;
+    // On the loopback interface, a packet meets egress first.
+    let mut points = [Point::Egress, Point::Ingress];
+    points.rotate_left((index == Hop::LOOPBACK.interface).into());
+    let mut hooks = points.into_iter().map(|point| Hook { interface: index, point });
+    hooks
+        .try_for_each(|hook| hook.attach(pins, programs, name))
+        .with_context(|| format!("cannot attach to tc on {name}"))
+}
+
+/// Completes the attachment of an interface that has tc.
+fn add_xdp(
     pins: &Pins,
     programs: &mut Programs,
     interface: &Interface,
-    is_local: bool,
     effort: Effort,
 ) -> Result<Attachment> {
-    let name = &interface.name;
-    let mut attach_at =
-        |point| Hook { interface: interface.index, point }.attach(pins, programs, name);
-    // On the loopback interface, a packet meets egress first.
-    let mut points = [Point::Egress, Point::Ingress];
-    points.rotate_left((interface.index == Hop::LOOPBACK.interface).into());
-    for point in points {
-        attach_at(point).with_context(|| format!("cannot attach to tc on {name}"))?;
-    }
-    let (xdp, note) =
-        match (interface.mode, (interface.mode != Mode::Tc).then(|| attach_at(Point::Xdp))) {
-            (_, None) => (false, None),
-            (_, Some(Ok(()))) => (true, None),
-            (Mode::Xdp, Some(Err(error))) if effort == Effort::AllOrNothing => {
-                let cause = format!("cannot attach native XDP to {name}: {error:#}");
-                return Err(error::with_help(
-                    cause,
-                    "set `datapath: auto` to use tc on this interface",
-                ));
-            }
-            (_, Some(Err(error))) => (false, Some(format!("no native XDP: {error:#}"))),
-        };
+    let Interface { index, ref name, mode, role, .. } = *interface;
+    let hook = Hook { interface: index, point: Point::Xdp };
+    let (xdp, why_not) = match (mode != Mode::Tc).then(|| hook.attach(pins, programs, name)) {
+        None => (false, interface.note.map(str::to_owned)),
+        Some(Ok(())) => (true, None),
+        Some(Err(error)) if mode == Mode::Xdp && effort == Effort::AllOrNothing => {
+            let cause = format!("cannot attach native XDP to {name}: {error:#}");
+            return Err(error::with_help(
+                cause,
+                "set `datapath: auto` to use tc on this interface",
+            ));
+        }
+        Some(Err(error)) => (false, Some(format!("{error:#}"))),
+    };
+    let note = why_not.map(|cause| format!("no native XDP: {cause}"));
     let detail = note.as_ref().map(|note| format!(" ({note})")).unwrap_or_default();
     // Pods come and go all day.
-    let level = if is_local { log::Level::Debug } else { log::Level::Info };
+    let level = if role == Role::Uplink { log::Level::Info } else { log::Level::Debug };
     log::log!(level, "balancing on {name} with {}{detail}", if xdp { "native XDP" } else { "tc" });
-    Ok(Attachment { interface: interface.clone(), is_local, xdp, note })
+    Ok(Attachment { interface: interface.clone(), xdp, note })
 }

@@ -17,6 +17,7 @@ use super::{
     attachments::{Attachment, Attachments, Effort},
     conntrack::{Conntrack, Table},
     hook::Hook,
+    kept,
     layouts::Layout,
     migration::{self, Migration},
     pins::Pins,
@@ -24,7 +25,7 @@ use super::{
 };
 use crate::{
     model::status::OtherProgram,
-    plan::{Attached, Interfaces},
+    plan::{Attached, Interfaces, Role},
     worker,
 };
 
@@ -47,7 +48,7 @@ pub(crate) struct HookReport {
     pub other_programs: BTreeMap<u32, Vec<OtherProgram>>,
     /// Each program's id in the kernel, by its name.
     pub program_ids: BTreeMap<String, u32>,
-    /// The local interfaces that had to be left out.
+    /// The interfaces that had to be left out.
     pub warnings: Vec<String>,
 }
 
@@ -58,7 +59,8 @@ impl Hooks {
         migration::settle_pins(&mut pins)?;
         let (layout, slots) = (pins.layout()?, pins.slots());
         pins.check_shapes(layout)?;
-        let programs = Programs::load(layout, slots, migration::map_pins(&pins, &[]))?;
+        let kept_xdp = kept::take(&pins, layout)?;
+        let programs = Programs::load(layout, slots, migration::map_pins(&pins, &[]), kept_xdp)?;
         let table = Table::of(&programs)?;
         table.change_settings(|settings| {
             (settings.slots, settings.frozen_at) = (slots, Instant(0));
@@ -68,8 +70,11 @@ impl Hooks {
         })?;
         table.sweep(slots)?;
         let interfaces = programs.raw_map("INTERFACES")?;
-        let is_local = |index| Some(interfaces.get::<InterfaceInfo>(&index).ok()??.local != 0);
-        let attachments = Attachments::adopt(&pins, is_local)?;
+        let role = |index| {
+            let stored = interfaces.get::<InterfaceInfo>(&index).ok()??.local;
+            [Role::Uplink, Role::Local, Role::Transit].into_iter().find(|&it| encode(it) == stored)
+        };
+        let attachments = Attachments::adopt(&pins, role)?;
         let mut this = Self { pins, programs, conntrack: Conntrack::new(table), attachments };
         this.migration().finish()?;
         Ok(this)
@@ -116,10 +121,8 @@ impl Hooks {
     /// Puts the programs on `interfaces`, and takes them off none.
     pub(crate) fn attach(&mut self, interfaces: &Interfaces, effort: Effort) -> Result<()> {
         let _waiting = worker::waiting_for("netlink, to attach the programs");
-        let attached = self.attachments.attach(&self.pins, &mut self.programs, interfaces, effort);
-        let left_out = attached?;
-        self.write_interfaces()?;
-        left_out.map_or(Ok(()), Err)
+        self.attachments.attach(&self.pins, &mut self.programs, interfaces, effort)?;
+        self.write_interfaces()
     }
 
     /// Takes the programs off every hook that `interfaces` do not need.
@@ -139,7 +142,7 @@ impl Hooks {
 
     pub(crate) fn report(&self) -> HookReport {
         let _waiting = worker::waiting_for("netlink, to list other programs");
-        let uplinks = self.attachments.iter().filter(|attachment| !attachment.is_local);
+        let uplinks = self.attachments.iter().filter(|it| it.interface.role == Role::Uplink);
         // An interface that has just gone has no programs.
         let others = |index| (index, Hook::others_on(index, &self.pins).unwrap_or_default());
         HookReport {
@@ -159,15 +162,16 @@ impl Hooks {
     fn write_interfaces(&self) -> Result<()> {
         let write = || -> Result<()> {
             let mut map: HashMap<MapData, u32, InterfaceInfo> = self.pins.open("INTERFACES")?;
-            let Attached { uplinks, local } = self.attachments.indices();
             for index in map.keys().collect::<Result<Vec<_>, _>>()? {
-                if !uplinks.contains(&index) && !local.contains(&index) {
+                if !self.attachments.indices().contains(index) {
                     map.remove(&index)?;
                 }
             }
-            for &Attachment { ref interface, xdp, is_local, .. } in self.attachments.iter() {
-                let (mac, mtu) = (interface.mac, interface.mtu);
-                let entry = InterfaceInfo { mac, xdp: xdp.into(), local: is_local.into(), mtu };
+            for Attachment { interface, xdp, .. } in self.attachments.iter() {
+                let (mac, mtu, xdp) =
+                    (interface.mac, interface.mtu, *xdp && interface.can_redirect);
+                let entry =
+                    InterfaceInfo { mac, xdp: xdp.into(), local: encode(interface.role), mtu };
                 if map.get(&interface.index, 0).ok() != Some(entry) {
                     map.insert(interface.index, entry, 0)?;
                 }
@@ -175,6 +179,14 @@ impl Hooks {
             Ok(())
         };
         write().context("cannot update the interface table")
+    }
+}
+
+fn encode(role: Role) -> u8 {
+    match role {
+        Role::Uplink => InterfaceInfo::UPLINK,
+        Role::Local => InterfaceInfo::LOCAL,
+        Role::Transit => InterfaceInfo::TRANSIT,
     }
 }
 

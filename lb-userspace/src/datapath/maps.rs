@@ -13,6 +13,7 @@ use super::{
     pins::Pins,
     recover,
     roles::RoleMaps,
+    routes::RouteMap,
     sys,
 };
 use crate::{
@@ -32,6 +33,7 @@ pub(crate) struct Maps {
     frontends: Frontends,
     backends: Backends,
     roles: RoleMaps,
+    routes: RouteMap,
     /// The id of the cgroup whose processes are this host's clients, or 0 for all.
     cgroup: u64,
 }
@@ -43,6 +45,7 @@ impl Maps {
             frontends: Frontends::adopt(pins)?,
             backends: Backends::adopt(pins)?,
             roles: RoleMaps::adopt(pins)?,
+            routes: RouteMap::adopt(pins)?,
             cgroup,
         })
     }
@@ -60,6 +63,10 @@ impl Maps {
         let table = conntrack.write();
         self.roles.write(plan).context("cannot update the table of roles")?;
         self.write_settings(&table, settings, plan, on_loopback)?;
+        if !self.routes.holds(&plan.routes) {
+            let written = self.routes.write(&plan.routes).context("cannot update the routes");
+            written.and(step_hop_epoch(&table))?;
+        }
         // Backends first, so that no pool names an entry that is not there yet.
         self.backends.write(&table, plan).context("cannot update the backend table")?;
         self.frontends.write(plan, &self.backends).context("cannot update the frontend tables")
@@ -107,8 +114,7 @@ impl Maps {
 
     /// Has replies routed by the kernel's tables until their client is heard from again.
     pub(crate) fn outdate_client_hops(&mut self) -> Result<()> {
-        let table = self.conntrack.write();
-        table.change_settings(|settings| settings.hop_epoch = settings.hop_epoch.wrapping_add(1))
+        step_hop_epoch(&self.conntrack.write())
     }
 
     /// Frees the conntrack entries that have timed out, and the removed backends that none refers to.
@@ -142,4 +148,10 @@ impl Maps {
     pub(crate) fn recover_services(&self) -> Result<Vec<Service>> {
         recover::services(&self.conntrack.read(), &self.frontends, &self.backends, &self.roles)
     }
+}
+
+fn step_hop_epoch(table: &Table) -> Result<()> {
+    table.change_settings(|settings| {
+        settings.hop_epoch = settings.hop_epoch.wrapping_add(1) & !ConntrackEntry::ASYMMETRIC;
+    })
 }

@@ -13,6 +13,7 @@ mod frontends;
 mod half_open;
 mod hook;
 mod hooks;
+mod kept;
 mod layouts;
 mod maps;
 mod migration;
@@ -24,6 +25,7 @@ mod raw_map;
 mod recover;
 mod refusal;
 mod roles;
+mod routes;
 pub(crate) mod segments;
 mod sender;
 mod slots;
@@ -96,7 +98,7 @@ impl Datapath {
 
 /// Fails unless the kernel takes the programs. It attaches and pins nothing.
 pub(crate) fn try_loading() -> Result<()> {
-    programs::Programs::load(Layout::current(), 1, Vec::new()).map(drop)
+    programs::Programs::load(Layout::current(), 1, Vec::new(), None).map(drop)
 }
 
 /// Removes the datapath of `state_dir`, whatever its layout version, and says whether there was one.

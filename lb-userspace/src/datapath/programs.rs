@@ -32,20 +32,32 @@ pub(super) type MapPins = Vec<(&'static str, PathBuf)>;
 pub(super) struct Programs {
     object: Ebpf,
     pins: MapPins,
+    /// Takes the place of the object's XDP program.
+    kept_xdp: Option<Xdp>,
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
 }
 
 impl Programs {
-    /// Loads the datapath of a layout, with a table of `slots`.
-    pub(super) fn load(layout: &Layout, slots: u32, pins: MapPins) -> Result<Self> {
+    /// Loads the datapath of a layout, with a table of `slots`. `kept_xdp` must use the same maps.
+    pub(super) fn load(
+        layout: &Layout,
+        slots: u32,
+        pins: MapPins,
+        kept_xdp: Option<Xdp>,
+    ) -> Result<Self> {
         let multi_buffer = u8::from(has_multi_buffer());
         let mut loader = EbpfLoader::new();
         loader.override_global("MULTI_BUFFER", &multi_buffer, true);
         for (name, entries) in SIZED_BY_TABLE {
             loader.map_max_entries(name, entries * slots);
         }
-        let mut this =
-            Self::load_with(loader, layout.object, pins, &[INGRESS, EGRESS, SWEEP, COMMAND])?;
+        let mut this = Self::load_with(
+            loader,
+            layout.object,
+            pins,
+            kept_xdp,
+            &[INGRESS, EGRESS, SWEEP, COMMAND],
+        )?;
         this.logger =
             Some(EbpfLogger::init(&mut this.object).context("cannot read the datapath's log")?);
         return_freed_memory();
@@ -54,13 +66,14 @@ impl Programs {
 
     /// Loads the programs that stand at the hooks during a migration.
     pub(super) fn load_switch(pins: MapPins) -> Result<Self> {
-        Self::load_with(EbpfLoader::new(), SWITCH_OBJECT, pins, &[INGRESS, EGRESS])
+        Self::load_with(EbpfLoader::new(), SWITCH_OBJECT, pins, None, &[INGRESS, EGRESS])
     }
 
     fn load_with(
         mut loader: EbpfLoader,
         object: &[u8],
         pins: MapPins,
+        kept_xdp: Option<Xdp>,
         classifiers: &[&str],
     ) -> Result<Self> {
         let _waiting = worker::waiting_for("the verifier, to load the programs");
@@ -70,8 +83,10 @@ impl Programs {
             loader.map_pin_path(name, path.clone());
         }
         let object = loader.load(object).context("cannot create the datapath's maps")?;
-        let mut this = Self { object, pins, logger: None };
-        this.xdp()?.load().map_err(|error| Refusal::new(XDP, &error))?;
+        let mut this = Self { object, pins, kept_xdp, logger: None };
+        if this.kept_xdp.is_none() {
+            this.xdp()?.load().map_err(|error| Refusal::new(XDP, &error))?;
+        }
         for name in classifiers {
             this.classifier(name)?.load().map_err(|error| Refusal::new(name, &error))?;
         }
@@ -88,6 +103,9 @@ impl Programs {
     }
 
     pub(super) fn xdp(&mut self) -> Result<&mut Xdp> {
+        if let Some(kept) = &mut self.kept_xdp {
+            return Ok(kept);
+        }
         let program = self.object.program_mut(name_in_object(XDP));
         Ok(program.context("the eBPF object has no XDP program")?.try_into()?)
     }
@@ -97,13 +115,20 @@ impl Programs {
     }
 
     pub(super) fn descriptor(&self, name: &str) -> Result<&ProgramFd> {
+        if let Some(kept) = self.kept_xdp.as_ref().filter(|_| name == XDP) {
+            return Ok(kept.fd()?);
+        }
         Ok(self.object.program(name_in_object(name)).with_context(|| missing(name))?.fd()?)
     }
 
     /// Each program's name and its id in the kernel.
     pub(super) fn ids(&self) -> impl Iterator<Item = (&'static str, u32)> {
         [XDP, INGRESS, EGRESS, SWEEP, COMMAND].into_iter().filter_map(|name| {
-            Some((name, self.object.program(name_in_object(name))?.info().ok()?.id()))
+            let info = match &self.kept_xdp {
+                Some(kept) if name == XDP => kept.info(),
+                _ => self.object.program(name_in_object(name))?.info(),
+            };
+            Some((name, info.ok()?.id()))
         })
     }
 

@@ -17,6 +17,7 @@ const MAX_IN_FLIGHT: u32 = 1 << 24;
 
 /// An IP packet, and the way that it takes.
 pub(crate) struct Segment {
+    pub(super) from: IpAddr,
     pub(super) to: IpAddr,
     pub(super) packet: Vec<u8>,
     pub(super) way: Way,
@@ -25,7 +26,8 @@ pub(crate) struct Segment {
 #[derive(Clone, Copy)]
 pub(super) enum Way {
     Link(Hop),
-    Routed,
+    /// By the route for its source and destination, or if there is none, to this hop.
+    Routed(Option<Hop>),
     /// To a socket of this host, even if the host has lost that socket's address.
     Loopback,
 }
@@ -36,7 +38,7 @@ impl Way {
     fn to_backend(reach: Reach) -> Self {
         match reach {
             Reach::Remote { hop, .. } if hop.neighbour != Mac::UNKNOWN => Self::Link(hop),
-            _ => Self::Routed,
+            _ => Self::Routed(None),
         }
     }
 }
@@ -73,7 +75,7 @@ impl Segment {
         // A firewall on the way takes the window for the other end's, and must not see it closed.
         let tcp = flags(ip.tcp(from.port(), to.port(), sequence, u16::MAX));
         tcp.write(&mut packet, payload).expect("it is short");
-        Self { to: to.ip(), packet, way }
+        Self { from: from.ip(), to: to.ip(), packet, way }
     }
 }
 
@@ -89,8 +91,9 @@ impl<'a> End<'a> {
     pub(crate) fn client(entry: &'a ConntrackEntry, hop_epoch: u32) -> Self {
         let way = match entry.client_hop {
             hop if hop.interface == Hop::LOOPBACK.interface => Way::Loopback,
-            hop if entry.hop_epoch == hop_epoch && hop.neighbour != Mac::UNKNOWN => Way::Link(hop),
-            _ => Way::Routed,
+            hop if hop.neighbour == Mac::UNKNOWN => Way::Routed(None),
+            hop if ConntrackEntry::is_hop_current(entry.hop_epoch, hop_epoch) => Way::Link(hop),
+            hop => Way::Routed(Some(hop)),
         };
         Self { entry, side: Side::Client, way }
     }

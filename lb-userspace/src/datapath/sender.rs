@@ -1,7 +1,7 @@
 //! Raw sockets for the agent's own segments.
 
 use std::{
-    io,
+    io::{self, IoSlice},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     os::fd::AsRawFd as _,
     time::Duration,
@@ -9,8 +9,10 @@ use std::{
 
 use anyhow::{Context as _, Result};
 use etherparse::{EtherType, Ethernet2Header};
-use lb_common::layout::AGENT_PRIORITY;
-use nix::sys::socket::{LinkAddr, MsgFlags, SockaddrLike as _, sendto};
+use lb_common::{layout::AGENT_PRIORITY, net::Hop};
+use nix::sys::socket::{
+    ControlMessage, LinkAddr, MsgFlags, SockaddrLike as _, SockaddrStorage, sendmsg, sendto,
+};
 use socket2::{Domain, Protocol, Socket, Type};
 
 use super::segments::{Segment, Way};
@@ -32,6 +34,7 @@ impl Sender {
         };
         let open = || {
             let frames = Socket::new(Domain::PACKET, Type::RAW, None)?;
+            frames.set_priority(AGENT_PRIORITY)?;
             // Long enough for a NIC to drain its queue.
             frames.set_write_timeout(Some(Duration::from_millis(1)))?;
             io::Result::Ok(Self {
@@ -48,26 +51,54 @@ impl Sender {
         let _ = self.try_send(segment);
     }
 
-    pub(crate) fn try_send(&self, Segment { to, packet, way }: &Segment) -> io::Result<()> {
-        let route_to: IpAddr = match way {
-            Way::Link(hop) => {
-                let header = Ethernet2Header {
-                    source: bytemuck::cast(hop.own),
-                    destination: bytemuck::cast(hop.neighbour),
-                    ether_type: if to.is_ipv4() { EtherType::IPV4 } else { EtherType::IPV6 },
-                };
-                let frame = [&header.to_bytes(), &packet[..]].concat();
-                let link = link_address(hop.interface).ok_or(io::ErrorKind::InvalidInput)?;
-                sendto(self.frames.as_raw_fd(), &frame, &link, MsgFlags::empty())?;
-                return Ok(());
-            }
-            Way::Routed => *to,
-            Way::Loopback if to.is_ipv4() => Ipv4Addr::LOCALHOST.into(),
-            Way::Loopback => Ipv6Addr::LOCALHOST.into(),
+    pub(crate) fn try_send(&self, segment: &Segment) -> io::Result<()> {
+        let Segment { from, to, way, .. } = *segment;
+        match way {
+            Way::Link(hop) => self.send_frame(segment, hop),
+            // A rule may choose by the source, but for IPv6 the kernel takes only its own as one.
+            Way::Routed(otherwise) => (self.route(segment, Some(from), to))
+                .or_else(|_| self.route(segment, None, to))
+                .or_else(|error| self.send_frame(segment, otherwise.ok_or(error)?)),
+            Way::Loopback if to.is_ipv4() => self.route(segment, None, Ipv4Addr::LOCALHOST.into()),
+            Way::Loopback => self.route(segment, None, Ipv6Addr::LOCALHOST.into()),
+        }
+    }
+
+    fn send_frame(&self, Segment { to, packet, .. }: &Segment, hop: Hop) -> io::Result<()> {
+        let header = Ethernet2Header {
+            source: bytemuck::cast(hop.own),
+            destination: bytemuck::cast(hop.neighbour),
+            ether_type: if to.is_ipv4() { EtherType::IPV4 } else { EtherType::IPV6 },
         };
+        let frame = [&header.to_bytes(), &packet[..]].concat();
+        let link = link_address(hop.interface).ok_or(io::ErrorKind::InvalidInput)?;
+        sendto(self.frames.as_raw_fd(), &frame, &link, MsgFlags::empty())?;
+        Ok(())
+    }
+
+    /// Sends the packet as it is, by the route from `from` to `to`.
+    fn route(&self, segment: &Segment, from: Option<IpAddr>, to: IpAddr) -> io::Result<()> {
         let socket = if to.is_ipv4() { Some(&self.ipv4) } else { self.ipv6.as_ref() };
-        let socket = socket.ok_or(io::ErrorKind::Unsupported)?;
-        socket.send_to(packet, &SocketAddr::new(route_to, 0).into()).map(drop)
+        let socket = socket.ok_or(io::ErrorKind::Unsupported)?.as_raw_fd();
+        let (short, long);
+        let source = match from {
+            Some(IpAddr::V4(from)) => {
+                let address = libc::in_addr { s_addr: u32::from_ne_bytes(from.octets()) };
+                short =
+                    libc::in_pktinfo { ipi_ifindex: 0, ipi_spec_dst: address, ipi_addr: address };
+                Some(ControlMessage::Ipv4PacketInfo(&short))
+            }
+            Some(IpAddr::V6(from)) => {
+                let ipi6_addr = libc::in6_addr { s6_addr: from.octets() };
+                long = libc::in6_pktinfo { ipi6_addr, ipi6_ifindex: 0 };
+                Some(ControlMessage::Ipv6PacketInfo(&long))
+            }
+            None => None,
+        };
+        let (packet, to) =
+            ([IoSlice::new(&segment.packet)], SockaddrStorage::from(SocketAddr::new(to, 0)));
+        sendmsg(socket, &packet, source.as_slice(), MsgFlags::empty(), Some(&to))?;
+        Ok(())
     }
 }
 

@@ -18,6 +18,7 @@ use crate::{
     host::Route,
     https::ServerCertificate,
     model::sources::Owned,
+    plan::{Interface, Role},
 };
 
 /// Enough for a lost SYN to be sent again.
@@ -80,21 +81,23 @@ fn way(survey: &Survey, backend: IpAddr) -> Result<String, (String, String)> {
     };
     let link = survey.host.links.get(&next_hop.interface).cloned().unwrap_or_default();
     let name = &link.name;
-    if survey.plan.interfaces.uplinks.iter().any(|interface| interface.index == next_hop.interface)
-    {
+    let interfaces = &survey.plan.interfaces;
+    let is_allowed =
+        |it: &&Interface| it.role == Role::Uplink || survey.settings.interfaces.is_none();
+    if interfaces.routed().filter(is_allowed).any(|it| it.index == next_hop.interface) {
         Ok(if next_hop.address == backend {
             format!("on the link of {name}")
         } else {
             format!("behind {} on {name}", next_hop.address)
         })
-    } else if link.mac.is_some() {
+    } else if link.mac.is_some() || link.is_tunnel {
         Err((
-            format!("is behind {name}, where its replies are not translated"),
+            format!("is behind {name}, which is not in `interfaces`"),
             format!("add {name} to `interfaces`"),
         ))
     } else {
         Err((
-            format!("is behind {name}, which is not an Ethernet interface"),
+            format!("is behind {name}, which is not an Ethernet interface or an IP tunnel"),
             "use an address that the backend has on an Ethernet network".to_owned(),
         ))
     }

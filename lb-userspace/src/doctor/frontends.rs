@@ -4,8 +4,9 @@ use std::net::SocketAddr;
 
 use super::{Finding, Survey};
 use crate::{
-    config::Service,
+    config::{OwnAddress, Service},
     host::{Route, machine::Machine},
+    model::sources::Owned,
 };
 
 pub(super) fn check(survey: &Survey, machine: &Machine) -> Vec<Finding> {
@@ -14,6 +15,9 @@ pub(super) fn check(survey: &Survey, machine: &Machine) -> Vec<Finding> {
         for (frontend, is_local) in survey.frontends(owned) {
             findings.push(address(survey, frontend, is_local));
             findings.extend(shadow(survey, machine, owned.service, frontend, is_local));
+            if is_local && survey.settings.local_clients {
+                findings.extend(own_address(survey, owned, frontend));
+            }
         }
     }
     findings
@@ -38,6 +42,48 @@ fn address(survey: &Survey, frontend: SocketAddr, is_local: bool) -> Finding {
         format!("this host does not have the address of {frontend}, and apilb adds none"),
         fix,
     )
+}
+
+/// Explains the choice for a frontend that is also the address and port of a backend on this host.
+fn own_address(survey: &Survey, owned: Owned, frontend: SocketAddr) -> Option<Finding> {
+    const CHECK: &str = "own-address";
+    let is_backend = |address| owned.service.addresses().any(|backend| backend == address);
+    if !is_backend(frontend) {
+        return None;
+    }
+    // Any service with that backend leads to the same API.
+    let same_api =
+        survey.sources.iter().filter(|other| other.service.addresses().any(|it| it == frontend));
+    let mut others = same_api.flat_map(|other| survey.frontends(other)).map(|(address, _)| address);
+    let another = others.find(|&other| other.is_ipv4() == frontend.is_ipv4() && !is_backend(other));
+    let hidden = format!(
+        "while the backend at {frontend} is down, another answers this host's checks of it, such as the kubelet's"
+    );
+    Some(match (owned.service.own_address, another) {
+        (OwnAddress::Strict, Some(other)) => Finding::ok(
+            CHECK,
+            format!(
+                "this host's checks of {frontend} reach only its own backend, and {other} leads to all"
+            ),
+        ),
+        (OwnAddress::Strict, None) => Finding::note(
+            CHECK,
+            format!(
+                "this host's clients of {frontend} fail while its own backend is down, and it has no other frontend"
+            ),
+            "if the kubelet uses that address, add a frontend for it, or set `own-address: fallback`",
+        ),
+        (OwnAddress::Fallback, Some(other)) => Finding::warning(
+            CHECK,
+            hidden,
+            format!("point this host's clients at {other}, and set `own-address: strict`"),
+        ),
+        (OwnAddress::Fallback, None) => Finding::note(
+            CHECK,
+            hidden,
+            "that keeps its kubelet connected; with a second frontend for the kubelet, set `own-address: strict`",
+        ),
+    })
 }
 
 fn shadow(

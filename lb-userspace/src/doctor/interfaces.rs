@@ -1,9 +1,10 @@
 //! Each interface's driver, the hook that it gets, and who else is attached to it.
 
-use super::{Finding, Survey, driver, list};
+use super::{Finding, Survey, list};
 use crate::{
     config::Mode,
     datapath::inspect::{self, Foreign},
+    host::{cni, driver},
     plan::{self, Interface},
 };
 
@@ -27,12 +28,22 @@ pub(super) fn check(survey: &Survey) -> Vec<Finding> {
         findings.push(hook(survey, interface, is_xdp_taken));
         findings.push(programs(&interface.name, others));
     }
+    let links = survey.plan.interfaces.transit.iter().map(|it| &survey.host.links[&it.index]);
+    let closed: Vec<_> =
+        links.filter(|link| !cni::is_overlay(link)).map(|link| &link.name).collect();
+    if !closed.is_empty() {
+        findings.push(Finding::note(
+            CHECK,
+            format!("other hosts' clients are not served if they come in by {}", list(closed)),
+            "to serve them, add those to `interfaces`, or set it to ['*']",
+        ));
+    }
     findings
 }
 
 fn hook(
     survey: &Survey,
-    Interface { index, name, mode, .. }: &Interface,
+    Interface { index, name, mode, note, .. }: &Interface,
     is_xdp_taken: bool,
 ) -> Finding {
     let driver = driver::of(name).unwrap_or_else(|| "unknown".to_owned());
@@ -52,6 +63,11 @@ fn hook(
         (None, Mode::Xdp) if is_xdp_taken => {
             Finding::error(CHECK, about("has another XDP program, so ours cannot attach"), USE_AUTO)
         }
+        (_, Mode::Xdp) if survey.host.has_calico => Finding::warning(
+            CHECK,
+            about("gets native XDP, which Calico's Felix tries to remove, and then stalls"),
+            "set `datapath: auto`, or `xdpEnabled: false` in the FelixConfiguration",
+        ),
         (_, Mode::Xdp) if driver == "veth" => Finding::warning(
             CHECK,
             about("gets native XDP, whose frames are lost unless its peer has GRO on"),
@@ -59,7 +75,10 @@ fn hook(
         ),
         (Some((Mode::Xdp, _)), _) => Finding::ok(CHECK, about("uses native XDP")),
         (Some(_), _) => Finding::ok(CHECK, about("uses tc")),
-        (None, Mode::Tc) => Finding::ok(CHECK, about("will use tc")),
+        (None, Mode::Tc) => {
+            let cause = note.map(|note| format!(", since {note}")).unwrap_or_default();
+            Finding::ok(CHECK, about(&format!("will use tc{cause}")))
+        }
         (None, _) if is_xdp_taken => {
             Finding::ok(CHECK, about("will use tc, since it has another XDP program"))
         }

@@ -3,7 +3,6 @@
 //! It changes nothing, and sends only handshakes, to the backends.
 
 mod backends;
-mod driver;
 mod finding;
 mod firewall;
 mod frontends;

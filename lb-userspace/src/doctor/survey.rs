@@ -44,7 +44,7 @@ impl Survey {
         let (settings, sources, status) = subject(config, state_dir, findings);
         let sources = resolve(&sources, state_dir, findings).await;
         let (netlink, _changes) = Netlink::open()?;
-        let mut host = netlink.snapshot().await?;
+        let (mut host, _) = netlink.snapshot().await?;
         let peers = settings.peers.iter().copied().collect();
         let mut needed = plan::routes_needed(&sources, &peers);
         needed.extend(&settings.nat_addresses);

@@ -1,8 +1,12 @@
-//! What the agent knows of the host's network. It only ever reads it.
+//! What the agent knows of the host's network. It configures none of it.
 
+pub(crate) mod cni;
+pub(crate) mod driver;
+mod fib;
 pub(crate) mod machine;
 mod netlink;
 mod ping;
+mod routes;
 mod watcher;
 
 use std::{
@@ -11,10 +15,12 @@ use std::{
     net::IpAddr,
     os::unix::fs::MetadataExt as _,
     path::Path,
+    sync::Arc,
     time::Instant,
 };
 
 use anyhow::{Context as _, Result};
+pub(crate) use fib::{FibEntry, NextHop};
 use ipnet::IpNet;
 use netlink::NeighbourState;
 pub(crate) use netlink::Netlink;
@@ -27,13 +33,20 @@ use crate::{config::PortRange, error};
 /// What is waited for while the host is read.
 pub(crate) const NETLINK_WAIT: &str = "netlink, to read the host's interfaces and routes";
 
+/// Upper bound on the gateways whose MAC addresses are followed. A CNI may route through every node.
+const MAX_GATEWAYS: usize = 64;
+
 /// A network interface.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Link {
     pub name: String,
     /// `None` unless it carries Ethernet frames.
     pub mac: Option<[u8; 6]>,
+    /// Whether it carries IP packets with no header before them, as `tun`, `wireguard` and `ipip` do.
+    pub is_tunnel: bool,
     pub kind: LinkKind,
+    /// Whether its driver's XDP may be unable to redirect.
+    pub lacks_redirect: bool,
     pub mtu: u32,
     /// The bridge or bond whose port it is.
     pub master: Option<u32>,
@@ -50,6 +63,7 @@ pub(crate) struct Link {
 pub(crate) enum LinkKind {
     Veth,
     Bond,
+    Bridge,
     /// A VLAN or macvlan device, on the link with this index.
     StackedOn(u32),
     #[default]
@@ -82,14 +96,24 @@ pub(crate) struct Host {
     pub links: BTreeMap<u32, Link>,
     /// The links that have a default route.
     pub default_links: BTreeSet<u32>,
+    /// The links that have a route to more than a pod.
+    pub routed_links: BTreeSet<u32>,
     /// Each route that goes through a gateway, by its destination.
-    pub gateway_routes: HashSet<(Option<IpNet>, Neighbour)>,
+    pub gateway_routes: HashSet<(IpNet, Neighbour)>,
+    /// The kernel's routing decisions. `None` if there are too many.
+    pub fib: Option<Arc<[FibEntry]>>,
+    /// The gateways of its shortest prefixes, whose MAC addresses are kept up to date.
+    pub gateways: HashSet<Neighbour>,
     /// The answers for the addresses that were asked about; `None` where there is no route.
     pub routes: HashMap<IpAddr, Option<Route>>,
     pub neighbours: HashMap<Neighbour, [u8; 6]>,
+    /// Those of them that the kernel would check if it used them.
+    pub stale_neighbours: HashSet<Neighbour>,
+    /// Whether Calico has been seen on it.
+    pub has_calico: bool,
     /// The ports that its own connections come from.
     pub ephemeral_ports: Option<PortRange>,
-    /// For each link, how often a gateway route or a neighbour's MAC address has changed on it.
+    /// For each link, how often a neighbour's MAC address has changed on it.
     pub hop_changes: BTreeMap<u32, u32>,
     /// How many calls of [`Watcher::refresh`] came before it was read.
     pub refreshes: u64,
@@ -144,37 +168,76 @@ impl Host {
             link.carrier_since = running_before.map_or(Some(now), |link| link.carrier_since);
         }
         self.hop_changes.clone_from(&before.hop_changes);
-        for (_, gateway) in before.gateway_routes.symmetric_difference(&self.gateway_routes) {
-            count_change(&mut self.hop_changes, gateway.interface);
-        }
+        // Felix outlives the last pod, and some NICs reset when XDP comes back.
+        self.has_calico |= before.has_calico;
         self.hop_changes.retain(|index, _| self.links.contains_key(index));
     }
 
     /// Takes in a neighbour's new state, and says whether the way to a backend or to a client may have changed.
     fn note_neighbour(&mut self, neighbour: Neighbour, state: NeighbourState) -> bool {
-        let mac = if let NeighbourState::Reachable(mac) = state { Some(mac) } else { None };
+        let mac = match state {
+            NeighbourState::Reachable(mac) | NeighbourState::Stale(mac) => Some(mac),
+            NeighbourState::Failed | NeighbourState::Deleted => None,
+        };
+        if matches!(state, NeighbourState::Stale(_)) {
+            self.stale_neighbours.insert(neighbour);
+        } else {
+            self.stale_neighbours.remove(&neighbour);
+        }
         let before = match mac {
             Some(mac) => self.neighbours.insert(neighbour, mac),
             None => self.neighbours.remove(&neighbour),
         };
         let has_moved = before.is_some() && before != mac && state != NeighbourState::Deleted;
         if has_moved {
-            count_change(&mut self.hop_changes, neighbour.interface);
+            let count = self.hop_changes.entry(neighbour.interface).or_default();
+            *count = count.wrapping_add(1);
         }
         has_moved || (before != mac && self.is_next_hop(neighbour))
     }
 
-    /// Whether one of the known routes leads through `neighbour`.
+    /// Whether the datapath may send to `neighbour` by a MAC address that it has from us.
     fn is_next_hop(&self, neighbour: Neighbour) -> bool {
-        self.routes.values().any(
-            |route| matches!(route, Some(Route::Remote { next_hop, .. }) if *next_hop == neighbour),
-        )
+        self.gateways.contains(&neighbour) || self.next_hops().any(|hop| hop == neighbour)
     }
-}
 
-fn count_change(counts: &mut BTreeMap<u32, u32>, interface: u32) {
-    let count = counts.entry(interface).or_default();
-    *count = count.wrapping_add(1);
+    /// Whether the kernel may turn to another gateway, or back to this one, when it fails or recovers.
+    fn is_one_of_several_gateways(&self, neighbour: Neighbour) -> bool {
+        let (own, others): (Vec<&(_, _)>, Vec<_>) =
+            self.gateway_routes.iter().partition(|(_, gateway)| *gateway == neighbour);
+        let own: HashSet<_> = own.into_iter().map(|(destination, _)| destination).collect();
+        others.into_iter().any(|(destination, _)| own.contains(destination))
+    }
+
+    fn next_hops(&self) -> impl Iterator<Item = Neighbour> {
+        self.routes.values().filter_map(|route| match (*route)? {
+            Route::Remote { next_hop, .. } => Some(next_hop),
+            Route::Local => None,
+        })
+    }
+
+    /// The next hops that have gone stale since the last call.
+    fn take_stale_next_hops(&mut self) -> Vec<Neighbour> {
+        let mut used: Vec<_> = self.next_hops().chain(self.gateways.iter().copied()).collect();
+        used.retain(|hop| self.stale_neighbours.remove(hop));
+        used
+    }
+
+    fn set_fib(&mut self, entries: Option<Vec<FibEntry>>) {
+        let through = |entry: &FibEntry| {
+            let NextHop { interface, gateway } = entry.next_hop?;
+            Some((entry.destination.prefix_len(), Neighbour { interface, address: gateway? }))
+        };
+        let mut gateways: Vec<_> = entries.iter().flatten().filter_map(through).collect();
+        gateways.sort_by_key(|&(length, _)| length);
+        self.gateways.clear();
+        for (_, gateway) in gateways {
+            if self.gateways.len() < MAX_GATEWAYS {
+                self.gateways.insert(gateway);
+            }
+        }
+        self.fib = entries.map(Arc::from);
+    }
 }
 
 /// The number by which the programs know a cgroup, or 0 for the root, which has every socket.
@@ -229,16 +292,28 @@ mod tests {
     }
 
     #[test]
-    fn a_carrier_and_a_gateway_count_as_new_only_after_the_first_snapshot() {
+    fn a_stale_neighbour_is_used_once_and_only_if_it_is_a_next_hop() {
+        let mut host = host(true);
+        host.note_neighbour(ROUTER, NeighbourState::Stale([1; 6]));
+        assert_eq!(host.take_stale_next_hops(), []);
+        let next_hop = Some(NextHop { interface: 2, gateway: Some(ROUTER.address) });
+        host.set_fib(Some(vec![FibEntry {
+            source: None,
+            destination: IpNet::default(),
+            next_hop,
+        }]));
+        assert_eq!([(); 2].map(|()| host.take_stale_next_hops()), [vec![ROUTER], vec![]]);
+    }
+
+    #[test]
+    fn a_carrier_counts_as_new_only_after_the_first_snapshot() {
         let (start, later) = (Instant::now(), Instant::now() + std::time::Duration::from_secs(1));
         let after = |before: &Host, now| {
-            let mut next = Host { gateway_routes: [(None, ROUTER)].into(), ..host(true) };
+            let mut next = host(true);
             next.note_changes_since(before, now);
             next
         };
-        let first = after(&Host::default(), start);
-        assert_eq!((first.links[&2].carrier_since, first.hop_changes.len()), (None, 0));
-        let kept = after(&after(&host(false), start), later);
-        assert_eq!((kept.links[&2].carrier_since, kept.hop_changes[&2]), (Some(start), 1));
+        assert_eq!(after(&Host::default(), start).links[&2].carrier_since, None);
+        assert_eq!(after(&after(&host(false), start), later).links[&2].carrier_since, Some(start));
     }
 }

@@ -6,18 +6,25 @@ use anyhow::{Context as _, Result};
 use futures_util::{Stream, StreamExt as _, TryStreamExt as _};
 use ipnet::IpNet;
 use rtnetlink::{
-    Handle, MulticastGroup as Group, RouteMessageBuilder,
-    packet_core::NetlinkPayload,
+    Handle, IpVersion, MulticastGroup as Group, RouteMessageBuilder,
+    packet_core::{NLM_F_ACK, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload},
     packet_route::{
-        AddressFamily, RouteNetlinkMessage as Message,
+        RouteNetlinkMessage as Message,
         address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope},
         link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage},
-        neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage},
-        route::{RouteAddress, RouteAttribute, RouteMessage, RouteType, RouteVia},
+        neighbour::{
+            NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage,
+            NeighbourState as Nud,
+        },
+        route::RouteMessage,
     },
 };
 
-use super::{Host, Link, LinkKind, Neighbour, Route};
+use super::{
+    Host, Link, LinkKind, Neighbour, NextHop, Route, cni, driver,
+    fib::{Question, Tables},
+    routes,
+};
 
 /// Something in the host's network changed.
 pub(crate) enum Change {
@@ -32,6 +39,8 @@ pub(crate) enum Change {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum NeighbourState {
     Reachable([u8; 6]),
+    /// It has not been heard from of late, and the kernel will ask it once it is used.
+    Stale([u8; 6]),
     /// It does not answer.
     Failed,
     /// It was merely dropped from the cache.
@@ -63,12 +72,7 @@ impl Netlink {
         let changes = events.filter_map(|(message, _)| {
             std::future::ready(match message.payload {
                 NetlinkPayload::InnerMessage(Message::NewNeighbour(message)) => neighbour(&message)
-                    .map(|(neighbour, mac)| {
-                        Change::Neighbour(
-                            neighbour,
-                            mac.map_or(NeighbourState::Failed, NeighbourState::Reachable),
-                        )
-                    }),
+                    .map(|(neighbour, state)| Change::Neighbour(neighbour, state)),
                 NetlinkPayload::InnerMessage(Message::DelNeighbour(message)) => neighbour(&message)
                     .map(|(neighbour, _)| Change::Neighbour(neighbour, NeighbourState::Deleted)),
                 NetlinkPayload::InnerMessage(
@@ -80,8 +84,8 @@ impl Netlink {
         Ok((Self(handle), changes))
     }
 
-    /// Reads everything but [`Host::routes`].
-    pub(crate) async fn snapshot(&self) -> Result<Host> {
+    /// Reads everything but [`Host::routes`] and [`Host::fib`].
+    pub(crate) async fn snapshot(&self) -> Result<(Host, Tables)> {
         let mut host = Host { ephemeral_ports: super::ephemeral_ports(), ..Host::default() };
         let mut links = self.0.link().get().execute();
         while let Some(message) = links.try_next().await.context("cannot list the interfaces")? {
@@ -93,40 +97,70 @@ impl Netlink {
                 link.addresses.extend(global_address(&message));
             }
         }
+        host.has_calico = cni::has_calico(host.links.values());
+        let mut tables = Tables::default();
+        for family in [IpVersion::V4, IpVersion::V6] {
+            // A kernel may lack policy routing, or IPv6.
+            let mut rules = self.0.rule().get(family).execute();
+            while let Ok(Some(message)) = rules.try_next().await {
+                routes::add_rule(&mut tables, &message);
+            }
+        }
         let mut routes = self.0.route().get(RouteMessage::default()).execute();
         while let Some(message) = routes.try_next().await.context("cannot list the routes")? {
-            add_route(&mut host, &message);
+            routes::add_route(&mut host, &mut tables, &message);
         }
         let mut neighbours = self.0.neighbours().get().execute();
         while let Some(message) =
             neighbours.try_next().await.context("cannot list the neighbours")?
         {
-            if let Some((neighbour, Some(mac))) = neighbour(&message) {
-                host.neighbours.insert(neighbour, mac);
+            if let Some((neighbour, state)) = neighbour(&message) {
+                host.note_neighbour(neighbour, state);
             }
         }
-        Ok(host)
+        Ok((host, tables))
     }
 
     /// Asks the kernel how it would send to `address`.
     pub(crate) async fn route(&self, address: IpAddr) -> Result<Option<Route>> {
+        Ok(self.look_up((None, address)).await?.and_then(|answer| routes::route(address, &answer)))
+    }
+
+    pub(super) async fn next_hop(&self, question: Question) -> Result<Option<NextHop>> {
+        Ok(self.look_up(question).await?.as_ref().and_then(routes::next_hop))
+    }
+
+    async fn look_up(&self, (source, address): Question) -> Result<Option<RouteMessage>> {
         let length = IpNet::from(address).prefix_len();
-        let question =
-            RouteMessageBuilder::<IpAddr>::new().destination_prefix(address, length)?.build();
-        match self.0.route().get(question).execute().try_next().await {
-            Ok(answer) => Ok(answer.and_then(|answer| route(address, &answer))),
+        let mut question =
+            RouteMessageBuilder::<IpAddr>::new().destination_prefix(address, length)?;
+        if let Some(source) = source {
+            question = question.source_prefix(source, length)?;
+        }
+        match self.0.route().get(question.build()).execute().try_next().await {
             // The kernel says "unreachable", "prohibited" and "black hole" as errors.
             Err(rtnetlink::Error::NetlinkError(_)) => Ok(None),
-            Err(error) => {
-                Err(error).with_context(|| format!("cannot look up the route to {address}"))
-            }
+            answer => answer.with_context(|| format!("cannot look up the route to {address}")),
+        }
+    }
+
+    /// Tells the kernel that a stale neighbour is in use, as sending to it would. The kernel then
+    /// checks it by ARP or neighbour discovery. An entry that is gone meanwhile stays so.
+    pub(super) async fn use_neighbour(&self, Neighbour { interface, address }: Neighbour) {
+        let mut add = self.0.neighbours().add(interface, address).flags(NeighbourFlags::Use);
+        let mut request = NetlinkMessage::from(Message::NewNeighbour(add.message_mut().clone()));
+        request.header.flags = NLM_F_REQUEST | NLM_F_ACK;
+        if let Ok(answers) = self.0.clone().request(request) {
+            answers.count().await;
         }
     }
 }
 
 fn link(message: LinkMessage) -> Link {
     let is_running = message.header.flags.contains(LinkFlags::Running);
-    let mut link = Link { is_running, ..Link::default() };
+    let is_tunnel =
+        matches!(message.header.link_layer_type, LinkLayerType::None | LinkLayerType::Tunnel);
+    let mut link = Link { is_running, is_tunnel, ..Link::default() };
     let (mut kind, mut parent, mut is_elsewhere) = (None, None, false);
     for attribute in message.attributes {
         match attribute {
@@ -148,9 +182,13 @@ fn link(message: LinkMessage) -> Link {
             _ => {}
         }
     }
+    // Only a NIC has no kind.
+    link.lacks_redirect =
+        kind.is_none() && driver::of(&link.name).is_some_and(|name| !driver::can_redirect(&name));
     link.kind = match (kind, parent) {
         (Some(InfoKind::Veth), _) => LinkKind::Veth,
         (Some(InfoKind::Bond), _) => LinkKind::Bond,
+        (Some(InfoKind::Bridge), _) => LinkKind::Bridge,
         (Some(InfoKind::Vlan | InfoKind::MacVlan), Some(parent)) if !is_elsewhere => {
             LinkKind::StackedOn(parent)
         }
@@ -174,73 +212,8 @@ fn global_address(message: &AddressMessage) -> Option<IpNet> {
     IpNet::new(address?, message.header.prefix_len).ok()
 }
 
-fn add_route(host: &mut Host, message: &RouteMessage) {
-    let header = &message.header;
-    let is_ip = matches!(header.address_family, AddressFamily::Inet | AddressFamily::Inet6);
-    if !is_ip || header.kind != RouteType::Unicast {
-        return;
-    }
-    let (mut destination, mut hops) = (None, Vec::new());
-    for attribute in &message.attributes {
-        match attribute {
-            RouteAttribute::Destination(address) => {
-                destination = ip(address)
-                    .and_then(|ip| IpNet::new(ip, header.destination_prefix_length).ok());
-            }
-            RouteAttribute::Oif(index) => hops.push((*index, gateway(&message.attributes))),
-            RouteAttribute::MultiPath(paths) => {
-                hops.extend(
-                    paths.iter().map(|hop| (hop.interface_index, gateway(&hop.attributes))),
-                );
-            }
-            _ => {}
-        }
-    }
-    for (interface, gateway) in hops {
-        if header.destination_prefix_length == 0 {
-            host.default_links.insert(interface);
-        }
-        host.gateway_routes
-            .extend(gateway.map(|address| (destination, Neighbour { interface, address })));
-    }
-}
-
-fn route(destination: IpAddr, answer: &RouteMessage) -> Option<Route> {
-    match answer.header.kind {
-        RouteType::Local => return Some(Route::Local),
-        RouteType::Unicast => {}
-        _ => return None,
-    }
-    let (mut interface, mut source) = (None, None);
-    for attribute in &answer.attributes {
-        match attribute {
-            RouteAttribute::Oif(index) => interface = Some(*index),
-            RouteAttribute::PrefSource(preferred) => source = ip(preferred),
-            _ => {}
-        }
-    }
-    let address = gateway(&answer.attributes).unwrap_or(destination);
-    Some(Route::Remote { next_hop: Neighbour { interface: interface?, address }, source: source? })
-}
-
-fn gateway(attributes: &[RouteAttribute]) -> Option<IpAddr> {
-    attributes.iter().find_map(|attribute| match attribute {
-        RouteAttribute::Gateway(gateway) => ip(gateway),
-        RouteAttribute::Via(RouteVia::Inet6(gateway)) => Some((*gateway).into()),
-        _ => None,
-    })
-}
-
-fn ip(address: &RouteAddress) -> Option<IpAddr> {
-    match *address {
-        RouteAddress::Inet(address) => Some(address.into()),
-        RouteAddress::Inet6(address) => Some(address.into()),
-        _ => None,
-    }
-}
-
 /// The kernel includes the MAC address only while it would use it itself.
-fn neighbour(message: &NeighbourMessage) -> Option<(Neighbour, Option<[u8; 6]>)> {
+fn neighbour(message: &NeighbourMessage) -> Option<(Neighbour, NeighbourState)> {
     let (mut address, mut mac) = (None, None);
     for attribute in &message.attributes {
         match attribute {
@@ -254,5 +227,10 @@ fn neighbour(message: &NeighbourMessage) -> Option<(Neighbour, Option<[u8; 6]>)>
             _ => {}
         }
     }
-    Some((Neighbour { interface: message.header.ifindex, address: address? }, mac))
+    let header = &message.header;
+    // To use an entry that another program manages would take it from that program.
+    let is_stale = header.state == Nud::Stale && !header.flags.contains(NeighbourFlags::ExtLearned);
+    let known = if is_stale { NeighbourState::Stale } else { NeighbourState::Reachable };
+    let state = mac.map_or(NeighbourState::Failed, known);
+    Some((Neighbour { interface: header.ifindex, address: address? }, state))
 }

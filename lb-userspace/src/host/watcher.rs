@@ -7,12 +7,13 @@ use std::{
 
 use anyhow::Result;
 use futures_util::{FutureExt as _, Stream, StreamExt as _};
+use ipnet::IpNet;
 use tokio::{
     sync::watch,
     time::{Instant, sleep_until},
 };
 
-use super::{Host, Netlink, netlink::Change};
+use super::{Host, Netlink, fib::Fib, netlink::Change};
 use crate::worker;
 
 /// How long changes of links and routes are gathered, since they come in bursts.
@@ -65,7 +66,7 @@ async fn follow(
     mut requests: watch::Receiver<Request>,
     publish: impl Fn(Result<Arc<Host>>),
 ) {
-    let (mut host, mut request) = (Host::default(), Request::default());
+    let (mut host, mut fib, mut request) = (Host::default(), Fib::default(), Request::default());
     let mut reread_at = Some(Instant::now());
     loop {
         let mut matters = false;
@@ -79,7 +80,14 @@ async fn follow(
             Some(first) = changes.next() => {
                 for change in std::iter::successors(Some(first), |_| changes.next().now_or_never().flatten()) {
                     match change {
-                        Change::Neighbour(neighbour, state) => matters |= host.note_neighbour(neighbour, state),
+                        Change::Neighbour(neighbour, state) => {
+                            let was_known = host.neighbours.contains_key(&neighbour);
+                            matters |= host.note_neighbour(neighbour, state);
+                            if was_known != host.neighbours.contains_key(&neighbour) && host.is_one_of_several_gateways(neighbour) {
+                                fib.forget_answers();
+                                reread_at = reread_at.or(Some(Instant::now() + TOPOLOGY_DELAY));
+                            }
+                        }
                         Change::Address => reread_at = Some(Instant::now()),
                         Change::Topology => reread_at = reread_at.or(Some(Instant::now() + TOPOLOGY_DELAY)),
                     }
@@ -90,19 +98,37 @@ async fn follow(
         let reread = reread_at.take_if(|time| *time <= Instant::now()).is_some()
             || (matters && (host.links.is_empty() || host.refreshes != request.refreshes));
         if matters || reread {
-            let updated = update(&netlink, &mut host, &request, reread).await;
+            let updated = update(&netlink, &mut host, &mut fib, &request, reread).await;
             if updated.is_err() {
                 reread_at = Some(Instant::now() + RETRY_INTERVAL);
             }
             publish(updated.map(|()| Arc::new(host.clone())));
         }
+        // The datapath's packets pass the kernel by, which would so never notice a neighbour move.
+        for neighbour in host.take_stale_next_hops() {
+            let _waiting = worker::waiting_for(super::NETLINK_WAIT);
+            netlink.use_neighbour(neighbour).await;
+        }
     }
 }
 
-async fn update(netlink: &Netlink, host: &mut Host, request: &Request, reread: bool) -> Result<()> {
+async fn update(
+    netlink: &Netlink,
+    host: &mut Host,
+    fib: &mut Fib,
+    request: &Request,
+    reread: bool,
+) -> Result<()> {
     let _waiting = worker::waiting_for(super::NETLINK_WAIT);
     if reread {
-        let before = std::mem::replace(host, netlink.snapshot().await?);
+        let (mut latest, tables) = netlink.snapshot().await?;
+        let running = latest.links.values().filter(|link| link.is_running);
+        fib.replace(tables, &running.flat_map(|link| &link.addresses).map(IpNet::addr).collect());
+        for question in fib.unanswered() {
+            fib.answer(question, netlink.next_hop(question).await?);
+        }
+        latest.set_fib(fib.entries());
+        let before = std::mem::replace(host, latest);
         host.note_changes_since(&before, std::time::Instant::now());
         host.refreshes = request.refreshes;
     }

@@ -15,7 +15,10 @@ use anyhow::{Context as _, Result};
 use draft::{Draft, Notes};
 pub(crate) use nginx::ports as nginx_ports;
 
-use crate::{config::input::Input, error};
+use crate::{
+    config::{Frontend, input::Input},
+    error,
+};
 
 pub(crate) struct Imported {
     /// With the notes as comments.
@@ -56,6 +59,11 @@ pub(crate) fn import(input: &Input) -> Result<Imported> {
     let mut config = String::new();
     for note in &notes {
         writeln!(config, "# {note}")?;
+    }
+    let mut frontends = services.iter().flat_map(|service| &service.frontends);
+    if frontends.any(|frontend| matches!(frontend, Frontend::Everywhere(_))) {
+        // A wildcard bind serves every network.
+        config += "interfaces: [\"*\"]\n";
     }
     Ok(Imported { config: format!("{config}services:\n{yaml}"), notes })
 }

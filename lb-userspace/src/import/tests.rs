@@ -34,6 +34,18 @@ fn stream(outer: &str, inner: &str) -> String {
 }
 
 #[test]
+fn only_a_wildcard_bind_serves_every_network() {
+    let interfaces = |text: &str| {
+        let config = import(&input(text, Path::new("/"))).unwrap().config;
+        Config::read(&input(&config, Path::new("/"))).unwrap().settings.interfaces
+    };
+    for text in [listen(""), stream("", "")] {
+        assert_eq!(interfaces(&text), Some(vec!["*".to_owned()]));
+    }
+    assert_eq!(interfaces(&listen("").replace("bind :", "bind 192.0.2.1:")), None);
+}
+
+#[test]
 fn haproxy_is_carried_over_and_the_rest_is_listed() {
     let (services, notes) = convert(HAPROXY);
     let [service] = &services.as_array().unwrap()[..] else { panic!("{services}") };

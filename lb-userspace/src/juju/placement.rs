@@ -15,7 +15,7 @@ use super::{
     source,
     translate::{self, APISERVER_PORT, front_port},
 };
-use crate::config::{Frontend, NatSource, Service};
+use crate::config::{Frontend, NatSource, OwnAddress, Service};
 
 pub(super) struct Site<'a> {
     facts: Facts<'a>,
@@ -254,7 +254,11 @@ impl<'a> Site<'a> {
         for (nat_source, addresses) in groups.into_iter().filter(|(_, list)| !list.is_empty()) {
             let served = self.facts.sources.of(&source());
             let exact = |address| Frontend::Exact(SocketAddr::new(address, port));
+            // Behind a VIP, the kubelet does not need its own apiserver's address to fail over.
+            let is_strict =
+                !with_base && self.colocated(service).iter().any(|it| addresses.contains(it));
             placed.push(Service {
+                own_address: if is_strict { OwnAddress::Strict } else { OwnAddress::Fallback },
                 name: translate::placed_name(&service.name, nat_source, served, &placed),
                 frontends: addresses.into_iter().map(exact).collect(),
                 nat_source,

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -26,6 +26,9 @@ pub(crate) struct Status {
     /// The loopback interface and pods' veths, through which local clients are balanced.
     #[serde(default)]
     pub local_interfaces: Vec<String>,
+    /// The interfaces that take no clients, and through which replies may pass.
+    #[serde(default)]
+    pub transit_interfaces: Vec<String>,
     #[serde(default)]
     pub pin_dir: PathBuf,
     pub services: Vec<Service>,
@@ -204,6 +207,9 @@ pub(crate) struct Service {
     /// Those of them whose address this host has.
     #[serde(default)]
     pub held_frontends: Vec<SocketAddr>,
+    /// Those of them whose interface could not be attached to.
+    #[serde(default)]
+    pub unattached_frontends: Vec<SocketAddr>,
     /// Whether a frontend has a backend for a new connection.
     #[serde(default)]
     pub serving: bool,
@@ -215,6 +221,13 @@ pub(crate) struct Service {
     pub backends: Vec<Backend>,
     /// No longer listed, but still with connections.
     pub removed_backends: Vec<RemovedBackend>,
+}
+
+impl Service {
+    fn check_attached(&self) -> Result<()> {
+        let Some(frontend) = self.unattached_frontends.first() else { return Ok(()) };
+        bail!("the agent is not attached to the interface of {frontend}")
+    }
 }
 
 #[derive(Deserialize, Serialize)]
@@ -302,6 +315,7 @@ impl Status {
             ensure!(found.peek().is_some(), "there is no service `{name}`");
             for service in found {
                 ensure!(service.serving, "service `{name}` has no usable backend");
+                service.check_attached()?;
                 ensure!(
                     !self.yields(service),
                     "clients get through to no backend of service `{name}`"
@@ -316,7 +330,9 @@ impl Status {
             self.services.iter().any(|service| service.serving && !self.yields(service)),
             "clients get through to no backend"
         );
-        Ok(())
+        let usable =
+            self.services.iter().filter(|service| service.serving && !self.yields(service));
+        usable.map(Service::check_attached).reduce(Result::or).unwrap_or(Ok(()))
     }
 
     /// Whether clients do not get through here, and might on another node. If all nodes gave the VIP

@@ -10,31 +10,65 @@ use lb_common::{
 
 use super::exact_frontends;
 use crate::{
-    config::{Mode, NatSource, Settings},
+    config::{Frontend, Mode, NatSource, Settings},
     error,
-    host::{Host, LinkKind, Route},
+    host::{Host, Link, LinkKind, Route, cni},
     model::sources::Sources,
 };
+
+/// What an interface is to the datapath.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Role {
+    /// It takes remote clients.
+    Uplink,
+    /// It is the loopback interface, or leads to a pod.
+    Local,
+    /// It takes no clients, but a route leads through it, and so replies may.
+    Transit,
+}
 
 /// An interface to attach to.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Interface {
     pub index: u32,
     pub name: String,
+    pub role: Role,
+    /// Whether the operator asked for it by its name.
+    pub is_named: bool,
     /// The address that frames for the host have there.
     pub mac: Mac,
     pub mtu: u32,
     /// `Auto` means XDP if it attaches, and else tc.
     pub mode: Mode,
+    /// Why the mode is tc where one would expect XDP.
+    pub note: Option<&'static str>,
+    pub can_redirect: bool,
 }
 
-/// The interfaces to attach to.
+impl Interface {
+    fn with_tc(index: u32, link: &Link, role: Role) -> Self {
+        Self {
+            index,
+            name: link.name.clone(),
+            role,
+            is_named: false,
+            mac: link.mac.map_or(Mac::UNKNOWN, Mac::from),
+            mtu: link.mtu,
+            mode: Mode::Tc,
+            note: None,
+            can_redirect: !link.lacks_redirect,
+        }
+    }
+}
+
+/// The interfaces to attach to, by their [`Role`].
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Interfaces {
-    /// The interfaces towards other hosts.
     pub uplinks: Vec<Interface>,
-    /// The loopback interface, and the interfaces towards pods.
     pub local: Vec<Interface>,
+    pub transit: Vec<Interface>,
+    /// The links on whose addresses `":PORT"` is a frontend.
+    pub wildcard: BTreeSet<u32>,
 }
 
 /// All that the choice of interfaces depends on.
@@ -55,116 +89,219 @@ impl Interfaces {
     ) -> (Self, BTreeSet<String>) {
         let (inputs, mut warnings) =
             (Inputs { settings, sources, host, attached }, BTreeSet::new());
-        let uplinks = uplinks(&inputs, &mut warnings);
-        (Self { local: local(&inputs, &uplinks, &mut warnings), uplinks }, warnings)
+        let (indices, wildcard) = if settings.interfaces.is_some() {
+            as_listed(&inputs, &mut warnings)
+        } else {
+            by_default(&inputs, &mut warnings)
+        };
+        let uplinks = uplinks(&inputs, &indices);
+        if uplinks.is_empty() && sources.iter().next().is_some() {
+            warnings.insert(
+                "no interface holds a frontend, leads to a backend or has a default route"
+                    .to_owned(),
+            );
+        }
+        let (mut transit, mut local) = (transit(&inputs, &indices), local(&inputs, &indices));
+        let room = (MAX_INTERFACES as usize).saturating_sub(uplinks.len());
+        if transit.len() + local.len() > room {
+            warnings.insert(format!("the limit is {MAX_INTERFACES} interfaces, so some pods' connections are not balanced here"));
+            transit.truncate(room / 2);
+            local.truncate(room - transit.len());
+        }
+        (Self { uplinks, local, transit, wildcard }, warnings)
+    }
+
+    /// The local ones first, since egress on the others hands packets to the loopback interface.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Interface> {
+        self.local.iter().chain(&self.transit).chain(&self.uplinks)
+    }
+
+    /// Those that lead to other hosts.
+    pub(crate) fn routed(&self) -> impl Iterator<Item = &Interface> {
+        self.uplinks.iter().chain(&self.transit)
     }
 
     pub(crate) fn contains(&self, index: u32) -> bool {
-        self.uplinks.iter().chain(&self.local).any(|interface| interface.index == index)
+        self.iter().any(|interface| interface.index == index)
     }
 }
 
-/// The indices of the interfaces that the datapath is on.
+/// The indices of the interfaces that the datapath is on, by their [`Role`].
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Attached {
-    /// The interfaces towards other hosts.
     pub uplinks: BTreeSet<u32>,
-    /// The loopback interface, and those towards pods.
     pub local: BTreeSet<u32>,
+    pub transit: BTreeSet<u32>,
+    /// Those towards other hosts that it should be on, and could not be attached to.
+    pub failed: BTreeSet<u32>,
+}
+
+impl Attached {
+    pub(crate) fn contains(&self, index: u32) -> bool {
+        [&self.uplinks, &self.local, &self.transit].iter().any(|set| set.contains(&index))
+    }
 }
 
 /// Checks that each interface that the settings name can be used.
 pub(crate) fn check_names(settings: &Settings, host: &Host) -> Result<()> {
-    for name in settings.interfaces.iter().flatten() {
+    for name in settings.interface_names() {
         find(host, name).map_err(|problem| {
-            let usable: Vec<_> = host
-                .links
-                .values()
-                .filter(|link| link.mac.is_some())
-                .map(|link| &*link.name)
-                .collect();
+            let usable = host.links.values().filter(|link| is_usable(link));
+            let usable: Vec<_> = usable.map(|link| &*link.name).collect();
             error::with_help(problem, format!("`interfaces` can name: {}", usable.join(", ")))
         })?;
     }
     Ok(())
 }
 
+fn is_usable(link: &Link) -> bool {
+    link.mac.is_some() || link.is_tunnel
+}
+
 fn find(host: &Host, name: &str) -> Result<u32, String> {
     let index =
         host.link_index(name).ok_or_else(|| format!("there is no interface named {name:?}"))?;
-    host.links[&index]
-        .mac
-        .map(|_| index)
-        .ok_or_else(|| format!("{name} is not an Ethernet interface"))
+    is_usable(&host.links[&index])
+        .then_some(index)
+        .ok_or_else(|| format!("{name} is not an Ethernet interface or an IP tunnel"))
 }
 
-fn uplinks(inputs: &Inputs, warnings: &mut BTreeSet<String>) -> Vec<Interface> {
-    let indices: BTreeSet<_> = match &inputs.settings.interfaces {
-        Some(names) => names
+/// The uplinks, and the links for `":PORT"`, by the names and patterns in `interfaces`.
+fn as_listed(inputs: &Inputs, warnings: &mut BTreeSet<String>) -> (BTreeSet<u32>, BTreeSet<u32>) {
+    let Inputs { settings, host, attached, .. } = inputs;
+    let named = settings.interface_names().map(|name| find(host, name));
+    let mut uplinks: BTreeSet<_> =
+        named.filter_map(|found| found.map_err(|gone| warnings.insert(gone)).ok()).collect();
+    let (mut wildcard, in_use) = (uplinks.clone(), in_use(inputs));
+    for pattern in settings.interface_patterns() {
+        let mut matches = host
+            .links
             .iter()
-            .filter_map(|name| find(inputs.host, name).map_err(|gone| warnings.insert(gone)).ok())
-            .collect(),
-        None => by_default(inputs),
-    };
-    let describe = |index| {
-        let link = inputs.host.links.get(&index)?;
-        // Native XDP on a veth turns off its peer's TSO, and its frames vanish unless the peer is set up for it.
-        // On a bond it runs on the ports, and under a VLAN it may see frames whose tag the NIC took off.
-        let prefers_tc =
-            matches!(link.kind, LinkKind::Veth | LinkKind::Bond) || inputs.host.is_parent(index);
-        let mode = match inputs.settings.datapath {
-            Mode::Auto if prefers_tc => Mode::Tc,
-            mode => mode,
-        };
-        Some(Interface {
-            index,
-            name: link.name.clone(),
-            mac: link.mac?.into(),
-            mtu: link.mtu,
-            mode,
-        })
-    };
-    let interfaces: Vec<_> = indices.into_iter().filter_map(describe).collect();
-    if interfaces.is_empty() && inputs.sources.iter().next().is_some() {
-        warnings.insert(
-            "no interface holds a frontend, leads to a backend or has a default route".to_owned(),
-        );
+            .filter(|&(index, link)| {
+                // kube-proxy keeps the services' addresses on a device that is down.
+                let is_live = link.is_running
+                    && (!link.addresses.is_empty() || host.default_links.contains(index));
+                pattern.matches(&link.name) && (is_live || attached.uplinks.contains(index))
+            })
+            .peekable();
+        if matches.peek().is_none() {
+            warnings.insert(format!("`{pattern}` in `interfaces` matches no interface yet"));
+        }
+        for (&index, link) in matches {
+            wildcard.insert(index);
+            // Pods are local clients, which even a standby serves.
+            if is_usable(link) && (in_use.contains(&index) || !has_only_pods(host, index)) {
+                uplinks.insert(index);
+            }
+        }
     }
-    interfaces
+    (uplinks, wildcard)
 }
 
-/// An interface is never left unasked: it may carry connections, and detaching resets some NICs.
-fn by_default(Inputs { host, sources, attached, .. }: &Inputs) -> BTreeSet<u32> {
-    let mut indices: BTreeSet<_> = attached.uplinks.union(&host.default_links).copied().collect();
-    for service in sources.iter().map(|owned| owned.service) {
-        for frontend in exact_frontends(service) {
-            // By subnet, so that we are ready before a floating address arrives.
-            indices.extend(host.links_with_subnet(frontend.ip()));
+/// The same without `interfaces`. An interface is never left unasked: it may carry connections, and
+/// detaching resets some NICs.
+fn by_default(inputs: &Inputs, warnings: &mut BTreeSet<String>) -> (BTreeSet<u32>, BTreeSet<u32>) {
+    let Inputs { host, sources, attached, .. } = inputs;
+    let is_ethernet = |index: &u32| host.links.get(index).is_some_and(|link| link.mac.is_some());
+    let all: BTreeSet<_> = in_use(inputs).union(&attached.uplinks).copied().collect();
+    let wildcard: BTreeSet<_> = all.iter().copied().filter(is_ethernet).collect();
+    // A tunnel takes clients only if a frontend is in its subnet, so that nothing is exposed unasked.
+    let tunnels = with_frontends(inputs).chain(attached.uplinks.iter().copied());
+    let tunnels = tunnels.filter(|index| host.links.get(index).is_some_and(|link| link.is_tunnel));
+    let uplinks = wildcard.iter().copied().chain(tunnels).collect();
+
+    let mut frontends = sources.iter().flat_map(|owned| &owned.service.frontends);
+    if let Some(bare) = frontends.find(|frontend| matches!(frontend, Frontend::Everywhere(_))) {
+        let is_missed = |&(&index, link): &(&u32, &Link)| {
+            link.is_running
+                && !wildcard.contains(&index)
+                && !has_only_pods(host, index)
+                && !cni::is_overlay(link)
+        };
+        for (_, Link { name, addresses, .. }) in host.links.iter().filter(is_missed) {
+            warnings.extend(addresses.first().map(|net| {
+                format!(
+                    "`{bare}` is not served on {name} ({}); set `interfaces` to ['*'], or to those that you want",
+                    net.addr()
+                )
+            }));
         }
-        for backend in service.addresses() {
-            match host.route(backend.ip()) {
-                Some(Route::Remote { next_hop, .. }) => indices.extend([next_hop.interface]),
-                Some(Route::Local) => {
-                    let links = host.links.iter().filter(|(_, link)| {
-                        link.addresses.iter().any(|net| net.addr() == backend.ip())
-                    });
-                    indices.extend(links.map(|(index, _)| index));
-                }
-                None => {}
+    }
+    (uplinks, wildcard)
+}
+
+/// By subnet, so that we are ready before a floating address arrives.
+fn with_frontends(inputs: &Inputs) -> impl Iterator<Item = u32> {
+    let frontends = inputs.sources.iter().flat_map(|owned| exact_frontends(owned.service));
+    frontends.flat_map(|frontend| inputs.host.links_with_subnet(frontend.ip()))
+}
+
+/// The links that have a default route or a frontend, or that lead to a backend.
+fn in_use(inputs: &Inputs) -> BTreeSet<u32> {
+    let Inputs { host, sources, .. } = inputs;
+    let mut indices: BTreeSet<_> =
+        host.default_links.iter().copied().chain(with_frontends(inputs)).collect();
+    for backend in sources.iter().flat_map(|owned| owned.service.addresses()) {
+        match host.route(backend.ip()) {
+            Some(Route::Remote { next_hop, .. }) => indices.extend([next_hop.interface]),
+            Some(Route::Local) => {
+                let has_it =
+                    |link: &Link| link.addresses.iter().any(|net| net.addr() == backend.ip());
+                indices.extend(
+                    host.links.iter().filter(|(_, link)| has_it(link)).map(|(index, _)| index),
+                );
             }
+            None => {}
         }
     }
     indices
 }
 
-/// The ways to the host itself and to its pods. One that is attached stays so, for its connections.
-fn local(
-    inputs: &Inputs,
-    uplinks: &[Interface],
-    warnings: &mut BTreeSet<String>,
+fn uplinks(Inputs { settings, host, .. }: &Inputs, indices: &BTreeSet<u32>) -> Vec<Interface> {
+    let describe = |&index: &u32| {
+        let link = &host.links[&index];
+        let is_named = settings.interface_names().any(|name| *name == link.name);
+        // Native XDP on a veth turns off its peer's TSO, and its frames vanish unless the peer is set up for it.
+        // On a bond it runs on the ports, and under a VLAN it may see frames whose tag the NIC took off.
+        let prefers_tc =
+            matches!(link.kind, LinkKind::Veth | LinkKind::Bond) || host.is_parent(index);
+        let (mode, note) = match settings.datapath {
+            _ if link.is_tunnel => (Mode::Tc, None),
+            Mode::Auto if prefers_tc => (Mode::Tc, None),
+            Mode::Auto if host.has_calico => {
+                (Mode::Tc, Some("Calico's Felix stalls while it cannot remove an XDP program"))
+            }
+            Mode::Auto if link.lacks_redirect && indices.len() > 1 => {
+                (Mode::Tc, Some("its driver's XDP may not redirect to the other interfaces"))
+            }
+            // Whatever a pattern matches later must not block a reload.
+            Mode::Xdp if settings.interfaces.is_some() && !is_named => (Mode::Auto, None),
+            mode => (mode, None),
+        };
+        Interface { is_named, mode, note, ..Interface::with_tc(index, link, Role::Uplink) }
+    };
+    indices.iter().map(describe).collect()
+}
+
+/// The other links with routes. One that is attached stays so, for its connections.
+fn transit(
+    Inputs { host, sources, attached, .. }: &Inputs,
+    uplinks: &BTreeSet<u32>,
 ) -> Vec<Interface> {
+    let has_services = sources.iter().next().is_some();
+    let is_chosen = |&(index, link): &(&u32, &Link)| {
+        ((has_services && host.routed_links.contains(index)) || attached.transit.contains(index))
+            && is_usable(link)
+            && !uplinks.contains(index)
+            && !leads_to_pod(host, *index)
+    };
+    let chosen = host.links.iter().filter(is_chosen);
+    chosen.map(|(&index, link)| Interface::with_tc(index, link, Role::Transit)).collect()
+}
+
+/// The ways to the host itself and to its pods. One that is attached stays so, for its connections.
+fn local(inputs: &Inputs, uplinks: &BTreeSet<u32>) -> Vec<Interface> {
     let Inputs { host, settings, sources, attached } = inputs;
-    let is_uplink = |index| uplinks.iter().any(|interface| interface.index == index);
     let serves_clients = settings.local_clients && sources.iter().next().is_some();
     // A service with SNAT to a VIP reaches a backend on this host through the loopback interface.
     let has_vip = sources.iter().any(|owned| owned.service.nat_source == NatSource::Frontend);
@@ -175,28 +312,25 @@ fn local(
             is_wanted || has_vip
         } else {
             is_wanted
-                && !is_uplink(index)
-                && !link.master.is_some_and(is_uplink)
+                && !uplinks.contains(&index)
+                && !link.master.is_some_and(|master| uplinks.contains(&master))
                 && leads_to_pod(host, index)
         };
         if is_chosen {
             let owner = link.master.and_then(|master| host.links.get(&master)).unwrap_or(link);
             let mac = owner.mac.map_or(Mac::UNKNOWN, Mac::from);
-            chosen.push(Interface {
-                index,
-                name: link.name.clone(),
-                mac,
-                mtu: link.mtu,
-                mode: Mode::Tc,
-            });
+            chosen.push(Interface { mac, ..Interface::with_tc(index, link, Role::Local) });
         }
     }
-    let room = (MAX_INTERFACES as usize).saturating_sub(uplinks.len());
-    if chosen.len() > room {
-        warnings.insert(format!("the limit is {MAX_INTERFACES} interfaces, so some pods' connections are not balanced here"));
-        chosen.truncate(room);
-    }
     chosen
+}
+
+/// Whether the link is a pod's veth, or a bridge with no other ports.
+fn has_only_pods(host: &Host, index: u32) -> bool {
+    let mut ports = host.links.iter().filter(|(_, link)| link.master == Some(index));
+    leads_to_pod(host, index)
+        || (host.links[&index].kind == LinkKind::Bridge
+            && ports.all(|(&port, _)| leads_to_pod(host, port)))
 }
 
 /// The host's end of a pod's veth has no subnet of its own, unlike a container's way out.

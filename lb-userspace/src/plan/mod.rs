@@ -5,6 +5,7 @@ mod nat;
 pub(crate) mod rebalance;
 pub(crate) mod replicas;
 pub(crate) mod resets;
+mod routes;
 pub(crate) mod schedule;
 pub(crate) mod survey;
 #[cfg(test)]
@@ -17,16 +18,17 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-pub(crate) use interfaces::{Attached, Interface, Interfaces, check_names};
+pub(crate) use interfaces::{Attached, Interface, Interfaces, Role, check_names};
 use ipnet::IpNet;
 use lb_common::{
     layout::{BackendFlags, MAX_ALLOWED, MAX_BACKENDS, MAX_FRONTENDS, Policy, RoleFlags},
     net::{Hop, Mac},
 };
 pub(crate) use nat::{Nat, probe_ports, probe_sources};
+pub(crate) use routes::Routes;
 
 use crate::{
-    config::{self, Algorithm, NatSource, Service, Settings},
+    config::{self, Algorithm, NatSource, OwnAddress, Service, Settings},
     host::{Host, Route},
     model::{
         BackendKey,
@@ -67,6 +69,9 @@ pub(crate) struct Plan {
     pub roles: BTreeMap<SocketAddr, RoleFlags>,
     pub frontends: BTreeMap<SocketAddr, Frontend>,
     pub backends: BTreeMap<BackendKey, Backend>,
+    pub routes: Routes,
+    /// The frontends whose interface could not be attached to.
+    pub unattached: BTreeSet<SocketAddr>,
     /// What keeps the host from doing as it is told.
     pub warnings: BTreeSet<String>,
     /// Whether a slow start is under way, so that time alone outdates the plan.
@@ -81,6 +86,7 @@ pub(crate) struct Frontend {
     /// Whether the host has the address.
     pub local: bool,
     pub vip_role: VipRole,
+    pub own_address: OwnAddress,
     pub allow: Option<Vec<IpNet>>,
     /// Those that get new connections, with their weights, in the order of their addresses.
     pub candidates: Vec<(SocketAddr, u16)>,
@@ -156,14 +162,21 @@ pub(crate) fn plan(inputs: &Inputs) -> Plan {
         inputs.sources.iter().map(|owned| (owned.id(), client_limit(owned.service))).collect();
     for key in inputs.installed {
         if !plan.backends.contains_key(key) {
-            let reach =
-                plan.reach(inputs.host, &vips, key.address.ip()).unwrap_or(Reach::Unreachable);
+            let reach = plan.reach(inputs, &vips, key.address.ip()).unwrap_or(Reach::Unreachable);
             // Its connections still count for their clients.
             let client_limit = limits.get(&key.service).copied().unwrap_or(0);
             plan.backends.insert(*key, Backend { client_limit, ..Backend::removed(reach) });
         }
     }
     plan.roles = nat::roles(&plan);
+    match routes::choose(inputs.host, &plan) {
+        Ok(routes) => plan.routes = routes,
+        Err(warning) => drop(plan.warnings.insert(warning)),
+    }
+    let has_failed = |index| inputs.attached.failed.contains(&index);
+    let is_unattached =
+        |address: &SocketAddr| inputs.host.links_with_subnet(address.ip()).any(has_failed);
+    plan.unattached = plan.frontends.keys().copied().filter(is_unattached).collect();
     plan.warnings.extend(nat::warnings(inputs, &plan));
     plan
 }
@@ -225,7 +238,7 @@ impl Plan {
         for (address, weight) in service.weighted() {
             let scale = if is_ramping { step(address).unwrap_or(RAMP_STEPS) } else { 1 };
             let weight = u16::try_from(weight).unwrap_or(u16::MAX).saturating_mul(scale);
-            let reach = self.reach(inputs.host, vips, address.ip()).unwrap_or_else(|why| {
+            let reach = self.reach(inputs, vips, address.ip()).unwrap_or_else(|why| {
                 self.warnings.insert(format!("backend {address} gets no connections: {why}"));
                 Reach::Unreachable
             });
@@ -294,6 +307,7 @@ impl Plan {
                     policy: policy(service),
                     local,
                     vip_role,
+                    own_address: service.own_address,
                     allow,
                     candidates,
                 },
@@ -303,12 +317,7 @@ impl Plan {
 
     /// Each address of the service's frontends, and whether the host has it.
     fn expand(&self, host: &Host, service: &Service) -> Vec<(SocketAddr, bool)> {
-        let own = || {
-            self.interfaces
-                .uplinks
-                .iter()
-                .flat_map(|interface| &host.links[&interface.index].addresses)
-        };
+        let own = || self.interfaces.wildcard.iter().flat_map(|index| &host.links[index].addresses);
         let expand = |frontend: &config::Frontend| match *frontend {
             config::Frontend::Exact(address) => {
                 vec![(address, host.route(address.ip()) == Some(Route::Local))]
@@ -322,7 +331,7 @@ impl Plan {
 
     fn reach(
         &self,
-        host: &Host,
+        Inputs { host, settings, attached, .. }: &Inputs,
         vips: &BTreeSet<IpAddr>,
         address: IpAddr,
     ) -> Result<Reach, String> {
@@ -331,18 +340,16 @@ impl Plan {
         else {
             return Ok(Reach::Local);
         };
-        // Its replies would come in where nothing translates them.
-        let Some(interface) =
-            self.interfaces.uplinks.iter().find(|interface| interface.index == next_hop.interface)
-        else {
-            let link = host.links.get(&next_hop.interface).ok_or("the host has no route to it")?;
-            let problem = if link.mac.is_some() {
-                "not in `interfaces`"
-            } else {
-                "not an Ethernet interface"
-            };
-            return Err(format!("it is behind {}, which is {problem}", link.name));
+        let link = host.links.get(&next_hop.interface).ok_or("the host has no route to it")?;
+        let behind = |problem| format!("it is behind {}, which {problem}", link.name);
+        let found = self.interfaces.routed().find(|it| it.index == next_hop.interface);
+        let interface = match found {
+            Some(found) if attached.failed.contains(&found.index) => Err("is not attached to"),
+            Some(found) if found.role == Role::Uplink || settings.interfaces.is_none() => Ok(found),
+            _ if link.mac.is_some() || link.is_tunnel => Err("is not in `interfaces`"),
+            _ => Err("is not an Ethernet interface or an IP tunnel"),
         };
+        let interface = interface.map_err(behind)?;
         let neighbour = host.neighbours.get(&next_hop).map_or(Mac::UNKNOWN, |&mac| mac.into());
         Ok(Reach::Remote {
             hop: Hop { interface: interface.index, neighbour, own: interface.mac },

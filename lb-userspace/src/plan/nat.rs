@@ -10,7 +10,7 @@ use lb_common::{layout::RoleFlags, ports::Ports};
 
 use super::{Inputs, Plan, Reach, VipRole, exact_frontends};
 use crate::{
-    config::{NatSource, PortRange},
+    config::{NatSource, OwnAddress, PortRange},
     host::{Host, Neighbour, Route},
     model::sources::Sources,
 };
@@ -139,6 +139,9 @@ pub(super) fn roles(plan: &Plan) -> BTreeMap<SocketAddr, RoleFlags> {
         }
     }
     for (address, frontend) in &plan.frontends {
+        if frontend.own_address == OwnAddress::Strict {
+            add(address.ip(), address.port(), RoleFlags::STRICT);
+        }
         let (role, of_address) = match frontend.vip_role {
             VipRole::None => continue,
             VipRole::Active => {

@@ -143,6 +143,7 @@ pub(super) mod tests {
     };
 
     use super::*;
+    use crate::config::OwnAddress;
     use crate::plan::Frontend;
 
     const VIP: &str = "192.0.2.100:6443";
@@ -150,8 +151,15 @@ pub(super) mod tests {
     /// A plan whose only frontend has this role.
     pub(crate) fn plan_with(vip_role: VipRole) -> Plan {
         let (policy, candidates) = (Policy::ROUND_ROBIN, Vec::new());
-        let frontend =
-            Frontend { service: 1, policy, local: true, vip_role, allow: None, candidates };
+        let frontend = Frontend {
+            service: 1,
+            policy,
+            local: true,
+            vip_role,
+            own_address: OwnAddress::default(),
+            allow: None,
+            candidates,
+        };
         Plan { frontends: [(VIP.parse().unwrap(), frontend)].into(), ..Plan::default() }
     }
 

@@ -30,7 +30,7 @@ fn address(text: &str) -> SocketAddr {
 
 impl Case {
     fn new() -> Self {
-        let mut host = Host::default();
+        let mut host = Host { fib: Some([].into()), ..Host::default() };
         for (index, name, net) in [
             (2, "eth0", "192.0.2.1/24"),
             (3, "veth1", "198.51.100.1/24"),

@@ -19,7 +19,7 @@ use crate::frame::{ACK, FIN, Frame, RST, SYN};
 /// What became of a frame.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Fate {
-    /// It went on to the next program and the stack, as these bytes.
+    /// It went on to the stack or the wire, as these bytes.
     Passed(Vec<u8>),
     /// It left again.
     Sent(Vec<u8>),
@@ -114,7 +114,7 @@ impl Rig {
         // `ingress_ifindex` and `ifindex` of `struct __sk_buff`.
         (context[9], context[10]) = (if came_in { self.interface } else { 0 }, self.interface);
         match program.run(bytes, &context, flags) {
-            Ok((-1, bytes)) => Fate::Passed(bytes),
+            Ok((-1 | 0, bytes)) => Fate::Passed(bytes),
             Ok((2, _)) => Fate::Dropped,
             Ok((7, bytes)) => Fate::Sent(bytes),
             other => panic!("tc returned {other:?}"),

@@ -1,6 +1,9 @@
 //! Somebody else's eBPF program, as a CNI would attach it. It counts packets and gives one verdict.
 
-use std::{os::fd::AsFd as _, path::PathBuf};
+use std::{
+    os::fd::{AsFd as _, BorrowedFd},
+    path::PathBuf,
+};
 
 use aya::{
     maps::{Array, IterableMap as _, MapData},
@@ -12,19 +15,29 @@ use aya::{
 };
 use testbed::{Host, Lab, Program, Verdict};
 
-/// A program for the balancer's `eth0`.
+/// A program for an interface of the balancer, by default `eth0`.
 pub(crate) struct Foreign {
     host: Host,
+    interface: &'static str,
     pin: PathBuf,
     packets: Array<MapData, u64>,
 }
 
 impl Foreign {
     pub(crate) fn load(lab: &Lab, name: &str, verdict: Verdict) -> Self {
+        Self::of(lab, name, |counter| Program::counting(name, counter, verdict))
+    }
+
+    /// The program that `load` makes for a counter.
+    pub(crate) fn of(lab: &Lab, name: &str, load: impl FnOnce(BorrowedFd) -> Program) -> Self {
         let packets = Array::<_, u64>::create(1, 0).unwrap();
         let pin = lab.sandbox.path(&format!("bpf/{name}"));
-        Program::counting(name, packets.map().fd().as_fd(), verdict).pin(&pin);
-        Self { host: lab.balancer.clone(), pin, packets }
+        load(packets.map().fd().as_fd()).pin(&pin);
+        Self { host: lab.balancer.clone(), interface: "eth0", pin, packets }
+    }
+
+    pub(crate) fn on(self, interface: &'static str) -> Self {
+        Self { interface, ..self }
     }
 
     pub(crate) fn id(&self) -> u32 {
@@ -37,15 +50,17 @@ impl Foreign {
 
     /// `mode` is `xdpdrv` or `xdpgeneric`.
     pub(crate) fn attach_xdp(&self, mode: &str) {
-        self.host.run(&format!("ip link set eth0 {mode} pinned {}", self.pin.display()));
+        let (interface, pin) = (self.interface, self.pin.display());
+        self.host.run(&format!("ip link set {interface} {mode} pinned {pin}"));
     }
 
     /// As Cilium does before Linux 6.6: a filter of priority 1.
     pub(crate) fn attach_filter(&self, direction: &str) {
         // Fails if it is there.
-        let _ = self.host.inside(|| tc::qdisc_add_clsact("eth0"));
-        let pin = self.pin.display();
-        self.host.run(&format!("tc filter add dev eth0 {direction} pref 1 bpf da pinned {pin}"));
+        let _ = self.host.inside(|| tc::qdisc_add_clsact(self.interface));
+        let (interface, pin) = (self.interface, self.pin.display());
+        self.host
+            .run(&format!("tc filter add dev {interface} {direction} pref 1 bpf da pinned {pin}"));
     }
 
     /// In front of all others: by TCX where the kernel has that, and else as a filter.
@@ -57,7 +72,8 @@ impl Foreign {
         }
         let mut program = SchedClassifier::from_pin(&self.pin).unwrap();
         let first = TcAttachOptions::TcxOrder(LinkOrder::first());
-        let id = self.host.inside(|| program.attach_with_options("eth0", point, first).unwrap());
+        let id =
+            self.host.inside(|| program.attach_with_options(self.interface, point, first).unwrap());
         let link = FdLink::try_from(program.take_link(id).unwrap()).unwrap();
         link.pin(format!("{}_{direction}", self.pin.display())).unwrap();
     }

@@ -57,8 +57,9 @@ fn the_next_agent_adopts_what_a_stop_or_a_crash_left() {
         agent.await_connections(1);
         assert_eq!(agent.each_backend("connections_total"), [1 + 10 * round, 0]);
         let program = agent.counter("programs/apilb_xdp");
+        // Some NICs reset whenever their program is replaced.
         assert!(
-            program != old_program
+            program == old_program
                 && lab.balancer.run("ip link show eth0").contains(&format!("id {program}"))
         );
     }

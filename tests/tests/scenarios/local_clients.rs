@@ -9,6 +9,7 @@ use crate::{any_lab, shares};
 on_two_wires!(
     the_host_and_its_pods_are_balanced,
     the_local_apiserver_keeps_its_address_while_it_listens,
+    strictly_the_local_apiserver_keeps_its_address_when_it_is_dead,
     local_clients_are_retried_and_reset,
     a_vip_that_another_host_has,
     kube_proxys_connections_share_the_nat_ports,
@@ -81,6 +82,28 @@ fn the_local_apiserver_keeps_its_address_while_it_listens(lab: &Lab) {
         assert_eq!((&*stream.backend, &*client.connect(lab.frontend()).backend), ("b1", "lb"));
         stream.assert_echoes(MIB);
     }
+}
+
+/// So the kubelet's check of its apiserver is not answered by another one.
+fn strictly_the_local_apiserver_keeps_its_address_when_it_is_dead(lab: &Lab) {
+    lab.expect_carrier(Carrier::Deferred("all but one client are local"));
+    let ([remote], mut local) = (lab.add_backends(), lab.serve(&lab.balancer, lab.frontend()));
+    let vip = SocketAddr::new(lab.add_vip(), 6443);
+    let agent = lab.start(&lab.config_of(&format!(
+        "{{name: api, frontends: [':6443'], backends: ['{}', '{}'], own-address: strict}}",
+        local.address, remote.address
+    )));
+    agent.await_all_up();
+    let clients = clients(lab, &agent);
+    for client in &clients {
+        assert_eq!(client.spread(lab.frontend(), 4), shares([("lb", 4)]));
+    }
+    local.kill();
+    for client in &clients {
+        client.assert_refused(lab.frontend());
+        assert_eq!(client.connect(vip).backend, "b1");
+    }
+    assert_eq!(lab.client.connect(lab.frontend()).backend, "b1");
 }
 
 fn local_clients_are_retried_and_reset(lab: &Lab) {

@@ -53,5 +53,6 @@ pub(crate) fn map_memory(lab: &Lab) -> u64 {
         let info = fs::read_to_string(info).unwrap();
         info.lines().find_map(|line| line.strip_prefix("memlock:")?.trim().parse().ok()).unwrap()
     };
-    links_and_maps(lab).1.iter().map(memory).sum()
+    let is_map = |pin: &&PathBuf| !pin.to_string_lossy().contains("apilb_kept_xdp");
+    links_and_maps(lab).1.iter().filter(is_map).map(memory).sum()
 }

@@ -179,9 +179,10 @@ fn other_witnesses(
         let gateways = gateways
             .filter(|gateway| gateway.interface == way.interface)
             .map(|gateway| gateway.address);
-        let defaults = host.gateway_routes.iter().filter(|(net, gateway)| {
-            gateway.interface == way.interface && net.is_none_or(|net| net.prefix_len() == 0)
-        });
+        let defaults = host
+            .gateway_routes
+            .iter()
+            .filter(|(net, gateway)| gateway.interface == way.interface && net.prefix_len() == 0);
         let gateways = defaults.map(|(_, gateway)| gateway.address).chain(gateways).take(EACH);
         let is_on_link = |&&(address, interface): &&(IpAddr, u32)| {
             interface == way.interface

@@ -151,8 +151,10 @@ impl Samples {
                     has_answered = set.last_check.is_some();
                     judge.hear(key, at(Side::Backend));
                 }
-                if has_spoken(Side::Client) && !entry.state.contains(StateFlags::LOCAL_CLIENT) {
-                    let interface = entry.client_hop.interface;
+                if has_spoken(Side::Client)
+                    && !entry.state.contains(StateFlags::LOCAL_CLIENT)
+                    && let Some(interface) = entry.two_way_interface()
+                {
                     judge.hear_client(interface, at(Side::Client));
                     if let Some(asked) =
                         sample.asked.filter(|_| is_settled(&before) && is_settled(&entry))

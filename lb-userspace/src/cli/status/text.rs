@@ -72,6 +72,9 @@ impl fmt::Display for Text<'_> {
             let names = status.local_interfaces.iter().take(SHOWN).cloned();
             line(out, "local", list(names.chain((more > 0).then(|| format!("{more} more")))))?;
         }
+        if !status.transit_interfaces.is_empty() {
+            line(out, "transit", list(status.transit_interfaces.iter().cloned()))?;
+        }
         for Interface { name, other_programs, .. } in &status.interfaces {
             for OtherProgram { hook, name: program, id, ahead } in other_programs {
                 let id = id.map(|id| format!(" (id {id})")).unwrap_or_default();

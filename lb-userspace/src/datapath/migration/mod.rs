@@ -19,6 +19,7 @@ use switch::{Lapsed, Switch};
 use super::{
     conntrack::{Conntrack, Table},
     hook::Hook,
+    kept,
     layouts::{Layout, OTHER_MAPS, TABLE_MAPS},
     pins::Pins,
     programs::{MapPins, Programs},
@@ -34,11 +35,12 @@ const LAST: &str = "next_CONNECTIONS";
 /// How often the copy is begun, if the agent keeps stalling in it.
 const ATTEMPTS: u32 = 3;
 
-/// The pins of all maps, of which those in `new` are a migration's.
+/// The pins of all maps, of which those in `new` are a migration's. A new table has new kept maps.
 pub(super) fn map_pins(pins: &Pins, new: &[&str]) -> MapPins {
-    let prefix = |name| if new.contains(&name) { NEXT } else { "" };
-    let path = |name| (name, pins.path(&format!("{}{name}", prefix(name))));
-    TABLE_MAPS.into_iter().chain(OTHER_MAPS).map(path).collect()
+    let path = |pin, is_new| pins.path(&format!("{}{pin}", if is_new { NEXT } else { "" }));
+    let lasting = TABLE_MAPS.into_iter().chain(OTHER_MAPS);
+    let kept = kept::MAPS.map(|(name, pin)| (name, path(pin, !new.is_empty())));
+    lasting.map(|name| (name, path(name, new.contains(&name)))).chain(kept).collect()
 }
 
 /// A datapath that is to be migrated. Its programs must not be attached elsewhere meanwhile.
@@ -73,7 +75,7 @@ impl Migration<'_> {
         let changed = carry::changed_maps(source, target)?;
         let mut switch = Switch::create(self.pins, target.version)?;
         let new_maps = [&TABLE_MAPS[..], &changed].concat();
-        let next = Programs::load(target, slots, map_pins(self.pins, &new_maps))?;
+        let next = Programs::load(target, slots, map_pins(self.pins, &new_maps), None)?;
         let table = Table::of(&next)?;
         switch.connect(self.programs, &next)?;
         Hook::attach_all(self.pins, switch.programs())?;
@@ -101,7 +103,7 @@ impl Migration<'_> {
             sys::await_grace_period();
             Switch::unpin(self.pins)?;
         }
-        Ok(())
+        kept::keep(self.pins, self.programs)
     }
 }
 

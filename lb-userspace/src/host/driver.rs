@@ -38,12 +38,20 @@ const WITH_XDP: [&str; 22] = [
     "virtio_net",
 ];
 
-pub(super) fn is_known_for_xdp(driver: &str) -> bool {
+/// Drivers whose XDP cannot redirect to another interface, on some kernel from Linux 5.15 on. Nothing
+/// tells that before Linux 6.3, and they drop such a frame silently.
+const WITHOUT_REDIRECT: [&str; 4] = ["hv_netvsc", "ixgbevf", "mlx4_en", "nfp"];
+
+pub(super) fn can_redirect(driver: &str) -> bool {
+    !WITHOUT_REDIRECT.contains(&driver)
+}
+
+pub(crate) fn is_known_for_xdp(driver: &str) -> bool {
     WITH_XDP.contains(&driver)
 }
 
 /// The name of the driver, if it tells.
-pub(super) fn of(interface: &str) -> Option<String> {
+pub(crate) fn of(interface: &str) -> Option<String> {
     let mut info = [0_u8; INFO_BYTES];
     info[..4].copy_from_slice(&ETHTOOL_GDRVINFO.to_ne_bytes());
     let mut request = libc::ifreq {
