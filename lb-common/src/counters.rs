@@ -59,6 +59,10 @@ counters! {
         /// The slow path forwarded the packet, and had to fill the flow cache for its tuple. `xdp`
         /// or `tc` counts it too.
         FlowCacheMiss = 8 "flow_cache_misses",
+        /// A pod's SYN, left to the node's policy before it is balanced.
+        PolicyAsked = 9 "policy_asked",
+        /// Such a SYN that the policy admitted, sent to tc ingress, which counts it again.
+        PolicyAdmitted = 10 "policy_admitted",
     }
 }
 

@@ -31,7 +31,7 @@ pub(crate) fn tools_dir() -> PathBuf {
 
 /// The user's `PATH`, then root's directories, then our own.
 fn search_path() -> Vec<PathBuf> {
-    let own = ["debian/usr/bin", "debian/usr/sbin", "kubernetes/bin"]
+    let own = ["debian/usr/bin", "debian/usr/sbin", "debian/sbin", "kubernetes/bin"]
         .map(|directory| tools_dir().join(directory));
     let users = env::var_os("PATH").unwrap_or_default();
     env::split_paths(&users).chain(["/usr/sbin", "/sbin"].map(PathBuf::from)).chain(own).collect()

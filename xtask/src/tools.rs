@@ -38,6 +38,11 @@ pub(crate) const PARTNERS: &[Tool] = &[
     Tool("promtool", Source::AptServer, "prometheus"),
     Tool("tcpdump", Source::Apt, "tcpdump"),
 ];
+/// What configures the modules that only a guest's kernel is sure to have.
+pub(crate) const GUEST: &[Tool] = &[
+    Tool("wg", Source::AptServer, "wireguard-tools"),
+    Tool("ipvsadm", Source::AptServer, "ipvsadm"),
+];
 pub(crate) const PACKAGING: &[Tool] =
     &[Tool("dpkg-deb", Source::Apt, "dpkg"), Tool("strip", Source::Apt, "binutils")];
 pub(crate) const KUBERNETES: &[Tool] = &[

@@ -14,6 +14,8 @@ pub(crate) fn count_verdict(verdict: Verdict, forwarded: Path) -> u32 {
         Ok(Outcome::Looped) => Path::Looped.into(),
         Ok(Outcome::Relayed) => Path::Icmp.into(),
         Ok(Outcome::Retried) => Path::Retried.into(),
+        Ok(Outcome::Asked) => Path::PolicyAsked.into(),
+        Ok(Outcome::Admitted) => Path::PolicyAdmitted.into(),
         Ok(Outcome::Local) => Path::Local.into(),
         Ok(Outcome::Forwarded) => forwarded.into(),
         Err(reason) => reason.into(),

@@ -24,7 +24,8 @@ pub(super) fn is_ours(segment: &Segment) -> bool {
         || local::clashing_entry(segment).is_some()
 }
 
-/// Creates a conntrack entry for a segment that has none. `None` leaves the segment to the host.
+/// Creates a conntrack entry for a segment that has none. `None` leaves the segment to the host,
+/// with `has_asked` set if that is only to hear the node's policy.
 ///
 /// The backend with the index `avoided` is selected only for want of another.
 #[inline(always)]
@@ -32,6 +33,7 @@ pub(super) fn admit(
     packet: &mut impl Steps,
     segment: &Segment,
     avoided: u32,
+    has_asked: &mut bool,
 ) -> Result<Option<Entry>, DropReason> {
     let (tuple, local_client) = (segment.tuple(), local::is_local_client(packet));
     let (mut backend, mut snat_to_vip) = (NO_BACKEND, false);
@@ -41,7 +43,12 @@ pub(super) fn admit(
             return Err(DropReason::Standby);
         }
         if should_balance(packet, frontend, segment, local_client)? {
-            let is_new = !local_client && avoided == NO_BACKEND && !packet.is_recirculated();
+            let is_new = avoided == NO_BACKEND && !packet.is_recirculated();
+            if is_new && local_client {
+                // The host's own SYN is recirculated, so this is a pod's.
+                *has_asked = packet.ask_policy(segment, frontend);
+                return if *has_asked { Ok(None) } else { Err(DropReason::Internal) };
+            }
             if is_new && flood::flood_challenges(tuple, segment.fields().seq) {
                 return Err(DropReason::Challenged);
             }

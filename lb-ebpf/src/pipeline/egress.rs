@@ -10,13 +10,13 @@ use lb_common::{
     tcp::{Mode, Side, StateFlags},
 };
 
-use super::{Steps as _, TcSteps as _, admit, forward, local, mtu, next_hop, retry};
+use super::{Steps as _, TcSteps as _, admit, forward, local, mtu, next_hop, policy, retry};
 use crate::{
     conntrack::{Entry, table},
     observe::trace,
     packet::{self, Bare, FrameClass, Packet as _, Segment, Tc},
     select::NO_BACKEND,
-    sys::{Outcome, Verdict, field, maps, setting},
+    sys::{Attempt, Outcome, Verdict, field, maps, setting},
 };
 
 /// Handles a frame that leaves.
@@ -59,6 +59,13 @@ fn handle(packet: &mut Tc) -> Verdict {
     let mut segment = Segment::blank();
     if !packet.parse(&mut segment) {
         return Ok(Outcome::Foreign);
+    }
+    if policy::may_show_consent(packet, &segment) {
+        match packet.resume_pod_syn(&segment) {
+            Attempt::Declined => {}
+            Attempt::Sent => return Ok(Outcome::Admitted),
+            Attempt::Failed => return Err(DropReason::Contended),
+        }
     }
     let (tuple, is_syn) = (segment.tuple(), segment.flags().is_initial_syn());
     let found = table::look_up(tuple);

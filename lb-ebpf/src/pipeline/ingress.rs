@@ -125,8 +125,9 @@ fn slow_path(packet: &mut impl Steps, segment: &Segment, found: Lookup) -> Verdi
                 break 'entry (entry, side, false);
             }
         }
-        let Some(entry) = admit::admit(packet, segment, avoided)? else {
-            return Ok(Outcome::Foreign);
+        let mut has_asked = false;
+        let Some(entry) = admit::admit(packet, segment, avoided, &mut has_asked)? else {
+            return Ok(if has_asked { Outcome::Asked } else { Outcome::Foreign });
         };
         (entry, Side::Client, true)
     };

@@ -12,6 +12,7 @@ pub(crate) mod ingress;
 pub(crate) mod local;
 mod mtu;
 pub(crate) mod next_hop;
+pub(crate) mod policy;
 pub(crate) mod retry;
 mod steps;
 pub(crate) mod tunnel;

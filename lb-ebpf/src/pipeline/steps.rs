@@ -56,6 +56,11 @@ pub(crate) trait HookSteps {
         Attempt::Declined
     }
 
+    /// Runs [`policy::ask`](super::policy::ask). No pod's veth has XDP.
+    fn ask_policy(&mut self, _segment: &Segment, _frontend: u32) -> bool {
+        false
+    }
+
     /// Runs [`icmp::relay`](super::icmp::relay).
     fn relay_icmp(&mut self) -> Verdict {
         Ok(Outcome::Foreign)
@@ -74,6 +79,9 @@ pub(crate) trait TcSteps {
 
     /// Runs [`tunnel::adopt_icmp`](super::tunnel::adopt_icmp).
     fn adopt_icmp(&mut self) -> bool;
+
+    /// Runs [`policy::resume`](super::policy::resume).
+    fn resume_pod_syn(&mut self, segment: &Segment) -> Attempt;
 
     /// Runs [`icmp::find_quoted`](super::icmp::find_quoted).
     fn find_quoted(&mut self, only_refusal: bool) -> Lookup;

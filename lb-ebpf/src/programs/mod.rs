@@ -6,8 +6,9 @@ mod command;
 mod steps;
 
 use aya_ebpf::{
-    macros::{classifier, xdp},
-    programs::{TcContext, XdpContext},
+    bindings::sk_action::{SK_DROP, SK_PASS},
+    macros::{classifier, sk_lookup, xdp},
+    programs::{SkLookupContext, TcContext, XdpContext},
 };
 use lb_common::{counters::Hook, layout::SWEEP_BATCH};
 
@@ -18,8 +19,8 @@ use crate::{
         trace::{self, Traceable},
     },
     packet::{Tc, Xdp},
-    pipeline::{egress, ingress},
-    sys::Verdict,
+    pipeline::{egress, ingress, policy},
+    sys::{Verdict, sockets},
 };
 
 /// Balances in the NIC's driver.
@@ -57,6 +58,13 @@ fn apilb_egress(context: TcContext) -> i32 {
     let mut packet = Tc::new(&context);
     let verdict = egress::run(&mut packet);
     finish(&mut packet, Hook::Egress, verdict)
+}
+
+/// Sees a pod's SYN to one of the host's addresses after the node's policy has.
+#[sk_lookup]
+fn apilb_lookup(context: SkLookupContext) -> u32 {
+    let tuple = sockets::sought_tuple(&context);
+    if tuple.is_some_and(|tuple| policy::on_socket_look_up(&tuple)) { SK_DROP } else { SK_PASS }
 }
 
 /// Sweeps for timeouts while no SYN comes. It is attached to nothing: the agent runs it.

@@ -20,7 +20,9 @@ use crate::{
     },
     observe::trace::{self, Traceable},
     packet::{self, Packet, Segment, Tc, Xdp},
-    pipeline::{HookSteps, Steps, TcSteps, fast_path, icmp, local, next_hop, retry, tunnel},
+    pipeline::{
+        HookSteps, Steps, TcSteps, fast_path, icmp, local, next_hop, policy, retry, tunnel,
+    },
     sys::{Attempt, Verdict, checked, checked_mut},
 };
 
@@ -94,6 +96,10 @@ impl HookSteps for Xdp {
 }
 
 impl HookSteps for Tc {
+    steps!(@step "tc", TcContext, __sk_buff, Tc, ask_policy(packet, segment: &Segment, frontend: u32) {
+        policy::ask(packet, checked(segment)?, frontend)
+    });
+
     #[inline(always)]
     fn fast_path(&mut self, is_ipv4: bool) -> Attempt {
         let attempt = tc_fast_path(self.context(), is_ipv4);
@@ -122,6 +128,12 @@ impl TcSteps for Tc {
         tunnel::adopt_segment(packet, is_egress)
     });
     steps!(@step "tc", TcContext, __sk_buff, Tc, adopt_icmp(packet) { tunnel::adopt_icmp(packet) });
+
+    #[inline(always)]
+    fn resume_pod_syn(&mut self, segment: &Segment) -> Attempt {
+        let attempt = tc_resume_pod_syn(self.context(), segment);
+        adopt(self, attempt)
+    }
 
     #[inline(always)]
     fn find_quoted(&mut self, only_refusal: bool) -> Lookup {
@@ -195,4 +207,11 @@ extern "C" fn tc_replace_with_too_big(
     let mut packet = Tc::new(&TcContext::new(context));
     checked(segment)
         .is_some_and(|segment| packet::replace_with_too_big(&mut packet, segment, mtu).is_ok())
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn tc_resume_pod_syn(context: *mut __sk_buff, segment: &Segment) -> Attempt {
+    let mut packet = Tc::new(&TcContext::new(context));
+    checked(segment).map_or(Attempt::Declined, |segment| policy::resume(&mut packet, segment))
 }

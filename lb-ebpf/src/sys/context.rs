@@ -1,11 +1,11 @@
 //! Access to a program's context.
 
-/// Reads or writes a 32-bit field of a program's context.
+/// Reads or writes a 32-bit field of a program's context, or reads a word of an array there.
 ///
 /// The verifier replaces such a load with one of the real, wider field. That works only if the
 /// compiler neither moves the context pointer nor treats the result as 32 bits, hence the assembly.
 macro_rules! context {
-    ($pointer:expr, $type:ident . $field:ident) => {{
+    ($pointer:expr, $type:ident . $field:ident $([$word:literal])?) => {{
         let pointer: *mut $type = $pointer;
         let value: usize;
         // SAFETY: the verifier checks every access to a context.
@@ -14,7 +14,7 @@ macro_rules! context {
                 "{value} = *(u32 *)({pointer} + {offset})",
                 value = lateout(reg) value,
                 pointer = in(reg) pointer,
-                offset = const core::mem::offset_of!($type, $field),
+                offset = const core::mem::offset_of!($type, $field) $(+ $word * size_of::<u32>())?,
                 options(readonly, nostack),
             );
         }

@@ -22,7 +22,7 @@ use lb_common::{
         self, Backend, ConntrackEntry, GlobalSettings, HalfOpen, IndexValue, InterfaceInfo, Load,
         Pool, PortFilter, RoleFlags, Route, RouteKey, SavedSyn, ScopedAddress, SynCounts, Totals,
     },
-    net::{Address, Endpoint, Port, Tuple},
+    net::{Address, Endpoint, Hop, Port, Tuple},
     time::Instant,
 };
 
@@ -46,6 +46,20 @@ pub(crate) struct Flood {
     pub known: [u16; 1 << 15],
     /// The same for the SYNs that were challenged.
     pub challenged: [u16; 1 << 16],
+}
+
+/// A pod's SYN that the node's policy is judging. See `pipeline::policy`.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct PodSyn {
+    pub tuple: Tuple,
+    /// The hop that it came from.
+    pub hop: Hop,
+    pub isn: u32,
+    pub asked: Instant,
+    /// 1 once it has come as far as the look-up of a socket.
+    pub has_arrived: u32,
+    pub saved: SavedSyn,
 }
 
 /// The definition of an array with one [`Pool`] per frontend number, of any length.
@@ -152,6 +166,12 @@ static TURNS: Array<u32, { layout::MAX_FRONTENDS as usize }> = Array::new();
 #[btf_map]
 static AFFINITIES: LruHashMap<ScopedAddress, u32, { layout::MAX_AFFINITIES as usize }> =
     LruHashMap::new();
+/// The policy mostly judges a SYN within microseconds. One that it denies stays until it is pushed out.
+#[btf_map]
+pub(crate) static POD_SYNS: LruHashMap<Tuple, PodSyn, 1024> = LruHashMap::new();
+/// 1 while one of our programs on this CPU looks a socket up.
+#[btf_map]
+static OWN_LOOKUP: PerCpuArray<u32, 1> = PerCpuArray::new();
 #[btf_map]
 static COUNTERS: PerCpuArray<u64, { counters::SLOTS }> = PerCpuArray::new();
 
@@ -188,6 +208,8 @@ lookups! {
     port_cursor(index: u32) -> u32 = PORT_CURSORS.get_ptr_mut(index);
     turn(frontend: u32) -> u32 = TURNS.get_ptr_mut(frontend);
     affinity(client: &ScopedAddress) -> u32 = AFFINITIES.get_ptr_mut(client);
+    pod_syn(key: &Tuple) -> PodSyn = POD_SYNS.get_ptr_mut(key);
+    own_lookup() -> u32 = OWN_LOOKUP.get_ptr_mut(0);
     counter(index: u32) -> u64 = COUNTERS.get_ptr_mut(index);
 }
 

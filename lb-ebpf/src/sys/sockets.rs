@@ -3,13 +3,17 @@
 #![expect(unsafe_code, reason = "socket look-up helpers")]
 
 use aya_ebpf::{
-    bindings::{BPF_F_CURRENT_NETNS, BPF_TCP_LISTEN, bpf_sock_tuple},
+    bindings::{BPF_F_CURRENT_NETNS, BPF_TCP_LISTEN, bpf_sk_lookup, bpf_sock_tuple},
     cty::c_void,
     helpers::{bpf_sk_release, bpf_skc_lookup_tcp},
+    programs::SkLookupContext,
 };
-use lb_common::net::Tuple;
+use lb_common::net::{Address, Port, Tuple};
 
-use super::narrow;
+use super::{context, low_half, maps, narrow};
+
+const AF_INET: usize = 2;
+const IPPROTO_TCP: usize = 6;
 
 /// The kind of socket that would receive a segment.
 #[derive(Clone, Copy, PartialEq)]
@@ -26,6 +30,8 @@ pub(crate) enum Socket {
 /// `context` must be the running program's.
 #[inline(always)]
 pub(crate) unsafe fn find(context: *mut c_void, tuple: &Tuple) -> Socket {
+    let Some(own_lookup) = maps::own_lookup() else { return Socket::None };
+    own_lookup.set(1);
     let short = [tuple.source.0[3], tuple.destination.0[3], tuple.ports()];
     let namespace = i64::from(BPF_F_CURRENT_NETNS).cast_unsigned();
     // SAFETY: each key has the layout and size of one arm of `bpf_sock_tuple`, which the helper
@@ -45,6 +51,7 @@ pub(crate) unsafe fn find(context: *mut c_void, tuple: &Tuple) -> Socket {
         } else {
             look_up(core::ptr::from_ref(tuple).cast(), size_of::<Tuple>())
         };
+        own_lookup.set(0);
         if socket.is_null() {
             return Socket::None;
         }
@@ -52,4 +59,33 @@ pub(crate) unsafe fn find(context: *mut c_void, tuple: &Tuple) -> Socket {
         bpf_sk_release(socket.cast());
         if connected { Socket::Connected } else { Socket::Listener }
     }
+}
+
+/// The tuple for which the stack is looking for a TCP listener. `None` for any other look-up.
+#[inline(always)]
+pub(crate) fn sought_tuple(context: &SkLookupContext) -> Option<Tuple> {
+    let lookup = context.lookup;
+    if context!(lookup, bpf_sk_lookup.protocol) != IPPROTO_TCP || maps::own_lookup()?.get() != 0 {
+        return None;
+    }
+    macro_rules! address {
+        ($short:ident, $long:ident) => {
+            if context!(lookup, bpf_sk_lookup.family) == AF_INET {
+                Address::from_ipv4(narrow(context!(lookup, bpf_sk_lookup.$short)))
+            } else {
+                Address([
+                    narrow(context!(lookup, bpf_sk_lookup.$long[0])),
+                    narrow(context!(lookup, bpf_sk_lookup.$long[1])),
+                    narrow(context!(lookup, bpf_sk_lookup.$long[2])),
+                    narrow(context!(lookup, bpf_sk_lookup.$long[3])),
+                ])
+            }
+        };
+    }
+    Some(Tuple {
+        source: address!(remote_ip4, remote_ip6),
+        destination: address!(local_ip4, local_ip6),
+        source_port: Port(low_half(narrow(context!(lookup, bpf_sk_lookup.remote_port)))),
+        destination_port: Port::new(low_half(narrow(context!(lookup, bpf_sk_lookup.local_port)))),
+    })
 }

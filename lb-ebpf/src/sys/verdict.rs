@@ -25,6 +25,10 @@ pub(crate) enum Outcome {
     Relayed,
     /// The frame was rebuilt into the client's SYN, and is recirculated.
     Retried,
+    /// The frame is a pod's SYN, and is left untouched to the node's policy.
+    Asked,
+    /// The frame showed that the policy admits a pod's SYN. It was rebuilt into that, and is recirculated.
+    Admitted,
 }
 
 /// The result of a step that may either take a frame over or leave it to the caller.

@@ -108,7 +108,7 @@ impl HookSync {
     /// Has the hooks checked, and a failed attach tried again.
     pub(super) fn on_tick(&mut self) {
         self.due.check = true;
-        self.due.attach |= self.failure.cause().is_some() || !self.attached().failed.is_empty();
+        self.due.attach |= self.failure.cause().is_some() || self.report.is_unfinished;
     }
 
     /// Starts whichever job is most needed. `written` are the interfaces that the maps use, unless a

@@ -261,7 +261,7 @@ impl Reader {
             standby_frontends: standby.map(|(&address, _)| address).collect(),
             held_frontends: frontends
                 .clone()
-                .filter(|(_, it)| it.local)
+                .filter(|(_, it)| it.is_held)
                 .map(|(&address, _)| address)
                 .collect(),
             unattached_frontends: (frontends.clone().map(|(&address, _)| address))

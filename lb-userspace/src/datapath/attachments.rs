@@ -1,12 +1,15 @@
 //! Which interface has which of our programs. The pins are the record; `hook` does the attaching.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context as _, Result};
 use lb_common::net::Hop;
 
 use super::{
-    hook::{Hook, Point, interface_name},
+    hook::{Hook, Point, interface_name, lookup, would_add_qdisc},
     pins::Pins,
     programs::Programs,
 };
@@ -15,6 +18,10 @@ use crate::{
     error,
     plan::{Attached, Interface, Interfaces, Role},
 };
+
+/// How long a pod's veth is left to the CNI's plugins where we would add a qdisc to it. `bandwidth`
+/// fails if it finds one, and nothing tells when the last plugin has run.
+const CNI_SETUP_TIME: Duration = Duration::from_secs(3);
 
 /// An interface with our programs on it.
 #[derive(Clone, PartialEq)]
@@ -40,6 +47,8 @@ pub(super) struct Attachments {
     indices: Attached,
     /// The role of each interface that could not be attached to, and why not.
     left_out: BTreeMap<u32, (Role, String)>,
+    /// When each pod's veth that is left to the CNI for now was first seen.
+    postponed: BTreeMap<u32, Instant>,
 }
 
 impl Attachments {
@@ -47,7 +56,8 @@ impl Attachments {
     pub(super) fn adopt(pins: &Pins, role: impl Fn(u32) -> Option<Role>) -> Result<Self> {
         let hooks = Hook::pinned(pins)?;
         let known = hooks.iter().filter_map(|hook| Some((hook.interface, role(hook.interface)?)));
-        Ok(Self { list: Vec::new(), indices: indices(known), left_out: BTreeMap::new() })
+        let (left_out, postponed) = Default::default();
+        Ok(Self { list: Vec::new(), indices: indices(known), left_out, postponed })
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &Attachment> {
@@ -62,6 +72,11 @@ impl Attachments {
         self.left_out.values().map(|(_, why)| why)
     }
 
+    /// Whether another [`attach`](Self::attach) to the same interfaces might get further.
+    pub(super) fn is_unfinished(&self) -> bool {
+        !self.indices.failed.is_empty() || !self.postponed.is_empty()
+    }
+
     /// Puts the programs on `wanted`, and notes the interfaces that it has to leave out.
     pub(super) fn attach(
         &mut self,
@@ -73,6 +88,7 @@ impl Attachments {
         let before = Hook::pinned(pins)?;
         let undo = |error| detach_unless(pins, |hook| before.contains(hook)).and(Err(error));
         let (mut attachments, mut left_out) = (Vec::new(), BTreeMap::new());
+        let mut postponed = BTreeMap::new();
         for interface @ &Interface { index, role, .. } in wanted.iter() {
             let same = |known: &&Attachment| {
                 let Interface { mode, note, .. } = known.interface;
@@ -80,6 +96,14 @@ impl Attachments {
             };
             if let Some(known) = self.list.iter().find(same) {
                 attachments.push(Attachment { interface: interface.clone(), ..known.clone() });
+                continue;
+            }
+            let since = self.postponed.get(&index).copied().unwrap_or_else(Instant::now);
+            if interface.leads_to_pod()
+                && since.elapsed() < CNI_SETUP_TIME
+                && would_add_qdisc(index)
+            {
+                postponed.insert(index, since);
                 continue;
             }
             // An earlier agent's programs are better than none.
@@ -107,7 +131,7 @@ impl Attachments {
         // The others keep their programs until the maps no longer send packets their way.
         let others = self.list.iter().filter(|known| !wanted.contains(known.interface.index));
         attachments.extend(others.cloned());
-        self.left_out = left_out;
+        (self.left_out, self.postponed) = (left_out, postponed);
         self.set(attachments);
         Ok(())
     }
@@ -131,6 +155,9 @@ impl Attachments {
             }
             is_whole
         });
+        if self.has_pods() {
+            lookup::attach(pins, programs).unwrap_or_else(|error| log::error!("{error:#}"));
+        }
         self.list.len() < before
     }
 
@@ -138,11 +165,18 @@ impl Attachments {
     pub(super) fn retain(&mut self, pins: &Pins, wanted: &Interfaces) -> Result<()> {
         let kept = self.iter().filter(|known| wanted.contains(known.interface.index));
         self.set(kept.cloned().collect());
+        if !self.has_pods() {
+            lookup::detach(pins)?;
+        }
         detach_unless(pins, |hook| {
             self.iter().any(|kept| {
                 kept.interface.index == hook.interface && (kept.xdp || hook.point != Point::Xdp)
             })
         })
+    }
+
+    fn has_pods(&self) -> bool {
+        self.iter().any(|known| known.interface.leads_to_pod())
     }
 
     fn set(&mut self, attachments: Vec<Attachment>) {
@@ -166,7 +200,7 @@ fn indices(interfaces: impl Iterator<Item = (u32, Role)>) -> Attached {
 }
 
 pub(super) fn detach_all(pins: &Pins) -> Result<()> {
-    detach_unless(pins, |_| false)
+    detach_unless(pins, |_| false).and(lookup::detach(pins))
 }
 
 fn detach_unless(pins: &Pins, keep: impl Fn(&Hook) -> bool) -> Result<()> {
@@ -176,6 +210,9 @@ fn detach_unless(pins: &Pins, keep: impl Fn(&Hook) -> bool) -> Result<()> {
 /// Goes backwards along a packet's path, so that each program finds the next one in place.
 fn attach_tc(pins: &Pins, programs: &mut Programs, interface: &Interface) -> Result<()> {
     let Interface { index, ref name, .. } = *interface;
+    if interface.leads_to_pod() {
+        lookup::attach(pins, programs)?;
+    }
     // On the loopback interface, a packet meets egress first.
     let mut points = [Point::Egress, Point::Ingress];
     points.rotate_left((index == Hop::LOOPBACK.interface).into());

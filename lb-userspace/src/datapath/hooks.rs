@@ -50,6 +50,8 @@ pub(crate) struct HookReport {
     pub program_ids: BTreeMap<String, u32>,
     /// The interfaces that had to be left out.
     pub warnings: Vec<String>,
+    /// Whether attaching should be tried again.
+    pub is_unfinished: bool,
 }
 
 impl Hooks {
@@ -151,6 +153,7 @@ impl Hooks {
             other_programs: uplinks.map(|uplink| others(uplink.interface.index)).collect(),
             program_ids: self.programs.ids().map(|(name, id)| (name.to_owned(), id)).collect(),
             warnings: self.attachments.warnings().cloned().collect(),
+            is_unfinished: self.attachments.is_unfinished(),
         }
     }
 

@@ -32,7 +32,7 @@ pub(super) const TABLE_MAPS: [&str; 7] =
 
 /// Every other map that carries something from one agent to the next. One may be added within a
 /// layout version, if an empty one will do, and an agent that ignores it does no harm.
-pub(super) const OTHER_MAPS: [&str; 19] = [
+pub(super) const OTHER_MAPS: [&str; 21] = [
     "AFFINITIES",
     "ALLOWED",
     "BACKENDS",
@@ -44,6 +44,8 @@ pub(super) const OTHER_MAPS: [&str; 19] = [
     "HALF_OPEN",
     "INTERFACES",
     "NAT_ADDRESSES",
+    "OWN_LOOKUP",
+    "POD_SYNS",
     "POOLS",
     "PORT_CURSORS",
     "PORT_FILTER",
@@ -125,7 +127,8 @@ mod tests {
             "CONNECTIONS 4 128 100000, HANDSHAKES 4 56 16384, INDEX 36 4 200000, LOADS 4 24 16384, \
              REUSABLE 0 4 100000, SETTINGS 4 56 1, TOTALS 4 20 1, AFFINITIES 20 4 16384, \
              ALLOWED 24 1 131072, BACKENDS 4 72 16384, CLIENTS 20 4 16384, COUNTERS 4 8 64, EVENTS 0 0 524288, \
-             FRONTENDS 20 4 2048, HALF_OPEN 0 0 262144, INTERFACES 4 12 1024, NAT_ADDRESSES 4 16 128, POOLS 4 4 1, \
+             FRONTENDS 20 4 2048, HALF_OPEN 0 0 262144, INTERFACES 4 12 1024, NAT_ADDRESSES 4 16 128, \
+             OWN_LOOKUP 4 4 1, POD_SYNS 36 120 1024, POOLS 4 4 1, \
              PORT_CURSORS 4 4 4096, PORT_FILTER 4 8192 1, ROLES 20 4 65536, ROUTES 36 20 65536, SYN_COUNTS 4 32 16384, TRACING 4 4 1, \
              TURNS 4 4 1024, POOLS.inner 4 9228 1"
         );

@@ -6,7 +6,7 @@ use anyhow::{Context as _, Result, bail};
 use aya::{
     Ebpf, EbpfLoader,
     maps::Map,
-    programs::{ProgramFd, ProgramType, SchedClassifier, Xdp},
+    programs::{ProgramFd, ProgramType, SchedClassifier, SkLookup, Xdp},
     sys::{BpfHelper, is_helper_supported},
 };
 use aya_log::EbpfLogger;
@@ -23,6 +23,7 @@ pub(super) const XDP: &str = "apilb_xdp";
 const FLAT_XDP: &str = "apilb_xdp_flat";
 pub(super) const INGRESS: &str = "apilb_ingress";
 pub(super) const EGRESS: &str = "apilb_egress";
+const LOOKUP: &str = "apilb_lookup";
 pub(super) const SWEEP: &str = "apilb_sweep";
 pub(super) const COMMAND: &str = "apilb_command";
 
@@ -58,6 +59,7 @@ impl Programs {
             kept_xdp,
             &[INGRESS, EGRESS, SWEEP, COMMAND],
         )?;
+        this.lookup()?.load().map_err(|error| Refusal::new(LOOKUP, &error))?;
         this.logger =
             Some(EbpfLogger::init(&mut this.object).context("cannot read the datapath's log")?);
         return_freed_memory();
@@ -110,6 +112,10 @@ impl Programs {
         Ok(program.context("the eBPF object has no XDP program")?.try_into()?)
     }
 
+    pub(super) fn lookup(&mut self) -> Result<&mut SkLookup> {
+        Ok(self.object.program_mut(LOOKUP).with_context(|| missing(LOOKUP))?.try_into()?)
+    }
+
     pub(super) fn classifier(&mut self, name: &str) -> Result<&mut SchedClassifier> {
         Ok(self.object.program_mut(name).with_context(|| missing(name))?.try_into()?)
     }
@@ -123,7 +129,7 @@ impl Programs {
 
     /// Each program's name and its id in the kernel.
     pub(super) fn ids(&self) -> impl Iterator<Item = (&'static str, u32)> {
-        [XDP, INGRESS, EGRESS, SWEEP, COMMAND].into_iter().filter_map(|name| {
+        [XDP, INGRESS, EGRESS, LOOKUP, SWEEP, COMMAND].into_iter().filter_map(|name| {
             let info = match &self.kept_xdp {
                 Some(kept) if name == XDP => kept.info(),
                 _ => self.object.program(name_in_object(name))?.info(),

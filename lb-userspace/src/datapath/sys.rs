@@ -47,14 +47,26 @@ pub(super) unsafe fn bpf_open(command: bpf_cmd, attributes: &mut bpf_attr) -> io
 /// Detaches a pinned link now. Merely unpinned, it stays attached for a moment, or for as long as
 /// someone has it open.
 pub(super) fn detach_link(pin: &Path) -> io::Result<()> {
-    let path = CString::new(pin.as_os_str().as_bytes())?;
-    let (mut get, mut detach) = (attributes(), attributes());
-    get.__bindgen_anon_4.pathname = path.as_ptr() as u64;
-    // SAFETY: the path outlives the call.
-    let link = unsafe { bpf_open(bpf_cmd::BPF_OBJ_GET, &mut get) }?;
+    let (link, mut detach) = (open_pin(pin)?, attributes());
     detach.link_detach.link_fd = link.as_raw_fd().cast_unsigned();
     // SAFETY: there is no pointer.
     unsafe { bpf(bpf_cmd::BPF_LINK_DETACH, &mut detach) }.map(drop)
+}
+
+/// Gives a pinned link another program, in one step.
+pub(super) fn update_link(pin: &Path, program: BorrowedFd) -> io::Result<()> {
+    let (link, mut update) = (open_pin(pin)?, attributes());
+    update.link_update.link_fd = link.as_raw_fd().cast_unsigned();
+    update.link_update.__bindgen_anon_1.new_prog_fd = program.as_raw_fd().cast_unsigned();
+    // SAFETY: there is no pointer.
+    unsafe { bpf(bpf_cmd::BPF_LINK_UPDATE, &mut update) }.map(drop)
+}
+
+fn open_pin(pin: &Path) -> io::Result<OwnedFd> {
+    let (path, mut get) = (CString::new(pin.as_os_str().as_bytes())?, attributes());
+    get.__bindgen_anon_4.pathname = path.as_ptr() as u64;
+    // SAFETY: the path outlives the call.
+    unsafe { bpf_open(bpf_cmd::BPF_OBJ_GET, &mut get) }
 }
 
 /// Runs a program `repeat` times on `frame`, and returns its last result.

@@ -76,7 +76,7 @@ impl Survey {
     pub(super) fn frontends(&self, owned: Owned) -> Vec<(SocketAddr, bool)> {
         let id = owned.id();
         let own = self.plan.frontends.iter().filter(|(_, frontend)| frontend.service == id);
-        own.map(|(&address, frontend)| (address, frontend.local)).collect()
+        own.map(|(&address, frontend)| (address, frontend.is_held)).collect()
     }
 }
 

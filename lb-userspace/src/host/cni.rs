@@ -7,6 +7,9 @@ use super::Link;
 /// Where calico-node keeps its state on the host, also while the node has no pod.
 const CALICO_DIR: &str = "/run/calico";
 
+/// Where kube-proxy, in IPVS mode, puts each Service's addresses, on every node.
+pub(super) const IPVS_DEVICE: &str = "kube-ipvs0";
+
 /// Whether Calico's Felix runs here.
 pub(super) fn has_calico<'a>(mut links: impl Iterator<Item = &'a Link>) -> bool {
     links.any(is_calicos) || Path::new(CALICO_DIR).is_dir()

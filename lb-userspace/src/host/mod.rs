@@ -94,6 +94,8 @@ pub(crate) struct Neighbour {
 pub(crate) struct Host {
     /// By index.
     pub links: BTreeMap<u32, Link>,
+    /// The addresses of Kubernetes' Services, which the stack takes for its own. No link lists them.
+    pub service_addresses: HashSet<IpAddr>,
     /// The links that have a default route.
     pub default_links: BTreeSet<u32>,
     /// The links that have a route to more than a pod.
@@ -145,6 +147,11 @@ impl Host {
     /// Whether one of the links has this address.
     pub(crate) fn has_address(&self, address: IpAddr) -> bool {
         self.links.values().flat_map(|link| &link.addresses).any(|net| net.addr() == address)
+    }
+
+    /// Whether the address is a Service's, and on no link. Every node has it so, and none holds it.
+    pub(crate) fn has_only_for_a_service(&self, address: IpAddr) -> bool {
+        self.service_addresses.contains(&address) && !self.has_address(address)
     }
 
     /// The links that have `address` in one of their subnets.

@@ -94,7 +94,11 @@ impl Netlink {
         let mut addresses = self.0.address().get().execute();
         while let Some(message) = addresses.try_next().await.context("cannot list the addresses")? {
             if let Some(link) = host.links.get_mut(&message.header.index) {
-                link.addresses.extend(global_address(&message));
+                if link.name == cni::IPVS_DEVICE {
+                    host.service_addresses.extend(global_address(&message).map(|net| net.addr()));
+                } else {
+                    link.addresses.extend(global_address(&message));
+                }
             }
         }
         host.has_calico = cni::has_calico(host.links.values());
@@ -160,7 +164,7 @@ fn link(message: LinkMessage) -> Link {
     let is_running = message.header.flags.contains(LinkFlags::Running);
     let is_tunnel =
         matches!(message.header.link_layer_type, LinkLayerType::None | LinkLayerType::Tunnel);
-    let mut link = Link { is_running, is_tunnel, ..Link::default() };
+    let mut link = Link { is_tunnel, is_running, ..Link::default() };
     let (mut kind, mut parent, mut is_elsewhere) = (None, None, false);
     for attribute in message.attributes {
         match attribute {

@@ -23,7 +23,7 @@ pub(super) fn add_route(host: &mut Host, tables: &mut Tables, message: &RouteMes
     for attribute in &message.attributes {
         match attribute {
             RouteAttribute::Destination(destination) => {
-                address = ip(destination).unwrap_or(address)
+                address = ip(destination).unwrap_or(address);
             }
             RouteAttribute::Source(source) => {
                 let length = header.source_prefix_length;
@@ -39,7 +39,7 @@ pub(super) fn add_route(host: &mut Host, tables: &mut Tables, message: &RouteMes
                 }
             }
             RouteAttribute::Table(number) | RouteAttribute::Priority(number) => {
-                details.push(*number)
+                details.push(*number);
             }
             _ => {}
         }
@@ -81,7 +81,7 @@ pub(super) fn add_rule(tables: &mut Tables, message: &RuleMessage) {
     for attribute in &message.attributes {
         match *attribute {
             RuleAttribute::Destination(ip) => {
-                destination = IpNet::new(ip, message.header.dst_len).ok()
+                destination = IpNet::new(ip, message.header.dst_len).ok();
             }
             RuleAttribute::Source(ip) => {
                 if let Ok(source) = IpNet::new(ip, message.header.src_len) {

@@ -46,6 +46,10 @@ pub(crate) struct Interface {
 }
 
 impl Interface {
+    pub(crate) fn leads_to_pod(&self) -> bool {
+        self.role == Role::Local && self.index != Hop::LOOPBACK.interface
+    }
+
     fn with_tc(index: u32, link: &Link, role: Role) -> Self {
         Self {
             index,
@@ -178,7 +182,6 @@ fn as_listed(inputs: &Inputs, warnings: &mut BTreeSet<String>) -> (BTreeSet<u32>
             .links
             .iter()
             .filter(|&(index, link)| {
-                // kube-proxy keeps the services' addresses on a device that is down.
                 let is_live = link.is_running
                     && (!link.addresses.is_empty() || host.default_links.contains(index));
                 pattern.matches(&link.name) && (is_live || attached.uplinks.contains(index))

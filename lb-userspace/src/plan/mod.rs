@@ -83,8 +83,10 @@ pub(crate) struct Plan {
 pub(crate) struct Frontend {
     pub service: u64,
     pub policy: Policy,
-    /// Whether the host has the address.
+    /// Whether the host's stack takes the address for its own.
     pub local: bool,
+    /// Whether it does so not only for a Kubernetes Service.
+    pub is_held: bool,
     pub vip_role: VipRole,
     pub own_address: OwnAddress,
     pub allow: Option<Vec<IpNet>>,
@@ -295,9 +297,10 @@ impl Plan {
                 self.peers.is_empty()
                     && inputs.host.links_with_subnet(address.ip()).next().is_none()
             };
+            let is_held = local && !inputs.host.has_only_for_a_service(address.ip());
             let vip_role = match service.nat_source {
                 NatSource::Node => VipRole::None,
-                NatSource::Frontend if local || is_routed() => VipRole::Active,
+                NatSource::Frontend if is_held || is_routed() => VipRole::Active,
                 NatSource::Frontend => VipRole::Standby,
             };
             self.frontends.insert(
@@ -306,6 +309,7 @@ impl Plan {
                     service: id,
                     policy: policy(service),
                     local,
+                    is_held,
                     vip_role,
                     own_address: service.own_address,
                     allow,

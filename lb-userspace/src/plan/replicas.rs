@@ -155,6 +155,7 @@ pub(super) mod tests {
             service: 1,
             policy,
             local: true,
+            is_held: true,
             vip_role,
             own_address: OwnAddress::default(),
             allow: None,

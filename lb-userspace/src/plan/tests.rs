@@ -3,7 +3,7 @@ use serde_json::json;
 use super::*;
 use crate::{
     config::{Mode, Name},
-    host::{Link, LinkKind, Neighbour},
+    host::{FibEntry, Link, LinkKind, Neighbour, NextHop},
     model::health::State::{Down, Hung, Unknown, Unready, Up},
 };
 
@@ -149,6 +149,76 @@ fn default_interfaces_are_those_in_use_and_a_veth_gets_tc() {
     assert_eq!(case.interfaces().len(), 3);
     (case.host.default_links, case.attached.uplinks) = ([].into(), [4, 99].into());
     assert_eq!(case.interfaces().len(), 3, "an attached interface stays while it exists");
+}
+
+#[test]
+fn auto_says_why_it_takes_tc_and_xdp_is_not_overruled() {
+    let first = |case: &Case| {
+        let Interface { mode, note, can_redirect, .. } = case.plan().interfaces.uplinks[0].clone();
+        (mode, note.unwrap_or_default(), can_redirect)
+    };
+    let mut case = Case::new();
+    case.host.links.get_mut(&2).unwrap().lacks_redirect = true;
+    assert!(matches!(first(&case), (Mode::Tc, note, _) if note.contains("redirect")));
+    case.settings.interfaces = Some(vec!["eth0".into()]);
+    assert_eq!(first(&case), (Mode::Auto, "", false), "a single uplink needs no redirect");
+    case.host.has_calico = true;
+    assert!(matches!(first(&case), (Mode::Tc, note, _) if note.contains("Felix")));
+    case.settings.datapath = Mode::Xdp;
+    assert_eq!(first(&case), (Mode::Xdp, "", false));
+}
+
+#[test]
+fn a_tunnel_exposes_nothing_unasked() {
+    let mut case = Case::new();
+    case.service["frontends"] = json!([":443"]);
+    let link = case.host.links.get_mut(&3).unwrap();
+    (link.mac, link.is_tunnel, link.is_running, link.kind) = (None, true, true, LinkKind::Other);
+    (case.host.default_links, case.host.routed_links) = ([3].into(), [2, 3].into());
+    let plan = case.plan();
+    assert!(plan.frontends.keys().eq(&[address("192.0.2.1:443")]));
+    assert_eq!(plan.interfaces.transit[0].index, 3);
+    assert_eq!(plan.frontends[&address("192.0.2.1:443")].candidates.len(), 3);
+
+    case.settings.interfaces = Some(vec!["eth0".into(), "v*".into()]);
+    assert_eq!(case.interfaces(), [(2, Mode::Auto), (3, Mode::Tc)]);
+    assert!(case.plan().frontends.contains_key(&address("198.51.100.1:443")));
+}
+
+#[test]
+fn only_the_routes_that_change_a_replys_way_are_kept() {
+    let mut case = Case::new();
+    let gateway = Some("192.0.2.254".parse().unwrap());
+    let entry = |source: &str, destination: &str, hop: Option<(u32, Option<IpAddr>)>| FibEntry {
+        source: source.parse().ok(),
+        destination: destination.parse().unwrap(),
+        next_hop: hop.map(|(interface, gateway)| NextHop { interface, gateway }),
+    };
+    let entries = [
+        entry("", "0.0.0.0/0", Some((2, gateway))),
+        entry("", "10.0.0.0/8", Some((2, gateway))),
+        entry("", "10.1.0.0/16", None),
+        entry("", "10.1.1.0/24", Some((2, gateway))),
+        // A pod, and a network behind a device that has no programs.
+        entry("", "10.2.0.7/32", Some((9, None))),
+        entry("", "10.3.0.0/16", Some((9, None))),
+        entry("", "::/0", None),
+        entry("192.0.2.1", "0.0.0.0/0", Some((3, None))),
+        entry("192.0.2.77", "0.0.0.0/0", Some((3, None))),
+    ];
+    case.host.fib = Some(entries.into());
+    let describe =
+        |((source, destination), route): ((Option<IpAddr>, _), lb_common::layout::Route)| {
+            let source = source.map(|source| format!(" from {source}")).unwrap_or_default();
+            format!("{destination}{source} on {}", route.hop.interface)
+        };
+    assert_eq!(
+        case.plan().routes.into_iter().map(describe).collect::<Vec<_>>().join(", "),
+        "0.0.0.0/0 on 2, 10.1.0.0/16 on 0, 10.1.1.0/24 on 2, 10.3.0.0/16 on 0, ::/0 on 0, \
+         0.0.0.0/0 from 192.0.2.1 on 3"
+    );
+    case.host.fib = None;
+    assert!(case.plan().warnings.iter().any(|warning| warning.contains("routes")));
 }
 
 #[test]

@@ -1,6 +1,8 @@
 //! What needs the kernels and the hardware of `cargo xtask test --kernel`. Only its guests run these.
 
 mod bond;
+mod ipvs;
+mod tunnels;
 mod verifier;
 mod virtio;
 mod vlan;

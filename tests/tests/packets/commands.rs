@@ -11,10 +11,7 @@ use lb_common::{
 };
 use testbed::{Family, Program, Wire};
 
-use crate::{
-    frame::{ACK, mac},
-    rig::Rig,
-};
+use crate::{frame::mac, rig::Rig};
 
 fn program_id(rig: &Rig) -> u64 {
     rig.agent.counter("programs/apilb_command")
@@ -83,8 +80,9 @@ fn each_verb_changes_only_the_connection_that_it_names() {
 
     let client_hop = Hop { neighbour: mac(77).into(), ..entry.client_hop };
     assert!(run(Verb::Refresh, slot, ConntrackEntry { client_hop, ..entry }));
-    assert!(rig.entry(&flow.sent).1.state.contains(StateFlags::REPLICA));
-    assert_eq!(rig.forward(&flow.received.answer(ACK)).to_mac, mac(77));
+    let refreshed = rig.entry(&flow.sent).1;
+    assert!(refreshed.state.contains(StateFlags::REPLICA) && refreshed.client_hop == client_hop);
+    assert_ne!(refreshed.hop_epoch, entry.hop_epoch, "the guess counts for more than the routes");
 
     assert!(run(Verb::Abort, slot, entry));
     assert!(!run(Verb::Refresh, slot, entry), "an aborted connection was refreshed");

@@ -1,9 +1,13 @@
-//! Calico and Cilium on the same node, by stand-ins that follow their source.
+//! Calico, Cilium and kube-proxy on the same node, by stand-ins that follow their source.
 
-use std::{os::fd::AsFd as _, process::Command};
+use std::{
+    os::fd::{AsFd as _, BorrowedFd},
+    process::Command,
+};
 
 use aya::maps::{Array, IterableMap as _};
-use testbed::{Carrier, Family, MIB, Program, Subnet, Wire, wait_until};
+use serde_json::json;
+use testbed::{Carrier, Family, MIB, Pair, Program, Subnet, Wire, wait_until};
 
 use crate::{foreign::Foreign, lab_on};
 
@@ -12,9 +16,8 @@ fn calicos_ebpf_dataplane_drops_none_of_our_packets() {
     let lab = &lab_on(Wire::TcOffloaded, Family::V4);
     let flows = Array::<_, [u8; 1 << 16]>::create(1, 0).unwrap();
     for direction in ["ingress", "egress"] {
-        let load = |_: std::os::fd::BorrowedFd| {
-            Program::like_calico(flows.map().fd().as_fd(), direction == "egress")
-        };
+        let load =
+            |_: BorrowedFd| Program::like_calico(flows.map().fd().as_fd(), direction == "egress");
         Foreign::of(lab, direction, load).attach_first(direction);
     }
     let ([b1, b2], local) = (lab.add_backends(), lab.serve(&lab.balancer, lab.node(6443)));
@@ -78,4 +81,30 @@ fn xdp_makes_way_for_felix() {
     assert!(nic()["datapath"] == "tc" && felix_resyncs());
     stream.assert_echoes(MIB);
     lab.expect_carrier(Carrier::Tc("eth0 is a veth"));
+}
+
+/// In IPVS mode, kube-proxy gives every node each Service's external address, which may be the VIP.
+#[test]
+fn a_vip_on_kube_ipvs0_makes_no_node_its_holder() {
+    let lab = &lab_on(Wire::TcOffloaded, Family::V4);
+    let pair = Pair::new(lab);
+    for host in &pair.hosts {
+        host.run("ip link add kube-ipvs0 type bridge");
+        host.run(&format!("ip address add {} dev kube-ipvs0", pair.vip.ip()));
+        // Its `strictARP`.
+        host.sysctl("ipv4/conf/all/arp_ignore", "1");
+        host.sysctl("ipv4/conf/all/arp_announce", "2");
+    }
+    let agents = pair.start_both();
+    pair.announce(0, &[&lab.client, &pair.backends[2].host]);
+    let service = |node: usize| agents[node].status()["services"][0].clone();
+    assert_eq!(service(0)["held_frontends"], service(1)["standby_frontends"]);
+    assert_eq!(service(1)["held_frontends"], json!([]));
+    assert_eq!(agents[1].status()["interfaces"].as_array().unwrap().len(), 1);
+    pair.hosts[1].connect(pair.vip).assert_echoes(1000);
+
+    let stream = lab.client.connect_to(pair.vip, "b1");
+    wait_until("the standby has it", || agents[1].each_backend("connections")[2] > 0);
+    pair.move_vip(1, &agents);
+    stream.assert_echoes(MIB);
 }

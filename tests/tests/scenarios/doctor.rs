@@ -213,6 +213,23 @@ fn it_finds_what_a_frontend_would_bypass_or_shadow() {
 }
 
 #[test]
+fn it_explains_the_choice_for_an_apiservers_own_address() {
+    let lab = default_lab();
+    let _local = lab.serve(&lab.balancer, lab.frontend());
+    let examine = |frontends: &str, choice: &str| {
+        let service = format!(
+            "{{name: api, frontends: [{frontends}], backends: ['192.0.2.1:6443'], own-address: {choice}}}"
+        );
+        examine(&lab, &lab.config_of(&service))
+    };
+    let (alone, both) = ("192.0.2.1:6443", "192.0.2.1:6443, 192.0.2.100:6443");
+    examine(alone, "fallback").expect("note", "own-address", "keeps its kubelet connected");
+    examine(alone, "strict").expect("note", "own-address", "it has no other frontend");
+    examine(both, "fallback").expect("warning", "own-address", "clients at 192.0.2.100:6443");
+    examine(both, "strict").expect("ok", "own-address", "only its own backend");
+}
+
+#[test]
 fn only_the_holder_of_a_vip_tries_it_as_a_source() {
     let lab = default_lab();
     let [good, strict] = lab.add_backends();

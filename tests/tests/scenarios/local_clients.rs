@@ -16,7 +16,7 @@ on_two_wires!(
 );
 
 /// The host, and a pod of each kind, made after the agent has started.
-fn clients(lab: &Lab, agent: &Agent) -> [Host; 3] {
+pub(crate) fn clients(lab: &Lab, agent: &Agent) -> [Host; 3] {
     let clients = [lab.balancer.clone(), lab.add_pod(2, false), lab.add_pod(3, true)];
     wait_until("the pods are served", || {
         agent.status()["local_interfaces"] == serde_json::json!(["lo", "pod2", "pod3"])
@@ -237,8 +237,8 @@ fn a_pod_that_ends_leaves_nothing_behind() {
     let pins = || std::fs::read_dir(lab.sandbox.path("bpf/lb")).unwrap().count();
     let before = pins();
     clients(&lab, &agent);
-    for pod in ["pod2", "pod3"] {
-        lab.balancer.run(&format!("ip link delete {pod}"));
+    for link in ["pod2", "pod3", "cni0"] {
+        lab.balancer.run(&format!("ip link delete {link}"));
     }
     wait_until("their pins are gone", || pins() == before);
     assert_eq!(agent.status()["warnings"], serde_json::json!([]));

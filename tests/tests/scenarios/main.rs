@@ -58,6 +58,7 @@ mod lifecycle;
 mod local_clients;
 mod metrics;
 mod mtu;
+mod network_policy;
 mod networks;
 mod nodes;
 mod observing;

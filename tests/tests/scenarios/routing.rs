@@ -137,7 +137,7 @@ fn one_of_two_routers_with_a_virtual_address_dies(lab: &Lab) {
     let site = Site::start(lab, lab.address(1), "");
     let watches = site.connect(&client);
     lab.assert_fast_path_carries(&site.agent, || {
-        (0..50).for_each(|_| watches[0].assert_converses())
+        (0..50).for_each(|_| watches[0].assert_converses());
     });
     lab.silence(&first);
     become_active(&second, 252);

@@ -1,4 +1,4 @@
-//! Clients and backends behind a device that has no Ethernet header, as WireGuard, Tailscale and OpenVPN make.
+//! Clients and backends behind a device that has no Ethernet header, as `WireGuard`, Tailscale and `OpenVPN` make.
 
 use std::net::SocketAddr;
 

@@ -12,7 +12,10 @@ use anyhow::{Context as _, Result};
 use packages::Packages;
 use selection::Test;
 
-use crate::shell::{say, target_dir};
+use crate::{
+    shell::{say, target_dir},
+    tools,
+};
 
 /// Runs first. If the kernel refuses a program, every other test would only repeat the log.
 const VERIFIER: &str = "verifier::";
@@ -23,6 +26,7 @@ const MIN_TESTS_PER_GUEST: usize = 4;
 
 /// Runs the core tests, or all that match `filter`, on the Linux of this series, such as `6.1`.
 pub(crate) fn test(series: &str, filter: Option<&str>, is_brief: bool) -> Result<()> {
+    tools::install(tools::GUEST)?;
     let packages = Packages::fetch(series)?;
     let binaries = tempfile::tempdir_in(target_dir())?;
     let tests = selection::choose(filter, is_brief, binaries.path())?;

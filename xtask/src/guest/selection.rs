@@ -13,9 +13,10 @@ use crate::shell::{Run as _, cargo, command};
 const SUITES: [&str; 3] = ["guest", "packets", "scenarios"];
 
 /// What runs without a filter: the tests that start with one of these. Each takes about 25 seconds.
-const CORE: [&str; 16] = [
+const CORE: [&str; 20] = [
     "guest::",
     "packets::",
+    "scenarios::cnis::",
     "scenarios::coexistence::",
     "scenarios::colocation::a_mapped_port_under_a_strict_firewall",
     "scenarios::colocation::on_the_local_backends_own_address_and_port",
@@ -27,14 +28,19 @@ const CORE: [&str; 16] = [
     "scenarios::local_clients::the_host_and_its_pods_are_balanced",
     "scenarios::mtu::a_narrow_link_towards_the_client",
     "scenarios::mtu::one_of_our_interfaces_narrows_later",
+    "scenarios::interfaces::",
+    "scenarios::network_policy::",
     "scenarios::observing::connections_and_their_log",
     "scenarios::replication::connections_follow_the_vip_there_and_back",
     "scenarios::repair::removed_programs_are_put_back",
+    "scenarios::routing::",
 ];
 
 /// The tests that differ most from each other, for when time is short.
-const BRIEF: [&str; 14] = [
+const BRIEF: [&str; 17] = [
     "guest::bond::default_settings_carry_ipv4",
+    "guest::ipvs::",
+    "guest::tunnels::wireguard_carries_ipv4",
     "guest::verifier::",
     "guest::virtio::native_xdp_carries_ipv4",
     "guest::vlan::a_vlan_and_its_parent_carry_ipv6",
@@ -46,6 +52,7 @@ const BRIEF: [&str; 14] = [
     "scenarios::lifecycle::the_next_agent_adopts",
     "scenarios::local_clients::a_vip_that_another_host_has",
     "scenarios::mtu::a_narrow_link_towards_the_client",
+    "scenarios::network_policy::the_bandwidth_plugin",
     "scenarios::resizing::connections_are_carried_into_a_table_of_another_size",
     "scenarios::retry::a_refused_syn_goes_elsewhere_unseen",
 ];

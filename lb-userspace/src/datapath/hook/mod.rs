@@ -6,6 +6,7 @@
 
 mod filter;
 pub(crate) mod inspect;
+pub(super) mod lookup;
 mod netlink;
 mod others;
 mod query;
@@ -206,6 +207,11 @@ impl Hook {
         }
         pins.unpin(&self.pin_name("filter"))
     }
+}
+
+/// Whether attaching to the interface would add a qdisc, where a CNI plugin may want to add its own.
+pub(super) fn would_add_qdisc(interface: u32) -> bool {
+    !query::has_tcx() && netlink::qdisc(interface).is_ok_and(|kind| kind.is_none())
 }
 
 /// The interface's name, unless it is gone.

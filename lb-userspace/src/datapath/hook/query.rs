@@ -5,6 +5,7 @@
 use std::{ffi::CStr, io, os::fd::AsRawFd as _};
 
 use aya_obj::generated::{bpf_attach_type, bpf_cmd, bpf_prog_info};
+use lb_common::net::Hop;
 
 use super::{Point, sys};
 
@@ -13,6 +14,15 @@ const MAX_TCX_PROGRAMS: u32 = 64;
 
 /// The ids of the TCX programs, in the order in which they run. Before Linux 6.6 there are none.
 pub(super) fn tcx_programs(interface: u32, point: Point) -> io::Result<Vec<u32>> {
+    Ok(query_tcx(interface, point)?.unwrap_or_default())
+}
+
+pub(super) fn has_tcx() -> bool {
+    !matches!(query_tcx(Hop::LOOPBACK.interface, Point::Ingress), Ok(None))
+}
+
+/// `None` on a kernel without TCX.
+fn query_tcx(interface: u32, point: Point) -> io::Result<Option<Vec<u32>>> {
     let direction = match point {
         Point::Egress => bpf_attach_type::BPF_TCX_EGRESS,
         _ => bpf_attach_type::BPF_TCX_INGRESS,
@@ -27,10 +37,10 @@ pub(super) fn tcx_programs(interface: u32, point: Point) -> io::Result<Vec<u32>>
     match unsafe { sys::bpf(bpf_cmd::BPF_PROG_QUERY, &mut query) } {
         // SAFETY: any bytes are a valid number.
         Ok(_) => ids.truncate(unsafe { query.query.__bindgen_anon_2.count } as usize),
-        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => ids.clear(),
+        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => return Ok(None),
         Err(error) => return Err(error),
     }
-    Ok(ids)
+    Ok(Some(ids))
 }
 
 /// A program's name, if it has one and we may see it.

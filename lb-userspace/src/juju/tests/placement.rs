@@ -68,6 +68,21 @@ fn an_apiservers_own_address_is_taken_only_if_it_is_the_answer() {
     assert_eq!(follower.frontends(), ["192.0.2.100:6443"]);
 }
 
+#[test]
+fn an_apiservers_own_address_is_strict_only_behind_a_vip() {
+    let choices = |case: &mut Case| {
+        let services = case.decide().services;
+        let choice =
+            |it: &crate::config::Service| format!("{} {}", it.frontends[0], it.own_address);
+        services.iter().map(choice).collect::<Vec<_>>()
+    };
+    let mut case = colocated();
+    assert_eq!(choices(&mut case), ["192.0.2.5:6443 fallback"]);
+    case.configure("ha-cluster-vip", "192.0.2.100");
+    case.add_hacluster();
+    assert_eq!(choices(&mut case), ["192.0.2.100:6443 fallback", "192.0.2.5:6443 strict"]);
+}
+
 const RIVALS: [fn(&mut Case); 2] = [
     |case| case.machine.listeners.push("0.0.0.0:443".parse().unwrap()),
     |case| case.machine.redirects.push(Redirect { destination: None, ports: vec![443..=443] }),
