@@ -6,5 +6,7 @@ services:
       - 192.0.2.11:6443
       - 192.0.2.12:6443
       - 192.0.2.13:6443
+    # Should a frontend be on an apiserver's own address too, its kubelet still notices when it is dead.
+    own-address: strict
     # The host's firewall does not apply to a frontend.
     allow: [192.0.2.0/24]
