@@ -39,6 +39,13 @@ options:
       Whether to tell Juju of the front ports, for `juju expose`: always, never,
       or auto, which leaves 6443 to a control plane on the same machine, and 80
       and 443 to a worker.
+  strict-own-address:
+    type: boolean
+    default: true
+    description: |
+      Behind a VIP, let the machine's connections to its own apiserver's address
+      fail while that is down, so that its checks notice. Turn this off before
+      going back to version 0.1.0.
   extra_sans:
     type: string
     default: ""

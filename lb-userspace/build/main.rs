@@ -4,6 +4,7 @@ mod ebpf;
 
 use std::{
     env, fs,
+    hash::{BuildHasher as _, BuildHasherDefault, DefaultHasher},
     path::{Path, PathBuf},
     process::ExitCode,
 };
@@ -29,7 +30,13 @@ fn main() -> ExitCode {
         status.is_ok_and(|status| status.success()).then(|| ebpf::object(target_dir))
     };
     let embed = |object: &Path, name: &str| {
-        fs::copy(object, out_dir.join(name).with_extension("o")).expect("the build left an object");
+        let (bytes, file) =
+            (fs::read(object).expect("the build left an object"), out_dir.join(name));
+        // Hashing it at run time would keep all of its debug information in memory.
+        let digest = BuildHasherDefault::<DefaultHasher>::default().hash_one(&bytes);
+        fs::write(file.with_extension("o"), bytes)
+            .and(fs::write(file.with_extension("digest"), format!("{digest:016x}")))
+            .expect("cannot write to OUT_DIR");
     };
     let object = build(&target_dir, &[]).and_then(|object| {
         embed(&object.with_file_name("lb-switch"), "switch");

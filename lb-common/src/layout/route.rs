@@ -21,6 +21,11 @@ impl RouteKey {
     pub const ANY_SOURCE: Address = Address([0; 4]);
     /// The prefix length of a single destination.
     pub const BITS: u32 = 256;
+
+    /// A key that is present if clients which come in by `interface` are answered the way they came.
+    pub const fn way_in(interface: u32) -> Self {
+        Self { source: Address([u32::MAX; 4]), destination: Address([0, 0, 0, interface]) }
+    }
 }
 
 /// Where the kernel would send a packet.

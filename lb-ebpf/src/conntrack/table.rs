@@ -38,10 +38,11 @@ impl Lookup {
         self.unpack().1.is_occupied()
     }
 
-    /// Whether an entry has the tuple as that of its backend's segments.
+    /// Whether an entry has the tuple as that of a local client's segments.
     #[inline(always)]
-    pub(crate) fn is_reply(self) -> bool {
-        self.is_found() && self.unpack().0.side() == Side::Backend
+    pub(crate) fn is_local_client(self) -> bool {
+        let (value, state) = self.unpack();
+        value.side() == Side::Client && state.contains(StateFlags::LOCAL_CLIENT)
     }
 
     /// Whether the tuple's segments come from this host's own stack, and get NAT at egress.

@@ -25,7 +25,7 @@ use lb_common::{
 };
 pub(crate) use parse::{Segment, return_hop};
 pub(crate) use prefilter::{FrameClass, has_our_port, prefilter};
-pub(crate) use rewrite::{apply_nat, clamp_mss, decrement_ttl};
+pub(crate) use rewrite::{apply_nat, clamp_mss, decrement_ttl, has_dscp, set_some_dscp};
 pub(crate) use tc::Tc;
 use window::Window;
 pub(crate) use xdp::Xdp;

@@ -127,6 +127,34 @@ fn decrement<const N: usize>(ip: Window<'_, N>, at: usize) -> Result<Sum, DropRe
     Ok(Sum::ZERO.replace(before, ip.get::<u16>(word)))
 }
 
+/// The bits of the DSCP in the first 16 of an IP header, in network byte order.
+#[inline(always)]
+fn dscp_bits(is_ipv4: bool) -> u16 {
+    if is_ipv4 { 0x00fc_u16.to_be() } else { 0x0fc0_u16.to_be() }
+}
+
+/// Whether the packet's DSCP is other than the default.
+#[inline(always)]
+pub(crate) fn has_dscp(packet: &impl Packet, is_ipv4: bool) -> bool {
+    packet.window::<2>(ethernet::LEN).is_some_and(|ip| ip.get::<u16>(0) & dscp_bits(is_ipv4) != 0)
+}
+
+/// Makes the packet's DSCP an odd one, and so other than the default.
+#[inline(always)]
+pub(crate) fn set_some_dscp(packet: &mut impl Packet, is_ipv4: bool) -> Option<()> {
+    let ip = packet.window::<{ ipv4::LEN }>(ethernet::LEN)?;
+    let before: u16 = ip.get(0);
+    let after = before | if is_ipv4 { 0x0004_u16.to_be() } else { 0x0040_u16.to_be() };
+    ip.set(0, after);
+    let change = Sum::ZERO.replace(before, after);
+    if is_ipv4 {
+        ip.set(ipv4::CHECKSUM, change.update(ip.get(ipv4::CHECKSUM)));
+    } else {
+        packet.update_frame_sum(change);
+    }
+    Some(())
+}
+
 /// Writes `hop`'s MAC addresses to the frame.
 #[inline(always)]
 pub(super) fn address_frame(packet: &impl Packet, hop: &Hop) -> Result<(), DropReason> {

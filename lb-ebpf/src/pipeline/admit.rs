@@ -46,7 +46,7 @@ pub(super) fn admit(
             let is_new = avoided == NO_BACKEND && !packet.is_recirculated();
             if is_new && local_client {
                 // The host's own SYN is recirculated, so this is a pod's.
-                *has_asked = packet.ask_policy(segment, frontend);
+                *has_asked = packet.ask_policy(segment);
                 return if *has_asked { Ok(None) } else { Err(DropReason::Internal) };
             }
             if is_new && flood::flood_challenges(tuple, segment.fields().seq) {

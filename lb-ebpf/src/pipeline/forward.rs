@@ -2,12 +2,12 @@
 
 use lb_common::{
     counters::{DropReason, Path},
-    layout::{IndexValue, SynCounts},
+    layout::{IndexValue, InterfaceInfo, SynCounts},
     net::{Hop, Tuple},
     tcp::{Phase, Side, StateFlags, TcpFlags},
 };
 
-use super::{Steps, local, mtu, next_hop, retry};
+use super::{Steps, mtu, next_hop, retry};
 use crate::{
     conntrack::{self, Entry, clients, flow_cache, table},
     observe::counters,
@@ -26,8 +26,9 @@ pub(super) fn forward<P: Steps>(
     side: Side,
 ) -> Verdict {
     if entry.is_standby() {
-        // A pod's connection through the peer that has the VIP must get there.
-        let is_pod = local::is_local_client(packet) && !packet.is_on_loopback();
+        // A pod's connection through the peer that has the VIP must get there, also across a bridge.
+        let is_pod = !packet.is_on_loopback()
+            && maps::interface_role(packet.interface()) != InterfaceInfo::UPLINK;
         return if is_pod { Ok(Outcome::Foreign) } else { Err(DropReason::Standby) };
     }
     if !entry.state().is_established() {

@@ -99,10 +99,12 @@ pub(super) fn look_up(packet: &impl Packet, segment: &Segment) -> Option<Lookup>
         // The host sends this tuple itself, so the segment is spoofed and must not touch the entry.
         found = Lookup::NONE;
     }
-    let is_ours = (found.is_found() || admit::is_ours(segment))
-        && (found.is_reply()
-            || packet.is_recirculated()
-            || maps::interface_role(packet.interface()) != InterfaceInfo::TRANSIT);
+    // A transit interface carries only what is open. A pod's bridge gets what its veth has handed on.
+    let is_open = found.is_found() && !found.is_local_client() && !segment.flags().is_initial_syn();
+    let is_ours = is_open
+        || ((found.is_found() || admit::is_ours(segment))
+            && (packet.is_recirculated()
+                || maps::interface_role(packet.interface()) != InterfaceInfo::TRANSIT));
     is_ours.then_some(found)
 }
 

@@ -2,6 +2,7 @@
 //!
 //! Replies go where the host's routes say. Where those give no more than the interface that the
 //! client's segments come in on, or nothing at all, replies go to the MAC address that they come from.
+//! So do they where the route may depend on a mark, a port or a VRF.
 
 use lb_common::{
     counters::DropReason,
@@ -95,9 +96,17 @@ extern "C" fn route_reply(tuple: &Tuple, hop: &mut Hop, is_outdated: bool) -> bo
     if interface == 0 || (is_on_link && interface == hop.interface && !is_outdated) {
         return false;
     }
-    let is_another = !routed.equals(hop);
-    *hop = routed.get();
+    let is_another = !routed.equals(hop) && !keeps_replies(hop.interface);
+    if is_another {
+        *hop = routed.get();
+    }
     is_another
+}
+
+#[inline(always)]
+fn keeps_replies(interface: u32) -> bool {
+    let key = RouteKey::way_in(interface);
+    maps::route(&key.source, &key.destination).is_some()
 }
 
 /// The next hop of a local backend's reply, if the frontend's address has routes of its own.
@@ -105,15 +114,17 @@ extern "C" fn route_reply(tuple: &Tuple, hop: &mut Hop, is_outdated: bool) -> bo
 /// The stack has routed the reply by the backend's address.
 #[inline(always)]
 pub(super) fn by_rule(entry: &Entry) -> Option<Hop> {
-    let interface = interface_by_rule(entry.tuple(Side::Client).as_ref());
+    let way_in = field!(entry.client_hop(), Hop.interface).get();
+    let interface = interface_by_rule(entry.tuple(Side::Client).as_ref(), way_in);
     (interface != 0).then_some(Hop { interface, neighbour: Mac::UNKNOWN, own: Mac::UNKNOWN })
 }
 
 #[expect(unsafe_code, reason = "a global function")]
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn interface_by_rule(tuple: &Tuple) -> u32 {
+extern "C" fn interface_by_rule(tuple: &Tuple, way_in: u32) -> u32 {
     let route =
         sys::checked(tuple).and_then(|tuple| maps::route(&tuple.destination, &tuple.source));
-    route.map_or(0, |route| field!(field!(route, Route.hop), Hop.interface).get())
+    let routed = |route: sys::MapPtr<Route>| field!(field!(route, Route.hop), Hop.interface).get();
+    route.map_or(0, |route| if keeps_replies(way_in) { way_in } else { routed(route) })
 }

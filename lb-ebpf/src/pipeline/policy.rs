@@ -6,17 +6,20 @@
 //! | The frontend's address is | The SYN has passed the policy when |
 //! |---|---|
 //! | Elsewhere | It is about to leave the host. A masquerade may have changed its source, but not its ISN. |
-//! | The host's | The stack looks for a listener. It is told that there is none, and so sends a RST. |
+//! | The host's | The stack looks for a listener, is told that there is none, and sends a RST. |
 //!
-//! Egress rebuilds that SYN or RST into the saved SYN, and recirculates it. A policy's own RST looks
-//! the same as the stack's, but comes with no look-up.
+//! Egress rebuilds that SYN or RST into the saved SYN, and recirculates it.
+//!
+//! A policy may send a RST too, so the stack's must show two signs. A listener was looked for, though a
+//! `socket` match does that before the policy has run. And the RST has a DSCP, which the stack copies
+//! from the SYN and netfilter leaves at 0, though a rule may set one.
 
 #![expect(clippy::needless_borrows_for_generic_args, reason = "a copy would take more stack")]
 
 use aya_ebpf::bindings::BPF_ANY;
 use lb_common::{
-    layout::{InterfaceInfo, Pool},
-    net::{Address, Hop, Port, Tuple},
+    layout::InterfaceInfo,
+    net::{Address, Endpoint, Hop, Port, Tuple},
     tcp::TcpFlags,
     time::Ticks,
 };
@@ -24,46 +27,53 @@ use lb_common::{
 use crate::{
     packet::{self, Packet as _, Segment, Tc},
     sys::{
-        self, Attempt, MapPtr, field,
-        maps::{self, PodSyn},
+        self, Attempt, field,
+        maps::{self, PodSyn, PodTuple},
     },
 };
 
 /// How long a saved SYN counts. The stack may hold it while it finds a neighbour.
 const TIMEOUT: Ticks = Ticks::seconds(5);
 
-/// The key of a SYN that leaves the host: its tuple, with the ISN for a source.
+/// What a new element starts as. The stack has no room for it.
+static BLANK: PodSyn = bytemuck::must_cast([0_u32; size_of::<PodSyn>() / 4]);
+
+/// The key of a saved SYN: its tuple, with the sequence number that follows it in place of the source.
 #[inline(always)]
-fn departure_key(segment: &Segment) -> Tuple {
-    let source = Address::from_ipv4(segment.fields().seq);
-    Tuple { source, source_port: Port::ANY, ..*segment.tuple() }
+fn key(frontend: Endpoint, next_seq: u32) -> Tuple {
+    Tuple {
+        source: Address::from_ipv4(next_seq),
+        destination: frontend.address,
+        source_port: Port::ANY,
+        destination_port: frontend.port,
+    }
 }
 
+/// Saves a pod's SYN, which is about to be left to the node.
 #[inline(always)]
-fn recent(key: &Tuple) -> Option<MapPtr<PodSyn>> {
-    maps::pod_syn(key).filter(|syn| field!(syn, PodSyn.asked).get().is_within(TIMEOUT, sys::now()))
-}
-
-/// Saves a pod's SYN to `frontend`, which is about to be left to the node.
-#[inline(always)]
-pub(crate) fn ask(packet: &mut Tc, segment: &Segment, frontend: u32) -> Option<()> {
-    let is_on_host = field!(maps::pool(frontend)?, Pool.local).get() != 0;
-    let key = if is_on_host { *segment.tuple() } else { departure_key(segment) };
-    let blank: PodSyn = bytemuck::cast(sys::zeros::<{ size_of::<PodSyn>() / 4 }>());
-    maps::POD_SYNS.insert(&key, &blank, BPF_ANY.into()).ok()?;
+pub(crate) fn ask(packet: &mut Tc, segment: &Segment) -> Option<()> {
+    let (tuple, isn, asked) = (segment.tuple(), segment.fields().seq, sys::now());
+    let key = key(tuple.receiver(), segment.fields().next_seq());
+    maps::POD_SYNS.insert(&key, &BLANK, BPF_ANY.into()).ok()?;
     let syn = maps::pod_syn(&key)?;
-    field!(syn, PodSyn.tuple).set(*segment.tuple());
+    field!(syn, PodSyn.tuple).set(*tuple);
     field!(syn, PodSyn.hop).set(packet::return_hop(packet).ok()?);
-    field!(syn, PodSyn.isn).set(segment.fields().seq);
+    field!(syn, PodSyn.isn).set(isn);
     packet::save_syn(packet, segment, field!(syn, PodSyn.saved))?;
-    field!(syn, PodSyn.asked).set(sys::now());
-    Some(())
+    field!(syn, PodSyn.asked).set(asked);
+    let saved = field!(syn, PodSyn.tuple);
+    maps::POD_TUPLES
+        .insert(saved.as_ref(), PodTuple { asked, has_arrived: 0 }, BPF_ANY.into())
+        .ok()?;
+    packet::set_some_dscp(packet, tuple.source.is_ipv4())
 }
 
-/// Notes that the stack looks for a listener for `tuple`. Returns whether it must find none.
+/// Notes that a listener for `tuple` is looked for. Returns whether none must be found.
 #[inline(always)]
 pub(crate) fn on_socket_look_up(tuple: &Tuple) -> bool {
-    recent(tuple).map(|syn| field!(syn, PodSyn.has_arrived).set(1)).is_some()
+    let asked = maps::pod_tuple(tuple)
+        .filter(|it| field!(it, PodTuple.asked).get().is_within(TIMEOUT, sys::now()));
+    asked.map(|it| field!(it, PodTuple.has_arrived).set(1)).is_some()
 }
 
 /// Whether a segment that leaves is of a kind that [`resume`] may take.
@@ -76,22 +86,30 @@ pub(super) fn may_show_consent(packet: &Tc, segment: &Segment) -> bool {
 /// Replaces a segment that shows the policy's consent with the pod's SYN, and recirculates that.
 #[inline(always)]
 pub(crate) fn resume(packet: &mut Tc, segment: &Segment) -> Attempt {
-    let is_syn = segment.flags().is_initial_syn();
-    let key = if is_syn { departure_key(segment) } else { segment.tuple().reversed() };
-    let Some(syn) = recent(&key) else { return Attempt::Declined };
-    let isn = field!(syn, PodSyn.isn).get();
+    let (is_syn, fields) = (segment.flags().is_initial_syn(), segment.fields());
+    let key = if is_syn {
+        key(segment.tuple().receiver(), fields.next_seq())
+    } else {
+        key(segment.tuple().sender(), fields.ack)
+    };
+    let Some(syn) = maps::pod_syn(&key) else { return Attempt::Declined };
+    let tuple = field!(syn, PodSyn.tuple);
     let is_admitted = if is_syn {
         // A bridge takes a frame to another pod past the policy.
         maps::interface_role(packet.interface()) != InterfaceInfo::LOCAL
     } else {
-        field!(syn, PodSyn.has_arrived).get() != 0
+        packet::has_dscp(packet, key.destination.is_ipv4())
+            && maps::pod_tuple(tuple.as_ref())
+                .is_some_and(|it| field!(it, PodTuple.has_arrived).get() != 0)
     };
-    if !is_admitted || segment.has_ip_options() {
+    let is_recent = field!(syn, PodSyn.asked).get().is_within(TIMEOUT, sys::now());
+    if !is_admitted || !is_recent || segment.has_ip_options() {
         return Attempt::Declined;
     }
+    let _ = maps::POD_TUPLES.remove(tuple.as_ref());
     let to_pod = field!(syn, PodSyn.hop).get();
     let from_pod = Hop { neighbour: to_pod.own, own: to_pod.neighbour, ..to_pod };
-    let (tuple, saved) = (field!(syn, PodSyn.tuple), field!(syn, PodSyn.saved));
+    let (isn, saved) = (field!(syn, PodSyn.isn).get(), field!(syn, PodSyn.saved));
     let built = packet::replace_with_syn(packet, tuple, isn, saved);
     // The removal fails if the element was given to another SYN, so all that was read is its own.
     if built.is_ok()

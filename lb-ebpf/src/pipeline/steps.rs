@@ -57,7 +57,7 @@ pub(crate) trait HookSteps {
     }
 
     /// Runs [`policy::ask`](super::policy::ask). No pod's veth has XDP.
-    fn ask_policy(&mut self, _segment: &Segment, _frontend: u32) -> bool {
+    fn ask_policy(&mut self, _segment: &Segment) -> bool {
         false
     }
 

@@ -96,8 +96,8 @@ impl HookSteps for Xdp {
 }
 
 impl HookSteps for Tc {
-    steps!(@step "tc", TcContext, __sk_buff, Tc, ask_policy(packet, segment: &Segment, frontend: u32) {
-        policy::ask(packet, checked(segment)?, frontend)
+    steps!(@step "tc", TcContext, __sk_buff, Tc, ask_policy(packet, segment: &Segment) {
+        policy::ask(packet, checked(segment)?)
     });
 
     #[inline(always)]

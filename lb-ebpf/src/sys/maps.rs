@@ -57,9 +57,16 @@ pub(crate) struct PodSyn {
     pub hop: Hop,
     pub isn: u32,
     pub asked: Instant,
-    /// 1 once it has come as far as the look-up of a socket.
-    pub has_arrived: u32,
     pub saved: SavedSyn,
+}
+
+/// What the look-up of a socket, which has only a tuple, knows of a [`PodSyn`].
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct PodTuple {
+    pub asked: Instant,
+    /// 1 once a listener was looked for.
+    pub has_arrived: u32,
 }
 
 /// The definition of an array with one [`Pool`] per frontend number, of any length.
@@ -168,10 +175,9 @@ static AFFINITIES: LruHashMap<ScopedAddress, u32, { layout::MAX_AFFINITIES as us
     LruHashMap::new();
 /// The policy mostly judges a SYN within microseconds. One that it denies stays until it is pushed out.
 #[btf_map]
-pub(crate) static POD_SYNS: LruHashMap<Tuple, PodSyn, 1024> = LruHashMap::new();
-/// 1 while one of our programs on this CPU looks a socket up.
+pub(crate) static POD_SYNS: LruHashMap<Tuple, PodSyn, SIZED_AT_LOAD> = LruHashMap::new();
 #[btf_map]
-static OWN_LOOKUP: PerCpuArray<u32, 1> = PerCpuArray::new();
+pub(crate) static POD_TUPLES: LruHashMap<Tuple, PodTuple, SIZED_AT_LOAD> = LruHashMap::new();
 #[btf_map]
 static COUNTERS: PerCpuArray<u64, { counters::SLOTS }> = PerCpuArray::new();
 
@@ -209,7 +215,7 @@ lookups! {
     turn(frontend: u32) -> u32 = TURNS.get_ptr_mut(frontend);
     affinity(client: &ScopedAddress) -> u32 = AFFINITIES.get_ptr_mut(client);
     pod_syn(key: &Tuple) -> PodSyn = POD_SYNS.get_ptr_mut(key);
-    own_lookup() -> u32 = OWN_LOOKUP.get_ptr_mut(0);
+    pod_tuple(tuple: &Tuple) -> PodTuple = POD_TUPLES.get_ptr_mut(tuple);
     counter(index: u32) -> u64 = COUNTERS.get_ptr_mut(index);
 }
 

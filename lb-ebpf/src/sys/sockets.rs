@@ -10,7 +10,7 @@ use aya_ebpf::{
 };
 use lb_common::net::{Address, Port, Tuple};
 
-use super::{context, low_half, maps, narrow};
+use super::{context, low_half, narrow};
 
 const AF_INET: usize = 2;
 const IPPROTO_TCP: usize = 6;
@@ -30,8 +30,6 @@ pub(crate) enum Socket {
 /// `context` must be the running program's.
 #[inline(always)]
 pub(crate) unsafe fn find(context: *mut c_void, tuple: &Tuple) -> Socket {
-    let Some(own_lookup) = maps::own_lookup() else { return Socket::None };
-    own_lookup.set(1);
     let short = [tuple.source.0[3], tuple.destination.0[3], tuple.ports()];
     let namespace = i64::from(BPF_F_CURRENT_NETNS).cast_unsigned();
     // SAFETY: each key has the layout and size of one arm of `bpf_sock_tuple`, which the helper
@@ -51,7 +49,6 @@ pub(crate) unsafe fn find(context: *mut c_void, tuple: &Tuple) -> Socket {
         } else {
             look_up(core::ptr::from_ref(tuple).cast(), size_of::<Tuple>())
         };
-        own_lookup.set(0);
         if socket.is_null() {
             return Socket::None;
         }
@@ -61,11 +58,11 @@ pub(crate) unsafe fn find(context: *mut c_void, tuple: &Tuple) -> Socket {
     }
 }
 
-/// The tuple for which the stack is looking for a TCP listener. `None` for any other look-up.
+/// The tuple for which a TCP listener is looked for. `None` for any other look-up.
 #[inline(always)]
 pub(crate) fn sought_tuple(context: &SkLookupContext) -> Option<Tuple> {
     let lookup = context.lookup;
-    if context!(lookup, bpf_sk_lookup.protocol) != IPPROTO_TCP || maps::own_lookup()?.get() != 0 {
+    if context!(lookup, bpf_sk_lookup.protocol) != IPPROTO_TCP {
         return None;
     }
     macro_rules! address {

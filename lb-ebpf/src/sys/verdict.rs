@@ -25,7 +25,7 @@ pub(crate) enum Outcome {
     Relayed,
     /// The frame was rebuilt into the client's SYN, and is recirculated.
     Retried,
-    /// The frame is a pod's SYN, and is left untouched to the node's policy.
+    /// The frame is a pod's SYN, and is left to the node's policy.
     Asked,
     /// The frame showed that the policy admits a pod's SYN. It was rebuilt into that, and is recirculated.
     Admitted,

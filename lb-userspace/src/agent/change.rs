@@ -22,6 +22,7 @@ use super::{
 use crate::{
     api::control::Progress,
     datapath::{Conntrack, Effort},
+    error,
     host::NETLINK_WAIT,
     plan::{self, Interfaces},
     store::StateDir,
@@ -238,6 +239,14 @@ impl Change {
         let plan =
             basis(proposed).plan(&Findings::new(), &PathFindings::new(), installed, attached, now);
         plan.check_limits()?;
+        // At a start, the interfaces may be yet to come.
+        let is_listed = self.kind == Kind::Reload && self.desired.settings.interfaces.is_some();
+        if is_listed && plan.interfaces.uplinks.is_empty() && !attached.uplinks.is_empty() {
+            return Err(error::with_help(
+                "`interfaces` matches no interface",
+                "a pattern matches those that are running and have a global address",
+            ));
+        }
         let current = parts.services.current().map(|current| basis(current).interfaces(attached));
         let is_in_place = current.as_ref() == Some(&plan.interfaces)
             && parts.hooks.has_tried(&plan.interfaces)

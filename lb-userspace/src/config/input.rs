@@ -115,5 +115,8 @@ fn describe(error: &serde_saphyr::Error) -> anyhow::Error {
             format!("did you mean `{key}`?"),
         );
     }
+    if message.contains("anchor or alias") || message.contains("reference to unknown value") {
+        return error::with_help(message, "put a value that starts with * in quotes");
+    }
     anyhow!(message)
 }

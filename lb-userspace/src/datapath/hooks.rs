@@ -25,7 +25,7 @@ use super::{
 };
 use crate::{
     model::status::OtherProgram,
-    plan::{Attached, Interfaces, Role},
+    plan::{Attached, Interface, Interfaces, Role},
     worker,
 };
 
@@ -123,6 +123,7 @@ impl Hooks {
     /// Puts the programs on `interfaces`, and takes them off none.
     pub(crate) fn attach(&mut self, interfaces: &Interfaces, effort: Effort) -> Result<()> {
         let _waiting = worker::waiting_for("netlink, to attach the programs");
+        self.announce(interfaces).context("cannot update the interface table")?;
         self.attachments.attach(&self.pins, &mut self.programs, interfaces, effort)?;
         self.write_interfaces()
     }
@@ -162,6 +163,18 @@ impl Hooks {
         if self.pins.existed() { Ok(false) } else { self.pins.remove_all().map(|()| true) }
     }
 
+    /// Enters the interfaces that are new, so that no program runs on one without knowing its role.
+    fn announce(&self, interfaces: &Interfaces) -> Result<()> {
+        let mut map: HashMap<MapData, u32, InterfaceInfo> = self.pins.open("INTERFACES")?;
+        for interface in
+            interfaces.iter().filter(|it| !self.attachments.indices().contains(it.index))
+        {
+            // This fails only while the table is full of interfaces that are about to leave it.
+            let _ = map.insert(interface.index, info(interface, false), 0);
+        }
+        Ok(())
+    }
+
     fn write_interfaces(&self) -> Result<()> {
         let write = || -> Result<()> {
             let mut map: HashMap<MapData, u32, InterfaceInfo> = self.pins.open("INTERFACES")?;
@@ -171,10 +184,7 @@ impl Hooks {
                 }
             }
             for Attachment { interface, xdp, .. } in self.attachments.iter() {
-                let (mac, mtu, xdp) =
-                    (interface.mac, interface.mtu, *xdp && interface.can_redirect);
-                let entry =
-                    InterfaceInfo { mac, xdp: xdp.into(), local: encode(interface.role), mtu };
+                let entry = info(interface, *xdp);
                 if map.get(&interface.index, 0).ok() != Some(entry) {
                     map.insert(interface.index, entry, 0)?;
                 }
@@ -183,6 +193,11 @@ impl Hooks {
         };
         write().context("cannot update the interface table")
     }
+}
+
+fn info(interface: &Interface, has_xdp: bool) -> InterfaceInfo {
+    let Interface { mac, mtu, role, can_redirect, .. } = *interface;
+    InterfaceInfo { mac, xdp: (has_xdp && can_redirect).into(), local: encode(role), mtu }
 }
 
 fn encode(role: Role) -> u8 {

@@ -11,7 +11,6 @@ use aya::{
     programs::{ProgramInfo, Xdp},
 };
 use aya_obj::programs::XdpAttachType;
-use ring::digest::{SHA256, digest};
 
 use super::{layouts::Layout, pins::Pins, programs::Programs};
 
@@ -50,9 +49,7 @@ pub(super) fn keep(pins: &Pins, programs: &mut Programs) -> Result<()> {
 }
 
 fn pin_name(layout: &Layout) -> String {
-    let digest = digest(&SHA256, layout.object);
-    let start = digest.as_ref().first_chunk().expect("a digest is longer");
-    format!("{PROGRAM}{:016x}", u64::from_be_bytes(*start))
+    format!("{PROGRAM}{}", layout.digest)
 }
 
 fn unpin_all(pins: &Pins, prefix: &str) -> Result<()> {

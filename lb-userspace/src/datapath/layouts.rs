@@ -17,13 +17,23 @@ macro_rules! embedded {
     };
 }
 
+macro_rules! layout {
+    ($version:expr, $name:literal) => {
+        Layout {
+            version: $version,
+            object: embedded!($name),
+            digest: include_str!(concat!(env!("OUT_DIR"), "/", $name, ".digest")),
+        }
+    };
+}
+
 pub(super) static SWITCH_OBJECT: &[u8] = embedded!("switch");
 
 /// The newest is last.
 static LAYOUTS: &[Layout] = &[
     #[cfg(feature = "next-layout")]
-    Layout { version: VERSION - 1, object: embedded!("previous") },
-    Layout { version: VERSION, object: embedded!("datapath") },
+    layout!(VERSION - 1, "previous"),
+    layout!(VERSION, "datapath"),
 ];
 
 /// The maps that make up one conntrack table. A migration always makes them anew.
@@ -44,8 +54,8 @@ pub(super) const OTHER_MAPS: [&str; 21] = [
     "HALF_OPEN",
     "INTERFACES",
     "NAT_ADDRESSES",
-    "OWN_LOOKUP",
     "POD_SYNS",
+    "POD_TUPLES",
     "POOLS",
     "PORT_CURSORS",
     "PORT_FILTER",
@@ -57,8 +67,24 @@ pub(super) const OTHER_MAPS: [&str; 21] = [
 ];
 
 /// The maps whose length follows the table's, and the entries that each needs for a slot.
-pub(super) const SIZED_BY_TABLE: [(&str, u32); 4] =
+const SIZED_BY_TABLE: [(&str, u32); 4] =
     [("CONNECTIONS", 1), ("FLOW_CACHE", 1), ("REUSABLE", 1), ("INDEX", 2)];
+
+/// LRU maps whose entries live for microseconds. Each CPU takes 128 free ones for itself, and with too
+/// few of those another would take one that is in use.
+const SIZED_BY_CPUS: [&str; 2] = ["POD_SYNS", "POD_TUPLES"];
+const ENTRIES_PER_CPU: u32 = 256;
+
+/// The length of each map that is sized when it is loaded, with a table of `slots`.
+pub(super) fn lengths(slots: u32) -> Result<BTreeMap<&'static str, u32>> {
+    let by_cpus = ENTRIES_PER_CPU * cpus()?;
+    let by_table = SIZED_BY_TABLE.map(|(name, entries)| (name, entries * slots));
+    Ok(by_table.into_iter().chain(SIZED_BY_CPUS.map(|name| (name, by_cpus))).collect())
+}
+
+fn cpus() -> Result<u32> {
+    Ok(aya::util::nr_cpus().map_err(|(_, error)| error)?.try_into()?)
+}
 
 /// The name under which [`Layout::shapes`] has the array that `POOLS` holds.
 pub(super) const INNER_POOLS: &str = "POOLS.inner";
@@ -66,6 +92,8 @@ pub(super) const INNER_POOLS: &str = "POOLS.inner";
 pub(super) struct Layout {
     pub version: u32,
     pub object: &'static [u8],
+    /// Tells the object from any other.
+    pub digest: &'static str,
 }
 
 impl Layout {
@@ -87,14 +115,13 @@ impl Layout {
         let object = aya_obj::Object::parse(self.object).context("cannot read the eBPF object")?;
         let pools = object.maps.get("POOLS").and_then(aya_obj::Map::inner);
         let maps = object.maps.into_iter().chain(pools.map(|map| (INNER_POOLS.to_owned(), map)));
-        let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?.try_into()?;
+        let (cpus, lengths) = (cpus()?, lengths(slots)?);
         let shape = |(name, map): (String, aya_obj::Map)| {
-            let per_slot = SIZED_BY_TABLE.iter().find(|(sized, _)| *sized == name);
             let mut shape = Shape {
                 map_type: map.map_type(),
                 key_size: map.key_size(),
                 value_size: map.value_size(),
-                max_entries: per_slot.map_or(map.max_entries(), |(_, entries)| entries * slots),
+                max_entries: lengths.get(&*name).copied().unwrap_or(map.max_entries()),
                 flags: map.map_flags(),
             };
             // The loader overrides these two.
@@ -119,7 +146,8 @@ mod tests {
         let shapes = Layout::find(1).unwrap().shapes(100_000).unwrap();
         let sizes = |name: &&str| {
             let Shape { key_size, value_size, max_entries, .. } = shapes[*name];
-            format!("{name} {key_size} {value_size} {max_entries}")
+            let share = if SIZED_BY_CPUS.contains(name) { cpus().unwrap() } else { 1 };
+            format!("{name} {key_size} {value_size} {}", max_entries / share)
         };
         let pinned = TABLE_MAPS.iter().chain(&OTHER_MAPS).filter(|name| **name != "CAPTURES");
         assert_eq!(
@@ -128,7 +156,7 @@ mod tests {
              REUSABLE 0 4 100000, SETTINGS 4 56 1, TOTALS 4 20 1, AFFINITIES 20 4 16384, \
              ALLOWED 24 1 131072, BACKENDS 4 72 16384, CLIENTS 20 4 16384, COUNTERS 4 8 64, EVENTS 0 0 524288, \
              FRONTENDS 20 4 2048, HALF_OPEN 0 0 262144, INTERFACES 4 12 1024, NAT_ADDRESSES 4 16 128, \
-             OWN_LOOKUP 4 4 1, POD_SYNS 36 120 1024, POOLS 4 4 1, \
+             POD_SYNS 36 116 256, POD_TUPLES 36 8 256, POOLS 4 4 1, \
              PORT_CURSORS 4 4 4096, PORT_FILTER 4 8192 1, ROLES 20 4 65536, ROUTES 36 20 65536, SYN_COUNTS 4 32 16384, TRACING 4 4 1, \
              TURNS 4 4 1024, POOLS.inner 4 9228 1"
         );

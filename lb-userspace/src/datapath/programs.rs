@@ -12,7 +12,7 @@ use aya::{
 use aya_log::EbpfLogger;
 
 use super::{
-    layouts::{Layout, SIZED_BY_TABLE, SWITCH_OBJECT},
+    layouts::{self, Layout, SWITCH_OBJECT},
     raw_map::RawMap,
     refusal::Refusal,
 };
@@ -49,8 +49,8 @@ impl Programs {
         let multi_buffer = u8::from(has_multi_buffer());
         let mut loader = EbpfLoader::new();
         loader.override_global("MULTI_BUFFER", &multi_buffer, true);
-        for (name, entries) in SIZED_BY_TABLE {
-            loader.map_max_entries(name, entries * slots);
+        for (name, length) in layouts::lengths(slots)? {
+            loader.map_max_entries(name, length);
         }
         let mut this = Self::load_with(
             loader,

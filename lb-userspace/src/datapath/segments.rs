@@ -26,7 +26,7 @@ pub(crate) struct Segment {
 #[derive(Clone, Copy)]
 pub(super) enum Way {
     Link(Hop),
-    /// By the route for its source and destination, or if there is none, to this hop.
+    /// By the route for its source and destination, and also to a hop that may be outdated.
     Routed(Option<Hop>),
     /// To a socket of this host, even if the host has lost that socket's address.
     Loopback,

@@ -55,10 +55,13 @@ impl Sender {
         let Segment { from, to, way, .. } = *segment;
         match way {
             Way::Link(hop) => self.send_frame(segment, hop),
-            // A rule may choose by the source, but for IPv6 the kernel takes only its own as one.
-            Way::Routed(otherwise) => (self.route(segment, Some(from), to))
-                .or_else(|_| self.route(segment, None, to))
-                .or_else(|error| self.send_frame(segment, otherwise.ok_or(error)?)),
+            Way::Routed(last) => {
+                // A rule may choose by the source, but for IPv6 the kernel takes only its own as one.
+                let routed =
+                    self.route(segment, Some(from), to).or_else(|_| self.route(segment, None, to));
+                // Only the datapath knows whether replies follow the route or keep to that hop.
+                last.and_then(|hop| self.send_frame(segment, hop).ok()).map_or(routed, Ok)
+            }
             Way::Loopback if to.is_ipv4() => self.route(segment, None, Ipv4Addr::LOCALHOST.into()),
             Way::Loopback => self.route(segment, None, Ipv6Addr::LOCALHOST.into()),
         }

@@ -50,6 +50,8 @@ pub(crate) struct Tables {
     rules: u64,
     /// The source prefixes that rules and routes select by.
     selectors: Vec<IpNet>,
+    /// The tables that a rule chooses by more than a packet's addresses.
+    pub(super) conditional: BTreeSet<u32>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]

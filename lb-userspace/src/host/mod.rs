@@ -64,6 +64,7 @@ pub(crate) enum LinkKind {
     Veth,
     Bond,
     Bridge,
+    Vrf,
     /// A VLAN or macvlan device, on the link with this index.
     StackedOn(u32),
     #[default]
@@ -100,6 +101,9 @@ pub(crate) struct Host {
     pub default_links: BTreeSet<u32>,
     /// The links that have a route to more than a pod.
     pub routed_links: BTreeSet<u32>,
+    /// The links that a route may lead through by a packet's mark, port, user or VRF. The
+    /// [`fib`](Self::fib) knows nothing of those.
+    pub conditional_links: BTreeSet<u32>,
     /// Each route that goes through a gateway, by its destination.
     pub gateway_routes: HashSet<(IpNet, Neighbour)>,
     /// The kernel's routing decisions. `None` if there are too many.

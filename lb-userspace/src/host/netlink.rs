@@ -101,6 +101,9 @@ impl Netlink {
                 }
             }
         }
+        let is_vrf = |index| host.links.get(&index).is_some_and(|it| it.kind == LinkKind::Vrf);
+        let members = host.links.iter().filter(|(_, link)| link.master.is_some_and(is_vrf));
+        host.conditional_links = members.map(|(&index, _)| index).collect();
         host.has_calico = cni::has_calico(host.links.values());
         let mut tables = Tables::default();
         for family in [IpVersion::V4, IpVersion::V6] {
@@ -193,6 +196,7 @@ fn link(message: LinkMessage) -> Link {
         (Some(InfoKind::Veth), _) => LinkKind::Veth,
         (Some(InfoKind::Bond), _) => LinkKind::Bond,
         (Some(InfoKind::Bridge), _) => LinkKind::Bridge,
+        (Some(InfoKind::Vrf), _) => LinkKind::Vrf,
         (Some(InfoKind::Vlan | InfoKind::MacVlan), Some(parent)) if !is_elsewhere => {
             LinkKind::StackedOn(parent)
         }

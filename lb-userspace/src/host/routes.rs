@@ -1,17 +1,20 @@
 //! Makes sense of the kernel's messages about routes and rules.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, ops::RangeInclusive};
 
 use ipnet::IpNet;
 use rtnetlink::packet_route::{
     AddressFamily,
     route::{RouteAddress, RouteAttribute, RouteMessage, RouteType, RouteVia},
-    rule::{RuleAttribute, RuleMessage},
+    rule::{RuleAttribute, RuleFlags, RuleMessage},
 };
 
 use super::{Host, Neighbour, NextHop, Route, fib::Tables};
 
-/// Takes in one route of a dump.
+/// The kernel's own tables: `default`, `main` and `local`.
+const STANDARD_TABLES: RangeInclusive<u32> = 253..=255;
+
+/// Takes in one route of a dump, after all rules.
 pub(super) fn add_route(host: &mut Host, tables: &mut Tables, message: &RouteMessage) {
     let header = &message.header;
     let everything: IpAddr = match header.address_family {
@@ -59,7 +62,11 @@ pub(super) fn add_route(host: &mut Host, tables: &mut Tables, message: &RouteMes
     {
         return;
     }
+    let is_conditional = tables.conditional.contains(&table(message));
     for (interface, gateway) in hops {
+        if is_conditional {
+            host.conditional_links.insert(interface);
+        }
         if destination.prefix_len() == 0 {
             host.default_links.insert(interface);
         }
@@ -77,9 +84,15 @@ pub(super) fn add_route(host: &mut Host, tables: &mut Tables, message: &RouteMes
 }
 
 pub(super) fn add_rule(tables: &mut Tables, message: &RuleMessage) {
-    let mut destination = None;
+    let (mut destination, mut table, mut is_conditional) = (None, 0, false);
     for attribute in &message.attributes {
         match *attribute {
+            RuleAttribute::Table(number) => table = number,
+            RuleAttribute::FwMark(_)
+            | RuleAttribute::IpProtocol(_)
+            | RuleAttribute::SourcePortRange(_)
+            | RuleAttribute::DestinationPortRange(_)
+            | RuleAttribute::UidRange(_) => is_conditional = true,
             RuleAttribute::Destination(ip) => {
                 destination = IpNet::new(ip, message.header.dst_len).ok();
             }
@@ -90,6 +103,13 @@ pub(super) fn add_rule(tables: &mut Tables, message: &RuleMessage) {
             }
             _ => {}
         }
+    }
+    // A VPN's rule, `not fwmark`, holds for every packet but the VPN's own.
+    if is_conditional
+        && !message.header.flags.contains(RuleFlags::Invert)
+        && !STANDARD_TABLES.contains(&table)
+    {
+        tables.conditional.insert(table);
     }
     // The message has no `Hash`, and every field of a rule counts.
     tables.add_rule(destination, format!("{message:?}"));
@@ -117,6 +137,14 @@ pub(super) fn route(destination: IpAddr, answer: &RouteMessage) -> Option<Route>
     })?;
     let address = gateway.unwrap_or(destination);
     Some(Route::Remote { next_hop: Neighbour { interface, address }, source })
+}
+
+fn table(message: &RouteMessage) -> u32 {
+    let wide = message.attributes.iter().find_map(|attribute| match attribute {
+        RouteAttribute::Table(number) => Some(*number),
+        _ => None,
+    });
+    wide.unwrap_or(message.header.table.into())
 }
 
 fn gateway(attributes: &[RouteAttribute]) -> Option<IpAddr> {

@@ -24,6 +24,8 @@ pub(super) struct Options {
     pub frontend_addresses: Vec<Host>,
     pub allow: Vec<Prefix>,
     pub open_ports: OpenPorts,
+    /// Whether an apiserver's own address may be made strict.
+    pub strict_own_address: bool,
     /// The further names that nginx's certificate had. A wildcard is kept as it was written.
     pub extra_sans: Vec<Host>,
 }
@@ -44,6 +46,7 @@ impl Options {
             port: list(config, "port")?.first().map_or(443, |Port(port)| *port),
             frontend_addresses: addresses("frontend-addresses")?,
             allow: list(config, "allow")?,
+            strict_own_address: list(config, "strict-own-address")?.first() != Some(&false),
             extra_sans: list(config, "extra_sans")?.into_iter().map(Host).collect(),
             open_ports: match &*list::<String>(config, "open-ports")?.join(" ").to_ascii_lowercase()
             {

@@ -255,8 +255,9 @@ impl<'a> Site<'a> {
             let served = self.facts.sources.of(&source());
             let exact = |address| Frontend::Exact(SocketAddr::new(address, port));
             // Behind a VIP, the kubelet does not need its own apiserver's address to fail over.
-            let is_strict =
-                !with_base && self.colocated(service).iter().any(|it| addresses.contains(it));
+            let is_strict = options.strict_own_address
+                && !with_base
+                && self.colocated(service).iter().any(|it| addresses.contains(it));
             placed.push(Service {
                 own_address: if is_strict { OwnAddress::Strict } else { OwnAddress::Fallback },
                 name: translate::placed_name(&service.name, nat_source, served, &placed),

@@ -208,10 +208,20 @@ fn by_default(inputs: &Inputs, warnings: &mut BTreeSet<String>) -> (BTreeSet<u32
     let is_ethernet = |index: &u32| host.links.get(index).is_some_and(|link| link.mac.is_some());
     let all: BTreeSet<_> = in_use(inputs).union(&attached.uplinks).copied().collect();
     let wildcard: BTreeSet<_> = all.iter().copied().filter(is_ethernet).collect();
-    // A tunnel takes clients only if a frontend is in its subnet, so that nothing is exposed unasked.
-    let tunnels = with_frontends(inputs).chain(attached.uplinks.iter().copied());
-    let tunnels = tunnels.filter(|index| host.links.get(index).is_some_and(|link| link.is_tunnel));
-    let uplinks = wildcard.iter().copied().chain(tunnels).collect();
+    // A tunnel takes clients only when it is asked for, so that an upgrade exposes nothing.
+    let uplinks: BTreeSet<_> = wildcard
+        .union(&attached.uplinks)
+        .copied()
+        .filter(|index| host.links.contains_key(index))
+        .collect();
+    for frontend in sources.iter().flat_map(|owned| exact_frontends(owned.service)) {
+        let has_it = |link: &Link| link.addresses.iter().any(|net| net.addr() == frontend.ip());
+        let closed =
+            host.links.iter().filter(|(index, link)| link.is_tunnel && !uplinks.contains(index));
+        warnings.extend(closed.filter(|(_, link)| has_it(link)).map(|(_, Link { name, .. })| {
+            format!("{frontend} is not served on {name}, which has its address; add that to `interfaces`")
+        }));
+    }
 
     let mut frontends = sources.iter().flat_map(|owned| &owned.service.frontends);
     if let Some(bare) = frontends.find(|frontend| matches!(frontend, Frontend::Everywhere(_))) {
@@ -233,17 +243,14 @@ fn by_default(inputs: &Inputs, warnings: &mut BTreeSet<String>) -> (BTreeSet<u32
     (uplinks, wildcard)
 }
 
-/// By subnet, so that we are ready before a floating address arrives.
-fn with_frontends(inputs: &Inputs) -> impl Iterator<Item = u32> {
-    let frontends = inputs.sources.iter().flat_map(|owned| exact_frontends(owned.service));
-    frontends.flat_map(|frontend| inputs.host.links_with_subnet(frontend.ip()))
-}
-
 /// The links that have a default route or a frontend, or that lead to a backend.
 fn in_use(inputs: &Inputs) -> BTreeSet<u32> {
     let Inputs { host, sources, .. } = inputs;
-    let mut indices: BTreeSet<_> =
-        host.default_links.iter().copied().chain(with_frontends(inputs)).collect();
+    let mut indices = host.default_links.clone();
+    for frontend in sources.iter().flat_map(|owned| exact_frontends(owned.service)) {
+        // By subnet, so that we are ready before a floating address arrives.
+        indices.extend(host.links_with_subnet(frontend.ip()));
+    }
     for backend in sources.iter().flat_map(|owned| owned.service.addresses()) {
         match host.route(backend.ip()) {
             Some(Route::Remote { next_hop, .. }) => indices.extend([next_hop.interface]),

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 use bytemuck::Zeroable as _;
 use ipnet::IpNet;
 use lb_common::{
-    layout::{MAX_ROUTES, Route},
+    layout::{MAX_ROUTES, Route, RouteKey},
     net::{Hop, Mac},
 };
 
@@ -38,6 +38,10 @@ pub(super) fn choose(host: &Host, plan: &Plan) -> Result<Routes, String> {
                 around.push((destination, route));
             }
         }
+    }
+    for &interface in &host.conditional_links {
+        let RouteKey { source, destination } = RouteKey::way_in(interface);
+        routes.insert((Some(source.into()), IpAddr::from(destination).into()), Route::zeroed());
     }
     Ok(routes)
 }

@@ -180,6 +180,11 @@ fn a_tunnel_exposes_nothing_unasked() {
     assert_eq!(plan.interfaces.transit[0].index, 3);
     assert_eq!(plan.frontends[&address("192.0.2.1:443")].candidates.len(), 3);
 
+    case.service["frontends"] = json!(["198.51.100.1:443"]);
+    assert_eq!(case.interfaces(), [(2, Mode::Auto)]);
+    assert!(case.plan().warnings.first().unwrap().contains("not served on veth1"));
+
+    case.service["frontends"] = json!([":443"]);
     case.settings.interfaces = Some(vec!["eth0".into(), "v*".into()]);
     assert_eq!(case.interfaces(), [(2, Mode::Auto), (3, Mode::Tc)]);
     assert!(case.plan().frontends.contains_key(&address("198.51.100.1:443")));

@@ -1,6 +1,7 @@
 //! What the agent does when its host lets it down: a call that never returns, a kill at the worst
 //! moment, a file that it cannot read. The binary has no fail points, so each fault comes from outside.
 
+mod attaching;
 mod kernels;
 mod layouts;
 mod plumbing;

@@ -34,7 +34,8 @@ fn wireguard_carries(family: Family) {
     let remote = lab.serve(&backend, SocketAddr::new(Subnet::Routed.address(family, 11), 6443));
     let local = lab.serve(&lab.balancer, lab.node(6443));
     let frontend = SocketAddr::new(Subnet::Far.address(family, 1), 443);
-    let agent = lab.start(&lab.config(frontend, &[remote.address, local.address], ""));
+    let config = lab.config(frontend, &[remote.address, local.address], "");
+    let agent = lab.start(&format!("interfaces: [eth0, wg*]\n{config}"));
     agent.await_all_up();
     assert_eq!(interface(&agent, "wg0")["datapath"], "tc");
     for client in [&lab.client, &lab.balancer] {

@@ -220,8 +220,6 @@ fn whoever_a_proxy_serves_is_served(lab: &Lab) {
             }
         }
         network.change(3);
-        // A reload waits until the agent has read the host's network.
-        lab.balancer.apilb(&["reload"]).expect_success();
     }
     assert!(compared > 0, "the proxy served nobody");
 }

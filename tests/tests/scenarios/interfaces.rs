@@ -37,6 +37,10 @@ fn a_bare_port_reaches_a_second_network_only_through_a_pattern() {
     assert_eq!(status["local_interfaces"], json!(["lo", "pod3"]));
     assert_eq!(status["warnings"], json!(["`wg*` in `interfaces` matches no interface yet"]));
     assert!(!status["services"][0]["frontends"].to_string().contains(&service.to_string()));
+
+    agent.reload(&format!("interfaces: ['eht*']\n{config}")).expect_error("matches no interface");
+    agent.reload(&format!("interfaces: [*]\n{config}")).expect_error("in quotes");
+    client.connect(second).assert_echoes(1000);
 }
 
 /// Leaves no room for our program at tc ingress. Returns what undoes that.

@@ -11,6 +11,8 @@ on_two_wires!(only_the_pods_that_the_policy_admits_are_served);
 
 /// Rules in the shape of Calico's: one chain judges each new connection of a pod, to the node or
 /// through it. The pod with the number `admitted` may connect, and any other gets `verdict`.
+///
+/// Before that a rule looks for a socket, as one does for a transparent proxy.
 fn set_policy(lab: &Lab, admitted: u8, verdict: &str) {
     let ip = if lab.family == Family::V4 { "ip" } else { "ip6" };
     let (pods, admitted) =
@@ -30,6 +32,7 @@ fn set_policy(lab: &Lab, admitted: u8, verdict: &str) {
                 {ip} saddr {admitted} accept
                 meta l4proto tcp {verdict}
             }}
+            chain proxy {{ type filter hook prerouting priority -150; socket transparent 1 counter; }}
             chain nat-outgoing {{
                 type nat hook postrouting priority 100
                 {ip} saddr {pods} oifname eth0 masquerade fully-random
@@ -101,6 +104,9 @@ fn only_the_pods_that_the_policy_admits_are_served(lab: &Lab) {
     agent.process.stop(Signal::SIGKILL);
     assert_serves(&bridged);
     assert_kept_out(&routed, frontends[0]);
+    // The address arrives, and no agent tells the datapath.
+    lab.add_vip();
+    assert_serves(&bridged);
 }
 
 /// Looking for the local apiserver's socket must not pass for the policy's consent.

@@ -7,6 +7,7 @@ use testbed::{Agent, Carrier, Family, Host, Lab, MIB, Medium, Subnet, wait_until
 on_two_wires!(
     the_way_back_is_not_the_way_in,
     a_rule_chooses_the_way_back_by_the_frontend,
+    a_mark_sends_replies_back_the_way_in,
     one_of_two_routers_with_a_virtual_address_dies,
     a_backend_answers_by_another_uplink,
     an_unprobed_backend_changes_its_mac_address,
@@ -115,6 +116,43 @@ fn a_rule_chooses_the_way_back_by_the_frontend(lab: &Lab) {
     watches[0].await_reset();
 }
 
+/// The usual way to give a host two providers: the connection is marked by the way that it came in.
+fn a_mark_sends_replies_back_the_way_in(lab: &Lab) {
+    lab.expect_carrier(Carrier::XdpAndTc("one backend is local"));
+    let client = lab.add_host("away", Subnet::Far, 15);
+    let router = lab.add_router(&[&client]);
+    let second = lab.add_cable(1, &router, Medium::Ethernet);
+    client.run(&format!(
+        "ip route add {} via {}",
+        second.near,
+        Subnet::Far.address(lab.family, 254)
+    ));
+    forward_nothing_from(&router, "eth0");
+    lab.balancer.add_rules(
+        "table inet t {
+            chain in { type filter hook prerouting priority -150; iifname link1 ct mark set 7; }
+            chain out { type route hook output priority -150; meta mark set ct mark; }
+        }",
+    );
+    let (ip, far) = (if lab.family == Family::V4 { "ip -4" } else { "ip -6" }, Subnet::Far);
+    lab.balancer.run(&format!("{ip} rule add fwmark 7 table 7"));
+    lab.balancer.run(&format!(
+        "ip route add {} via {} table 7",
+        far.prefix(lab.family, 0),
+        second.far
+    ));
+
+    let site = Site::start(lab, second.near, "");
+    let watches = site.connect(&client);
+    change_another_route(lab);
+    watches.iter().for_each(testbed::Exchange::assert_converses);
+
+    change_another_route_back(lab);
+    let drained = SocketAddr::new(lab.address(11), 6443).to_string();
+    lab.balancer.apilb(&["drain", &drained, "--timeout", "1ms"]).expect_success();
+    watches[0].await_reset();
+}
+
 /// As with VRRP, the routers forward from their own MAC addresses, and answer at a shared one.
 fn one_of_two_routers_with_a_virtual_address_dies(lab: &Lab) {
     lab.expect_carrier(Carrier::XdpAndTc("one backend is local"));
@@ -155,7 +193,11 @@ fn a_backend_answers_by_another_uplink(lab: &Lab) {
     lab.client.connect(lab.frontend()).assert_echoes(MIB);
     assert_eq!(agent.status()["transit_interfaces"], serde_json::json!([other.name]));
 
-    // No client gets in there.
+    // An open connection may move there, but no new one gets in.
+    backend.host.run(&format!("ip route del {}", lab.address(1)));
+    let moved = backend.host.connect(lab.frontend());
+    backend.host.run(&format!("ip route add {} via {}", lab.address(1), other.near));
+    moved.assert_echoes(MIB / 4);
     backend.host.assert_refused(lab.frontend());
 }
 

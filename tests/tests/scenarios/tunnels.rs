@@ -49,7 +49,7 @@ fn a_client_is_behind_a_tunnel(lab: &Lab) {
         assert_eq!(client.connect(own).backend, "lb");
         agent.counter("packets/retried") > 0
     });
-    agent.reload(&lab.config(own, &[], "")).expect_success();
+    agent.reload(&format!("interfaces: ['*']\n{}", lab.config(own, &[], ""))).expect_success();
     client.assert_refused(own);
 }
 

@@ -81,6 +81,8 @@ fn an_apiservers_own_address_is_strict_only_behind_a_vip() {
     case.configure("ha-cluster-vip", "192.0.2.100");
     case.add_hacluster();
     assert_eq!(choices(&mut case), ["192.0.2.100:6443 fallback", "192.0.2.5:6443 strict"]);
+    case.configure("strict-own-address", "false");
+    assert_eq!(choices(&mut case)[1], "192.0.2.5:6443 fallback");
 }
 
 const RIVALS: [fn(&mut Case); 2] = [
