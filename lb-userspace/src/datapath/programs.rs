@@ -63,6 +63,7 @@ impl Programs {
         this.logger =
             Some(EbpfLogger::init(&mut this.object).context("cannot read the datapath's log")?);
         return_freed_memory();
+        page_out(layout.object);
         Ok(this)
     }
 
@@ -171,5 +172,19 @@ fn return_freed_memory() {
     // SAFETY: it takes only a number, and touches only free memory.
     unsafe {
         libc::malloc_trim(0);
+    }
+}
+
+/// Drops an embedded object's megabytes from the resident set. The kernel reads them again if need be.
+fn page_out(object: &'static [u8]) {
+    /// A multiple of every page size.
+    const ALIGNMENT: usize = 1 << 16;
+
+    let pages = object.get(object.as_ptr().align_offset(ALIGNMENT)..).unwrap_or_default();
+    let length = pages.len() - pages.len() % ALIGNMENT;
+    #[expect(unsafe_code, reason = "a C function")]
+    // SAFETY: the pages are a read-only mapping of the binary, so their content stays the same.
+    unsafe {
+        libc::madvise(pages.as_ptr().cast_mut().cast(), length, libc::MADV_DONTNEED);
     }
 }
