@@ -32,9 +32,9 @@ fn a_bare_port_reaches_a_second_network_only_through_a_pattern() {
     agent.reload(&format!("interfaces: ['*', 'wg*']\n{config}")).expect_success();
     client.connect(second).assert_echoes(MIB);
     let bridge = SocketAddr::new(Subnet::Routed.address(lab.family, 1), 443);
+    wait_until("the pod is served", || agent.status()["local_interfaces"] == json!(["lo", "pod3"]));
     pod.connect(bridge).assert_echoes(MIB);
     let status = agent.status();
-    assert_eq!(status["local_interfaces"], json!(["lo", "pod3"]));
     assert_eq!(status["warnings"], json!(["`wg*` in `interfaces` matches no interface yet"]));
     assert!(!status["services"][0]["frontends"].to_string().contains(&service.to_string()));
 

@@ -13,8 +13,9 @@ use anyhow::Result;
 use super::{console::FINISHED, packages::Packages, selection::Test};
 use crate::shell::{Run as _, command, joined_path, workspace};
 
-/// The kernel asks for all others itself, once it has the host's files.
-const MODULES: [&str; 4] = ["virtio_pci", "virtio_net", "9pnet_virtio", "9p"];
+/// The kernel asks for all others itself, once it has the host's files. It cannot for `tun`, whose
+/// device file comes with the module.
+const MODULES: [&str; 5] = ["virtio_pci", "virtio_net", "9pnet_virtio", "9p", "tun"];
 
 /// Builds the archive in `scratch`, and returns its path.
 pub(super) fn build(packages: &Packages, tests: &[&Test], scratch: &Path) -> Result<PathBuf> {
