@@ -54,6 +54,25 @@ fn change_another_route(lab: &Lab) {
     lab.balancer.apilb(&["reload"]).expect_success();
 }
 
+fn change_another_route_back(lab: &Lab) {
+    lab.balancer.run(&format!("ip route del {}", Subnet::Routed.address(lab.family, 250)));
+    lab.balancer.apilb(&["reload"]).expect_success();
+}
+
+/// Serves `client` at `address` while other routes change, and then drains its remote backend.
+fn assert_replies_and_resets_arrive(lab: &Lab, address: IpAddr, client: &Host) {
+    let site = Site::start(lab, address, "");
+    let watches = site.connect(client);
+    change_another_route(lab);
+    watches.iter().for_each(testbed::Exchange::assert_converses);
+
+    change_another_route_back(lab);
+    let drained = SocketAddr::new(lab.address(11), 6443).to_string();
+    lab.balancer.apilb(&["drain", &drained, "--timeout", "1ms"]).expect_success();
+    site.agent.await_resets("drained", 1);
+    watches[0].await_reset();
+}
+
 fn forward_nothing_from(router: &Host, interface: &str) {
     router.add_rules(&format!(
         "table inet t {{ chain c {{ type filter hook forward priority 0; iifname {interface} drop; }}; }}"
@@ -72,22 +91,7 @@ fn the_way_back_is_not_the_way_in(lab: &Lab) {
     ));
     forward_nothing_from(&router, &front.name);
 
-    let site = Site::start(lab, front.near, "");
-    let watches = site.connect(&client);
-    change_another_route(lab);
-    watches.iter().for_each(testbed::Exchange::assert_converses);
-
-    // The agent's resets take the same way.
-    change_another_route_back(lab);
-    let drained = SocketAddr::new(lab.address(11), 6443).to_string();
-    lab.balancer.apilb(&["drain", &drained, "--timeout", "1ms"]).expect_success();
-    site.agent.await_resets("drained", 1);
-    watches[0].await_reset();
-}
-
-fn change_another_route_back(lab: &Lab) {
-    lab.balancer.run(&format!("ip route del {}", Subnet::Routed.address(lab.family, 250)));
-    lab.balancer.apilb(&["reload"]).expect_success();
+    assert_replies_and_resets_arrive(lab, front.near, &client);
 }
 
 fn a_rule_chooses_the_way_back_by_the_frontend(lab: &Lab) {
@@ -105,15 +109,7 @@ fn a_rule_chooses_the_way_back_by_the_frontend(lab: &Lab) {
         back.far
     ));
 
-    let site = Site::start(lab, vip, "");
-    let watches = site.connect(&client);
-    change_another_route(lab);
-    watches.iter().for_each(testbed::Exchange::assert_converses);
-
-    change_another_route_back(lab);
-    let drained = SocketAddr::new(lab.address(11), 6443).to_string();
-    lab.balancer.apilb(&["drain", &drained, "--timeout", "1ms"]).expect_success();
-    watches[0].await_reset();
+    assert_replies_and_resets_arrive(lab, vip, &client);
 }
 
 /// The usual way to give a host two providers: the connection is marked by the way that it came in.
@@ -142,15 +138,7 @@ fn a_mark_sends_replies_back_the_way_in(lab: &Lab) {
         second.far
     ));
 
-    let site = Site::start(lab, second.near, "");
-    let watches = site.connect(&client);
-    change_another_route(lab);
-    watches.iter().for_each(testbed::Exchange::assert_converses);
-
-    change_another_route_back(lab);
-    let drained = SocketAddr::new(lab.address(11), 6443).to_string();
-    lab.balancer.apilb(&["drain", &drained, "--timeout", "1ms"]).expect_success();
-    watches[0].await_reset();
+    assert_replies_and_resets_arrive(lab, second.near, &client);
 }
 
 /// As with VRRP, the routers forward from their own MAC addresses, and answer at a shared one.
