@@ -1,5 +1,6 @@
 //! `cargo xtask`: the project's tasks. Each installs what it lacks.
 
+mod cluster;
 #[path = "../../lb-userspace/build/ebpf.rs"]
 mod ebpf;
 mod guest;
@@ -64,6 +65,9 @@ enum Task {
         /// Only try `cargo install --git` on the last commit, which takes a release build
         #[arg(long, conflicts_with_all = ["filter", "kernel", "soak"])]
         install: bool,
+        /// Run only the test of a kubeadm cluster, whose nodes run systemd, containerd and the kubelet
+        #[arg(long, conflicts_with_all = ["filter", "unit", "kernel", "soak", "install"])]
+        cluster: bool,
         /// The soak test's seed; by default a new one
         #[arg(long, requires = "soak")]
         seed: Option<u64>,
@@ -119,6 +123,7 @@ fn perform(task: Task) -> Result<()> {
             cargo("build --locked --workspace --all-targets").run()?;
             test::privileged("--test install")?.run()?;
         }
+        Task::Test { cluster: true, .. } => cluster::test()?,
         Task::Test { soak: Some(length), seed, .. } => soak::run(&length, seed)?,
         Task::Test { filter, kernel: None, .. } => test::all(filter.as_deref())?,
         Task::Test { filter, kernel: Some(series), brief, .. } => {

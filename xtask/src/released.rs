@@ -7,10 +7,14 @@ use std::{
 
 use anyhow::{Context as _, Result, ensure};
 
-use crate::shell::{Run as _, cargo, command, say, target_dir};
+use crate::{
+    package::{self, Source},
+    shell::{Run as _, cargo, command, say, target_dir},
+};
 
-/// The last release. Move this on with each one.
+/// The last release. Move these on with each one.
 const COMMIT: &str = "12c79b30a71d8c60190af57b596657a7d687d8bd";
+const VERSION: &str = "0.1.0";
 
 /// Leaves the binary at `target/released/apilb`, unless it is there.
 pub(crate) fn build() -> Result<()> {
@@ -44,6 +48,16 @@ pub(crate) fn build() -> Result<()> {
     fs::rename(target.join("debug/apilb"), binary)?;
     fs::write(stamp, COMMIT)?;
     Ok(fs::remove_dir_all(scratch)?)
+}
+
+/// Packs the release into `directory`, with its own unit, samples and scripts, and returns the `.deb`.
+pub(crate) fn package(directory: &Path) -> Result<PathBuf> {
+    build()?;
+    let scratch = tempfile::tempdir_in(target_dir())?;
+    let (path, binary) = (&scratch.path().join("source"), target_dir().join("released/apilb"));
+    unpack(path)?;
+    let [_, deb] = package::build_from(Source { path, version: VERSION }, &binary, directory)?;
+    Ok(deb)
 }
 
 fn require_commit(git: &mut std::process::Command) -> Result<()> {

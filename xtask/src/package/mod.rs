@@ -13,7 +13,6 @@ use anyhow::{Context as _, Result, bail};
 
 use crate::shell::{Run as _, command, workspace};
 
-const VERSION: &str = env!("CARGO_PKG_VERSION");
 const CONFIG: &str = "etc/apilb/apilb.yaml";
 const DOCS: &str = "usr/share/doc/apilb";
 const COMPLETIONS: [(&str, &str); 3] = [
@@ -30,11 +29,24 @@ fn architecture() -> Result<&'static str> {
     })
 }
 
-/// Packs `binary` into `directory`, and returns the tarball and the `.deb`.
+/// A tree of apilb's sources.
+#[derive(Clone, Copy)]
+pub(crate) struct Source<'a> {
+    pub path: &'a Path,
+    pub version: &'a str,
+}
+
+/// Packs `binary` and this checkout's files into `directory`, and returns the tarball and the `.deb`.
 pub(crate) fn build(binary: &Path, directory: &Path) -> Result<[PathBuf; 2]> {
+    build_from(Source { path: workspace(), version: env!("CARGO_PKG_VERSION") }, binary, directory)
+}
+
+/// The same with the files of another version.
+pub(crate) fn build_from(source: Source, binary: &Path, directory: &Path) -> Result<[PathBuf; 2]> {
     fs::create_dir_all(directory)?;
     let staging = tempfile::tempdir_in(directory)?;
-    let (root, name) = (Root(staging.path()), format!("apilb_{VERSION}_{}", architecture()?));
+    let root = Root(staging.path(), source);
+    let name = format!("apilb_{}_{}", source.version, architecture()?);
     root.fill(binary)?;
     // No directories, whose modes would replace those of the system that it is unpacked on.
     let files = command("find").current_dir(root.0).args(["usr", "-type", "f"]).read()?;
@@ -58,8 +70,8 @@ pub(crate) fn build(binary: &Path, directory: &Path) -> Result<[PathBuf; 2]> {
     Ok([tarball, deb])
 }
 
-/// The tree that a package unpacks to.
-struct Root<'a>(&'a Path);
+/// The tree that a package unpacks to, and where its files come from.
+struct Root<'a>(&'a Path, Source<'a>);
 
 impl Root<'_> {
     fn write(&self, name: &str, bytes: impl AsRef<[u8]>, mode: u32) -> Result<()> {
@@ -69,9 +81,9 @@ impl Root<'_> {
         Ok(fs::set_permissions(path, Permissions::from_mode(mode))?)
     }
 
-    /// Copies a file of the checkout, or a directory with all in it.
+    /// Copies a file of the sources, or a directory with all in it.
     fn copy(&self, from: impl AsRef<Path>, to: &str) -> Result<()> {
-        let from = workspace().join(from);
+        let from = self.1.path.join(from);
         if from.is_dir() {
             return fs::read_dir(from)?.try_for_each(|entry| {
                 let entry = entry?;
@@ -117,8 +129,8 @@ impl Root<'_> {
         for script in ["postinst", "prerm", "postrm"] {
             self.copy(format!("deploy/debian/{script}"), &format!("DEBIAN/{script}"))?;
         }
-        let control = fs::read_to_string(workspace().join("deploy/debian/control"))?
-            .replace("@VERSION@", VERSION)
+        let control = fs::read_to_string(self.1.path.join("deploy/debian/control"))?
+            .replace("@VERSION@", self.1.version)
             .replace("@ARCHITECTURE@", architecture()?)
             .replace("@GLIBC@", &newest_glibc(binary)?);
         self.write("DEBIAN/control", control, 0o644)
