@@ -31,7 +31,7 @@ pub(crate) struct Liveness {
     pub unanswered: u32,
     /// How long the first has been unanswered.
     pub silence: Duration,
-    /// When the latest question that has an answer was sent. The way there and back was sound then.
+    /// When the latest question that has an answer was sent.
     pub proof: Option<Instant>,
     /// How long the process has left a request unanswered that its kernel has taken.
     pub starving: Option<Duration>,

@@ -99,7 +99,7 @@ impl Verdicts {
             {
                 self.judge.start_over(now);
             }
-            self.pinger.answers().for_each(|(way, sent)| self.judge.prove(way, sent));
+            self.pinger.answers().for_each(|(way, sent)| self.judge.prove(way, sent, now));
         }
         self.samples.listen(context, table, &mut self.judge, &self.tools)?;
 

@@ -159,7 +159,7 @@ impl Samples {
                     if let Some(asked) =
                         sample.asked.filter(|_| is_settled(&before) && is_settled(&entry))
                     {
-                        judge.prove(Way { interface, gateway: None }, asked);
+                        judge.prove(Way { interface, gateway: None }, asked, at(Side::Client));
                     }
                 }
                 if sample.asked.is_some() && is_gone(&entry) {

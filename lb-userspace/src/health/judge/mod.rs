@@ -95,10 +95,10 @@ impl Judge {
         }
     }
 
-    /// A host that is reached this way has answered a question that was `sent` then.
-    pub(crate) fn prove(&mut self, way: Way, sent: Instant) {
+    /// A host that is reached this way has answered a question.
+    pub(crate) fn prove(&mut self, way: Way, sent: Instant, heard: Instant) {
         for (_, proofs) in self.ways.iter_mut().filter(|(other, _)| way.proves(**other)) {
-            proofs.add(sent);
+            proofs.add(sent, heard);
         }
     }
 
@@ -178,11 +178,12 @@ impl Judge {
         if self.ways.is_empty() {
             return;
         }
-        let mut proofs: Vec<_> =
-            subjects.iter().filter_map(|it| it.liveness.proof.zip(it.place.way())).collect();
+        let proof =
+            |it: &Subject| Some((it.liveness.proof?, it.liveness.last_heard, it.place.way()?));
+        let mut proofs: Vec<_> = subjects.iter().filter_map(proof).collect();
         proofs.sort();
-        for (sent, way) in proofs {
-            self.prove(way, sent);
+        for (sent, heard, way) in proofs {
+            self.prove(way, sent, heard);
         }
         for subject in suspects {
             let silence = self.cases.get_mut(&subject.key).and_then(|case| case.silence.as_mut());

@@ -17,6 +17,8 @@ use crate::{
 pub(super) const HOLD_DOWN: Duration = Duration::from_secs(3);
 /// A way that is asked about for this long without a proof has failed.
 const LONGEST_GAP: Duration = Duration::from_millis(500);
+/// A question whose answer takes longer has waited somewhere, and left that much later.
+const LONGEST_ROUND_TRIP: Duration = Duration::from_millis(500);
 /// How long a proof may take to come.
 pub(super) const PROOF_WINDOW: Duration = Duration::from_secs(2);
 
@@ -77,10 +79,15 @@ impl Place {
     }
 }
 
-/// The recent proofs of one way. A proof is the time at which a question was sent that got its answer.
+/// The recent proofs of one way. A proof is a question that got its answer.
+///
+/// It shows that the way was sound at some time between the two, and not that it was when the
+/// question was sent: ARP holds packets back until it finds their host, and TCP repeats them.
 #[derive(Default)]
 pub(super) struct Proofs {
+    /// When the questions were sent, and when the answers came.
     sent: BTreeSet<Instant>,
+    heard: BTreeSet<Instant>,
     /// The first round that no proof has followed.
     unproven_since: Option<Instant>,
     /// When the hold-down after the last failure ends.
@@ -90,18 +97,22 @@ pub(super) struct Proofs {
 impl Proofs {
     pub(super) fn on_round(&mut self, now: Instant) {
         self.unproven_since.get_or_insert(now);
-        self.sent.retain(|&sent| now - sent < 2 * PROOF_WINDOW);
+        for times in [&mut self.sent, &mut self.heard] {
+            times.retain(|&time| now - time < 2 * PROOF_WINDOW);
+        }
     }
 
-    pub(super) fn add(&mut self, sent: Instant) {
+    pub(super) fn add(&mut self, sent: Instant, heard: Instant) {
+        let left = sent + (heard - sent).saturating_sub(LONGEST_ROUND_TRIP);
         if self
             .unproven_since
-            .take_if(|since| *since <= sent)
-            .is_some_and(|since| sent - since >= LONGEST_GAP)
+            .take_if(|since| *since <= left)
+            .is_some_and(|since| left - since >= LONGEST_GAP)
         {
-            self.doubted_until = Some(sent + HOLD_DOWN);
+            self.doubted_until = Some(heard + HOLD_DOWN);
         }
         self.sent.insert(sent);
+        self.heard.insert(heard);
     }
 
     /// Whether the last round, and perhaps more, found no witness.
@@ -118,8 +129,11 @@ impl Proofs {
         self.doubted_until.is_some_and(|until| now < until)
     }
 
-    /// Whether a witness answered in the round that began then, and was to be believed.
+    /// Whether the way carried a question out and an answer back in the round that began then, and
+    /// was to be believed.
     pub(super) fn cover(&self, round: Instant) -> bool {
-        !self.is_doubted(round) && self.sent.range(round..round + ROUND).next().is_some()
+        let has_one =
+            |times: &BTreeSet<Instant>| times.range(round..round + ROUND).next().is_some();
+        !self.is_doubted(round) && has_one(&self.sent) && has_one(&self.heard)
     }
 }

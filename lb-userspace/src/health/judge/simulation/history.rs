@@ -18,6 +18,8 @@ pub(super) struct History {
     /// Whether a gateway, a peer or a client on the link answers.
     pub has_neighbour: bool,
     pub own_fault: Option<(OwnFault, Range<u64>)>,
+    /// Whether pings wait in ARP's queue while our link fails, and are all answered when it is back.
+    pub queues_pings: bool,
 }
 
 /// A fault on our side of the backends.
@@ -108,6 +110,7 @@ impl History {
             own_fault: own
                 .filter(|_| random.bool())
                 .map(|own| (own, start..start + spread(random, 100..13_000))),
+            queues_pings: random.bool(),
         }
     }
 

@@ -185,7 +185,7 @@ impl<'a> World<'a> {
         let now = self.at(self.time);
         match *arrival {
             Arrival::KeepAlive { backend } => self.judge.hear(key(backend), self.at(time)),
-            Arrival::Echo { sent } => self.judge.prove(LINK, self.at(sent)),
+            Arrival::Echo { sent } => self.judge.prove(LINK, self.at(sent), now),
             Arrival::Ack { backend, probe, sent, is_reset }
                 if probe == self.probes[backend].number =>
             {
@@ -295,14 +295,18 @@ impl<'a> World<'a> {
                 Some(_) => {}
             }
         }
-        let is_link_up =
-            !matches!(self.history.own_fault_at(self.time), Some(OwnFault::Link { .. }));
-        if !actions.call.is_empty()
+        let answered = match &self.history.own_fault {
+            Some((OwnFault::Link { .. }, time)) if time.contains(&self.time) => {
+                self.history.queues_pings.then_some(time.end)
+            }
+            _ => Some(self.time),
+        };
+        if let Some(answered) = answered
+            && !actions.call.is_empty()
             && self.history.has_neighbour
-            && is_link_up
             && self.random.f64() >= 2.0 * self.history.loss
         {
-            self.expect(self.time, Arrival::Echo { sent: self.time });
+            self.expect(answered, Arrival::Echo { sent: self.time });
         }
         for key in actions.watch.into_iter().filter(|_| self.time.is_multiple_of(1000)) {
             let backend = &self.history.backends[number(key)];
