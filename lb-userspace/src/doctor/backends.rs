@@ -90,7 +90,7 @@ fn way(survey: &Survey, backend: IpAddr) -> Result<String, (String, String)> {
         } else {
             format!("behind {} on {name}", next_hop.address)
         })
-    } else if link.mac.is_some() || link.is_tunnel {
+    } else if link.is_usable() {
         Err((
             format!("is behind {name}, which is not in `interfaces`"),
             format!("add {name} to `interfaces`"),

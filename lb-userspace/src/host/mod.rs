@@ -58,6 +58,17 @@ pub(crate) struct Link {
     pub addresses: Vec<IpNet>,
 }
 
+impl Link {
+    /// Whether its packets have a form that the datapath reads.
+    pub(crate) fn is_usable(&self) -> bool {
+        self.mac.is_some() || self.is_tunnel
+    }
+
+    pub(crate) fn has_address(&self, address: IpAddr) -> bool {
+        self.addresses.iter().any(|net| net.addr() == address)
+    }
+}
+
 /// What sort of device a link is, as far as that matters to us.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum LinkKind {
@@ -150,7 +161,7 @@ impl Host {
 
     /// Whether one of the links has this address.
     pub(crate) fn has_address(&self, address: IpAddr) -> bool {
-        self.links.values().flat_map(|link| &link.addresses).any(|net| net.addr() == address)
+        self.links.values().any(|link| link.has_address(address))
     }
 
     /// Whether the address is a Service's, and on no link. Every node has it so, and none holds it.

@@ -150,7 +150,7 @@ impl Attached {
 pub(crate) fn check_names(settings: &Settings, host: &Host) -> Result<()> {
     for name in settings.interface_names() {
         find(host, name).map_err(|problem| {
-            let usable = host.links.values().filter(|link| is_usable(link));
+            let usable = host.links.values().filter(|link| link.is_usable());
             let usable: Vec<_> = usable.map(|link| &*link.name).collect();
             error::with_help(problem, format!("`interfaces` can name: {}", usable.join(", ")))
         })?;
@@ -158,14 +158,11 @@ pub(crate) fn check_names(settings: &Settings, host: &Host) -> Result<()> {
     Ok(())
 }
 
-fn is_usable(link: &Link) -> bool {
-    link.mac.is_some() || link.is_tunnel
-}
-
 fn find(host: &Host, name: &str) -> Result<u32, String> {
     let index =
         host.link_index(name).ok_or_else(|| format!("there is no interface named {name:?}"))?;
-    is_usable(&host.links[&index])
+    host.links[&index]
+        .is_usable()
         .then_some(index)
         .ok_or_else(|| format!("{name} is not an Ethernet interface or an IP tunnel"))
 }
@@ -193,7 +190,7 @@ fn as_listed(inputs: &Inputs, warnings: &mut BTreeSet<String>) -> (BTreeSet<u32>
         for (&index, link) in matches {
             wildcard.insert(index);
             // Pods are local clients, which even a standby serves.
-            if is_usable(link) && (in_use.contains(&index) || !has_only_pods(host, index)) {
+            if link.is_usable() && (in_use.contains(&index) || !has_only_pods(host, index)) {
                 uplinks.insert(index);
             }
         }
@@ -215,10 +212,9 @@ fn by_default(inputs: &Inputs, warnings: &mut BTreeSet<String>) -> (BTreeSet<u32
         .filter(|index| host.links.contains_key(index))
         .collect();
     for frontend in sources.iter().flat_map(|owned| exact_frontends(owned.service)) {
-        let has_it = |link: &Link| link.addresses.iter().any(|net| net.addr() == frontend.ip());
         let closed =
             host.links.iter().filter(|(index, link)| link.is_tunnel && !uplinks.contains(index));
-        warnings.extend(closed.filter(|(_, link)| has_it(link)).map(|(_, Link { name, .. })| {
+        warnings.extend(closed.filter(|(_, link)| link.has_address(frontend.ip())).map(|(_, Link { name, .. })| {
             format!("{frontend} is not served on {name}, which has its address; add that to `interfaces`")
         }));
     }
@@ -255,11 +251,8 @@ fn in_use(inputs: &Inputs) -> BTreeSet<u32> {
         match host.route(backend.ip()) {
             Some(Route::Remote { next_hop, .. }) => indices.extend([next_hop.interface]),
             Some(Route::Local) => {
-                let has_it =
-                    |link: &Link| link.addresses.iter().any(|net| net.addr() == backend.ip());
-                indices.extend(
-                    host.links.iter().filter(|(_, link)| has_it(link)).map(|(index, _)| index),
-                );
+                let holders = host.links.iter().filter(|(_, link)| link.has_address(backend.ip()));
+                indices.extend(holders.map(|(index, _)| index));
             }
             None => {}
         }
@@ -301,7 +294,7 @@ fn transit(
     let has_services = sources.iter().next().is_some();
     let is_chosen = |&(index, link): &(&u32, &Link)| {
         ((has_services && host.routed_links.contains(index)) || attached.transit.contains(index))
-            && is_usable(link)
+            && link.is_usable()
             && !uplinks.contains(index)
             && !leads_to_pod(host, *index)
     };

@@ -350,7 +350,7 @@ impl Plan {
         let interface = match found {
             Some(found) if attached.failed.contains(&found.index) => Err("is not attached to"),
             Some(found) if found.role == Role::Uplink || settings.interfaces.is_none() => Ok(found),
-            _ if link.mac.is_some() || link.is_tunnel => Err("is not in `interfaces`"),
+            _ if link.is_usable() => Err("is not in `interfaces`"),
             _ => Err("is not an Ethernet interface or an IP tunnel"),
         };
         let interface = interface.map_err(behind)?;
