@@ -69,6 +69,12 @@ fn deadline(history: &History, backend: &Backend) -> Option<u64> {
     let is_witness = |other: &Backend| {
         other.site == backend.site || (backend.site, other.site) == (Site::OnLink, Site::Routed)
     };
+    // A lone witness that comes back shows that the way may have failed, which starts the hold-down.
+    let returns = history.backends.iter().filter_map(|other| match &other.fault {
+        Some((Fault::Silent | Fault::Reboot, when)) if when.end < FOR_EVER => Some(when.end),
+        _ => None,
+    });
+    let unwitnessed = returns.fold(start + LONG_WAIT, |time, end| time.max(end + RECOVERY + slack));
     let mut healthy = history.backends.iter().filter(is_healthy);
     match fault {
         Fault::Reboot => Some(when.end.max(settled) + slack),
@@ -82,7 +88,7 @@ fn deadline(history: &History, backend: &Backend) -> Option<u64> {
         Fault::Silent
             if history.has_neighbour || healthy.clone().any(|other| other.site == Site::OnLink) =>
         {
-            Some(start + LONG_WAIT)
+            Some(unwitnessed)
         }
         // The last remote backend, beside a local one.
         Fault::Silent => (history.backends.len() == 2
