@@ -19,7 +19,7 @@ use tokio::{
 };
 use tokio_rustls::TlsConnector;
 
-use crate::{Lab, stretched};
+use crate::{Host, Lab, stretched};
 
 /// How long a request to an apiserver may take on an idle machine, from its SYN on.
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -32,7 +32,12 @@ pub struct Api {
 
 impl Api {
     pub(crate) fn new(lab: &Lab) -> Self {
-        let (pki, host) = (lab.pki(), lab.client.clone());
+        Self::on(&lab.client, &lab.pki())
+    }
+
+    /// `pki` is a directory with `ca.crt`, `admin.crt` and `admin.key`.
+    pub(crate) fn on(host: &Host, pki: &str) -> Self {
+        let host = host.clone();
         let certificate = |name| {
             CertificateDer::from_pem_file(format!("{pki}/{name}.crt")).expect("no certificate")
         };

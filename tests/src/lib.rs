@@ -18,6 +18,7 @@ mod flood;
 mod hacluster;
 mod juju;
 mod kernel;
+pub mod kubeadm;
 mod kubernetes;
 mod lab;
 mod load;

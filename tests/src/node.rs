@@ -89,9 +89,7 @@ impl Lab {
         fs::create_dir(&root).expect("cannot make a mount point");
         mount(Some("cgroup2"), &root, Some("cgroup2"), MsFlags::empty(), None::<&str>)
             .expect("cannot mount cgroup2");
-        let path = self.sandbox.cgroup();
-        fs::create_dir(&path).expect("cannot make a cgroup");
-        Cgroup { path }
+        Cgroup { path: self.sandbox.add_cgroup_below(&root, "clients") }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{
     env, fs,
     os::unix::process::CommandExt as _,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Child, Command, Stdio},
 };
 
@@ -28,11 +28,15 @@ pub fn sibling(name: &str) -> PathBuf {
         .unwrap_or_else(|| panic!("the binary `{name}` is not built; `cargo xtask test` builds it"))
 }
 
+/// A file or directory in cargo's target directory, if it is there.
+pub(crate) fn in_target(path: impl AsRef<Path>) -> Option<PathBuf> {
+    let own = env::current_exe().expect("cannot find the running binary");
+    own.ancestors().skip(2).take(2).map(|target| target.join(&path)).find(|path| path.exists())
+}
+
 /// The `apilb` of the last release, which `cargo xtask` builds from git history.
 pub fn released_binary() -> PathBuf {
-    let own = env::current_exe().expect("cannot find the running binary");
-    let mut places = own.ancestors().skip(2).take(2).map(|target| target.join("released/apilb"));
-    places.find(|path| path.is_file()).expect(
+    in_target("released/apilb").expect(
         "target/released/apilb is not built; `cargo xtask test` and `cargo xtask bench` build it",
     )
 }

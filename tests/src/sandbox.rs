@@ -1,9 +1,10 @@
 //! Owns what a lab puts on the machine, and removes it: on drop, on a signal, or in a later run.
 
 use std::{
+    fmt::Display,
     fs::{self, File},
     io::Write as _,
-    os::unix::fs::MetadataExt as _,
+    os::unix::fs::{MetadataExt as _, symlink},
     path::{Path, PathBuf},
     process::{self, Command},
     sync::{
@@ -11,6 +12,7 @@ use std::{
         atomic::{AtomicU32, Ordering},
     },
     thread,
+    time::Duration,
 };
 
 use nix::{
@@ -30,6 +32,10 @@ const ROOT: &str = "/run/apilb-lab";
 const NAMESPACES: &str = "/run/netns";
 /// A file that keeps a sandbox after its process has ended.
 const KEEP: &str = "keep";
+/// A file that lists the cgroups that a sandbox has made.
+const CGROUPS: &str = "cgroups";
+/// A link to a sandbox's directory on disk.
+const DISK: &str = "disk";
 
 /// Held while something is created or removed, so that nothing appears behind a clean-up's back.
 static CHANGES: Mutex<()> = Mutex::new(());
@@ -76,10 +82,6 @@ impl Sandbox {
         Path::new(ROOT).join(&self.name).join(name)
     }
 
-    pub(crate) fn cgroup(&self) -> PathBuf {
-        self.path("cgroup").join(&self.name)
-    }
-
     /// Writes a file in one step, and returns its path.
     pub fn write(&self, name: &str, text: &str) -> String {
         let (draft, path) = (self.path(&format!("{name}.new")), self.path(name));
@@ -105,11 +107,32 @@ impl Sandbox {
     pub(crate) fn spawn(&self, start: impl FnOnce() -> process::Child) -> process::Child {
         let _guard = exclusive();
         let child = start();
-        let record = File::options().create(true).append(true).open(self.path("pids"));
-        record
-            .and_then(|mut record| writeln!(record, "{}", child.id()))
-            .expect("cannot record a process");
+        self.record("pids", child.id());
         child
+    }
+
+    /// Makes a cgroup, which is removed with all below it.
+    pub(crate) fn add_cgroup_below(&self, parent: &Path, name: &str) -> PathBuf {
+        let (path, _guard) = (parent.join(format!("{}-{name}", self.name)), exclusive());
+        self.record(CGROUPS, path.display());
+        fs::create_dir(&path).expect("cannot make a cgroup");
+        path
+    }
+
+    /// Makes a directory for what is too large for `/run`.
+    pub(crate) fn add_disk_below(&self, parent: &Path) -> PathBuf {
+        let (path, _guard) = (parent.join(&self.name), exclusive());
+        symlink(&path, self.path(DISK))
+            .and_then(|()| fs::create_dir(&path))
+            .expect("cannot make a directory");
+        path
+    }
+
+    fn record(&self, file: &str, line: impl Display) {
+        let record = File::options().create(true).append(true).open(self.path(file));
+        record
+            .and_then(|mut record| writeln!(record, "{line}"))
+            .expect("cannot write to the sandbox");
     }
 }
 
@@ -183,7 +206,16 @@ fn remove(name: &str) {
             let _ = kill(Pid::from_raw(-pid), Signal::SIGKILL);
         }
     }
-    let _ = fs::remove_dir(directory.join("cgroup").join(name));
+    for cgroup in fs::read_to_string(directory.join(CGROUPS)).unwrap_or_default().lines() {
+        // Its processes may take a while to end.
+        let _ = (0..300).any(|_| {
+            remove_cgroup(Path::new(cgroup));
+            let is_gone = !Path::new(cgroup).exists();
+            thread::sleep(Duration::from_millis(if is_gone { 0 } else { 100 }));
+            is_gone
+        });
+    }
+    let _ = fs::read_link(directory.join(DISK)).and_then(fs::remove_dir_all);
     for mounted in namespaces.iter().chain(&["bpf", "cgroup"].map(|name| directory.join(name))) {
         let _ = umount2(mounted, MntFlags::MNT_DETACH);
         let _ = fs::remove_file(mounted);
@@ -194,4 +226,10 @@ fn remove(name: &str) {
     }
     // A dying process may write one last file.
     let _ = (0..10).any(|_| fs::remove_dir_all(&directory).is_ok());
+}
+
+fn remove_cgroup(path: &Path) {
+    let below = fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
+    below.filter(|below| below.is_dir()).for_each(|below| remove_cgroup(&below));
+    let _ = fs::remove_dir(path);
 }

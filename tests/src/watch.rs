@@ -9,7 +9,11 @@ use std::{
 
 use anyhow::Result;
 use h2::{Ping, RecvStream};
-use tokio::{net::TcpStream, task::JoinHandle, time::timeout};
+use tokio::{
+    net::TcpStream,
+    task::JoinHandle,
+    time::{error::Elapsed, timeout},
+};
 
 use crate::{
     Api,
@@ -34,7 +38,8 @@ pub struct Watch {
 #[derive(Default)]
 struct Seen {
     events: Mutex<String>,
-    end: OnceLock<Instant>,
+    /// When it ended, and whether for want of an answer to a ping.
+    end: OnceLock<(Instant, bool)>,
 }
 
 impl Api {
@@ -42,10 +47,11 @@ impl Api {
     /// in the order of the apiservers' addresses.
     #[track_caller]
     pub fn watch_each(&self, frontend: SocketAddr, count: usize) -> Vec<Watch> {
-        let mut watches = BTreeMap::new();
+        // The spare ones stay open meanwhile, or the apiserver with the most clients would get none.
+        let (mut watches, mut spare) = (BTreeMap::new(), Vec::new());
         wait_until(&format!("{frontend} leads a watch to each apiserver"), || {
             if let Ok(watch) = self.watch(frontend) {
-                watches.insert(watch.apiserver, watch);
+                spare.extend(watches.insert(watch.apiserver, watch));
             }
             watches.len() == count
         });
@@ -62,8 +68,9 @@ impl Api {
             let shared = seen.clone();
             let task = tokio::spawn(async move {
                 // A client has to start again however its watch ends.
-                let _ = follow(session, body, &shared).await;
-                shared.end.get_or_init(Instant::now);
+                let outcome = follow(session, body, &shared).await;
+                let has_timed_out = outcome.is_err_and(|error| error.is::<Elapsed>());
+                shared.end.get_or_init(|| (Instant::now(), has_timed_out));
             });
             Ok(Watch { apiserver, seen, task })
         };
@@ -86,7 +93,12 @@ async fn follow(mut session: Session, mut body: RecvStream, seen: &Seen) -> Resu
 impl Watch {
     /// When the client noticed that it is over.
     pub fn end(&self) -> Option<Instant> {
-        self.seen.end.get().copied()
+        self.seen.end.get().map(|&(time, _)| time)
+    }
+
+    /// Whether the client had to find out by itself that the apiserver was gone.
+    pub fn has_timed_out(&self) -> bool {
+        self.seen.end.get().is_some_and(|&(_, has_timed_out)| has_timed_out)
     }
 
     /// Waits until it reports the config map with this name.

@@ -41,8 +41,13 @@ pub(crate) fn joined_path() -> OsString {
     env::join_paths(search_path()).expect("the checkout's path holds a colon")
 }
 
+pub(crate) fn find(program: &str) -> Result<PathBuf> {
+    let mut paths = search_path().into_iter().map(|directory| directory.join(program));
+    paths.find(|path| path.is_file()).with_context(|| format!("`{program}` is not on PATH"))
+}
+
 pub(crate) fn exists(program: &str) -> bool {
-    search_path().iter().any(|directory| directory.join(program).is_file())
+    find(program).is_ok()
 }
 
 pub(crate) fn command(program: impl AsRef<OsStr>) -> Command {

@@ -13,8 +13,8 @@ use crate::{
 
 /// The package whose suites need root.
 const TESTBED: &str = "testbed";
-/// Its suites that only `--kernel` and `--install` can run.
-const SEPARATE_SUITES: [&str; 2] = ["guest", "install"];
+/// Its suites that only `--cluster`, `--kernel` and `--install` can run.
+const SEPARATE_SUITES: [&str; 3] = ["cluster", "guest", "install"];
 
 /// How many histories the verdicts' simulation plays. `--unit` plays only its default few.
 const HISTORIES: &str = "10000";

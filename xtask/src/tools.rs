@@ -20,6 +20,8 @@ enum Source {
 #[derive(Clone, Copy)]
 pub(crate) struct Tool(&'static str, Source, &'static str);
 
+const KUBERNETES_SERVER: &str = "kubernetes-server=1.34.3";
+
 pub(crate) const LAB: &[Tool] = &[
     Tool("ip", Source::Apt, "iproute2"),
     Tool("ethtool", Source::Apt, "ethtool"),
@@ -47,8 +49,14 @@ pub(crate) const PACKAGING: &[Tool] =
     &[Tool("dpkg-deb", Source::Apt, "dpkg"), Tool("strip", Source::Apt, "binutils")];
 pub(crate) const KUBERNETES: &[Tool] = &[
     Tool("etcd", Source::AptServer, "etcd-server"),
-    Tool("kube-apiserver", Source::Conda, "kubernetes-server=1.34.3"),
+    Tool("kube-apiserver", Source::Conda, KUBERNETES_SERVER),
     Tool("kubectl", Source::Conda, "kubernetes-client=1.34.3"),
+];
+/// What a cluster of real nodes needs besides. Kubernetes' other programs come with the apiserver.
+pub(crate) const CLUSTER: &[Tool] = &[
+    Tool("mmdebstrap", Source::Apt, "mmdebstrap"),
+    Tool("nsenter", Source::Apt, "util-linux"),
+    Tool("kubeadm", Source::Conda, KUBERNETES_SERVER),
 ];
 pub(crate) const BENCH: &[Tool] = &[
     Tool("wrk", Source::Apt, "wrk"),

@@ -1,9 +1,62 @@
 //! `cargo xtask test --cluster`: makes what the nodes are installed from, and runs the suite.
 
-use anyhow::Result;
+mod debian;
+mod images;
 
-use crate::{released, shell::target_dir};
+use std::{fs, path::Path};
+
+use anyhow::Result;
+use images::Image;
+
+use crate::{
+    package, released,
+    shell::{Run as _, cargo, command, find, say, target_dir, tools_dir},
+    test, tools,
+};
+
+/// kubeadm 1.34 passes flags that need etcd 3.5, which Debian 12 and conda-forge lack.
+const ETCD_SUITE: &str = "trixie";
+/// The tags that `tests/kubeadm` names.
+const ETCD_IMAGE: &str = "registry.k8s.io/etcd:3.5.16-0";
+const PAUSE_IMAGE: &str = "registry.k8s.io/pause:3.10.1";
 
 pub(crate) fn test() -> Result<()> {
-    released::package(&target_dir().join("cluster")).map(drop)
+    tools::install(&[tools::LAB, tools::KUBERNETES, tools::CLUSTER, tools::PACKAGING].concat())?;
+    let (debian, supplies) = (tools_dir().join("nodes"), target_dir().join("cluster"));
+    debian::fetch(&debian)?;
+    cargo("build --locked --workspace --all-targets").run()?;
+    if supplies.exists() {
+        fs::remove_dir_all(&supplies)?;
+    }
+    gather(&debian, &supplies)?;
+    test::privileged("--test cluster")?.args(["--", "--nocapture"]).run()
+}
+
+/// Fills the directory that each node sees as `/supplies`.
+fn gather(debian: &Path, supplies: &Path) -> Result<()> {
+    say("packing apilb, its release, and the container images");
+    let [_, deb] = package::build(&target_dir().join("debug/apilb"), &supplies.join("current"))?;
+    released::package(&supplies.join("released"))?;
+    fs::create_dir(supplies.join("bin"))?;
+    for program in ["kubeadm", "kubelet", "kubectl"] {
+        fs::copy(find(program)?, supplies.join("bin").join(program))?;
+    }
+
+    let unpacked = tempfile::tempdir_in(supplies)?;
+    command("dpkg-deb").arg("--extract").arg(deb).arg(unpacked.path()).run()?;
+    let mut images = vec![
+        Image::of(ETCD_IMAGE, debian.join("etcd/usr/bin/etcd")),
+        Image { tag: PAUSE_IMAGE.into(), program: None, entrypoint: "tini -- sleep infinity" },
+        // Like that of `deploy/kubernetes/Dockerfile`: Debian, and the binary.
+        Image {
+            tag: concat!("localhost/apilb:", env!("CARGO_PKG_VERSION")).into(),
+            program: Some(unpacked.path().join("usr/bin/apilb")),
+            entrypoint: "apilb",
+        },
+    ];
+    let version = command("kubeadm").args(["version", "--output", "short"]).read()?;
+    for name in ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy"] {
+        images.push(Image::of(&format!("registry.k8s.io/{name}:{version}"), find(name)?));
+    }
+    images::write(&images, &debian.join("base.tar"), &supplies.join("images.tar"))
 }

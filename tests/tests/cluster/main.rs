@@ -1,0 +1,133 @@
+//! The life of a kubeadm cluster behind apilb, from `docs/kubeadm.md` to a cold start.
+//!
+//! It is one test, since the cluster takes minutes to make. `cargo xtask test --cluster` runs it.
+
+mod clients;
+mod guide;
+mod operations;
+mod pods;
+
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    time::{Duration, Instant},
+};
+
+use serde_json::Value;
+use testbed::{
+    Api,
+    kubeadm::{Node, Nodes},
+    wait_up_to,
+};
+
+/// The VIP of `deploy/keepalived`.
+const ENDPOINT: SocketAddr =
+    SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::new(192, 0, 2, 100)), 6443);
+/// The kubelet holds a container back for up to 80 s if it has failed a few times.
+const SETTLE_TIMEOUT: Duration = Duration::from_mins(4);
+
+/// The first three nodes are the control plane, and the last is a worker.
+const CONTROL_PLANE: usize = 3;
+/// The node that starts with the released package.
+const RELEASED: usize = 1;
+/// The node that goes over to the static pod.
+const STATIC_POD: usize = 2;
+
+struct Cluster {
+    nodes: Nodes,
+    api: Api,
+}
+
+impl Cluster {
+    fn node(&self, index: usize) -> &Node {
+        &self.nodes.all[index]
+    }
+
+    fn control_plane(&self) -> &[Node] {
+        &self.nodes.all[..CONTROL_PLANE]
+    }
+
+    /// Runs kubectl, which must succeed at its first try.
+    #[track_caller]
+    fn kubectl(&self, line: &str) -> String {
+        self.nodes.kubectl(line).expect_success()
+    }
+
+    /// Waits until exactly one node has the VIP, and returns its index.
+    fn holder(&self) -> usize {
+        let mut holders = Vec::new();
+        settle("one node has the VIP", || {
+            let holds = |node: &Node| node.is_on() && node.host().has_address(ENDPOINT.ip());
+            holders = (0..CONTROL_PLANE).filter(|&index| holds(self.node(index))).collect();
+            holders.len() == 1
+        });
+        holders[0]
+    }
+
+    /// Waits until every apilb sees every apiserver up and is in step with its peers, and every
+    /// kubelet has been heard from.
+    fn await_whole(&self) {
+        for node in self.control_plane() {
+            settle(&format!("{} sees the whole control plane", node.name), || {
+                let status = node.status();
+                let count = |list: &Value, field: &str, value: Value| {
+                    list.as_array().into_iter().flatten().filter(|it| it[field] == value).count()
+                };
+                count(&status["services"][0]["backends"], "state", "up".into()) == 3
+                    && count(&status["replication"]["peers"], "caught_up", true.into()) == 2
+                    && node.try_sh("apilb ready").code == Some(0)
+            });
+        }
+        let leases = || {
+            let times = "jsonpath={.items[*].spec.renewTime}";
+            self.kubectl(&format!("get leases --namespace kube-node-lease --output {times}"))
+        };
+        let before = leases();
+        settle("each kubelet renews its lease", || {
+            leases().split(' ').filter(|time| !before.contains(time)).count()
+                == self.nodes.all.len()
+        });
+        self.kubectl("wait --for=condition=Ready nodes --all --timeout=4m");
+    }
+}
+
+#[track_caller]
+fn settle(what: &str, mut condition: impl FnMut() -> bool) {
+    wait_up_to(SETTLE_TIMEOUT, what, || {
+        // Each look starts a process, and the cluster needs the cores.
+        condition() || {
+            std::thread::sleep(Duration::from_millis(400));
+            false
+        }
+    });
+}
+
+fn step<T>(title: &str, work: impl FnOnce() -> T) -> T {
+    println!("{title} ...");
+    let start = Instant::now();
+    let result = work();
+    println!("  done in {} s", start.elapsed().as_secs());
+    result
+}
+
+#[test]
+fn a_kubeadm_cluster_lives_behind_apilb() {
+    let nodes = step("booting four nodes", Nodes::boot);
+    let mut cluster = step("following the guide", || guide::follow(nodes));
+    step("upgrading the VIP's holder from the release", || operations::upgrade(&cluster));
+    step("running doctor", || guide::consult_doctor(&cluster));
+    step("going over to the static pod", || operations::adopt_static_pod(&cluster));
+    step("running pods", || {
+        pods::start(&cluster);
+        pods::assert_all_work(&cluster);
+    });
+    step("denying pods by policy", || pods::assert_policy_holds(&cluster));
+    for index in 0..cluster.nodes.all.len() {
+        let title = format!("rebooting {}", cluster.node(index).name);
+        step(&title, || operations::reboot(&mut cluster, index));
+    }
+    step("cutting the VIP holder's power", || operations::cut_holders_power(&mut cluster));
+    step("starting cold", || {
+        operations::start_cold(&mut cluster);
+        pods::assert_all_work(&cluster);
+    });
+}
