@@ -6,13 +6,24 @@ use std::{
     process::Command,
 };
 
-const TARGET: &str =
-    if cfg!(target_endian = "little") { "bpfel-unknown-none" } else { "bpfeb-unknown-none" };
+/// The architecture whose kernel will run the programs.
+///
+/// A build script is compiled for the machine that builds, so it must take the target from cargo.
+fn architecture() -> String {
+    env::var("CARGO_CFG_TARGET_ARCH").unwrap_or_else(|_| env::consts::ARCH.to_owned())
+}
+
+/// The BPF target with the byte order of [`architecture`].
+fn target() -> &'static str {
+    let is_little = env::var("CARGO_CFG_TARGET_ENDIAN")
+        .map_or(cfg!(target_endian = "little"), |endian| endian == "little");
+    if is_little { "bpfel-unknown-none" } else { "bpfeb-unknown-none" }
+}
 
 /// A `cargo build` or `cargo clippy` of `lb-ebpf`, untouched by the settings of an outer cargo.
 pub(crate) fn cargo(subcommand: &str, workspace: &Path, target_dir: &Path) -> Command {
     let flags = [
-        &format!("--cfg=bpf_target_arch=\"{}\"", env::consts::ARCH),
+        &format!("--cfg=bpf_target_arch=\"{}\"", architecture()),
         // Version 3 of the instruction set has compare-and-swap (Linux 5.12).
         "-Ctarget-cpu=v3",
         "-Clink-arg=--btf",
@@ -26,7 +37,7 @@ pub(crate) fn cargo(subcommand: &str, workspace: &Path, target_dir: &Path) -> Co
             "--features=kernel",
             "--profile=ebpf",
             "--target",
-            TARGET,
+            target(),
         ])
         .arg("--target-dir")
         .arg(target_dir)
@@ -41,5 +52,5 @@ pub(crate) fn cargo(subcommand: &str, workspace: &Path, target_dir: &Path) -> Co
 
 /// Where `cargo build` leaves the datapath's object. The switch's, `lb-switch`, lies beside it.
 pub(crate) fn object(target_dir: &Path) -> PathBuf {
-    target_dir.join(TARGET).join("ebpf/lb-ebpf")
+    target_dir.join(target()).join("ebpf/lb-ebpf")
 }

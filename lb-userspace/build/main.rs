@@ -22,8 +22,13 @@ fn main() -> ExitCode {
     }
     println!("cargo::rerun-if-env-changed=APILB_EBPF_TARGET_DIR");
     let out_dir = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
-    let target_dir =
+    let mut target_dir =
         env::var_os("APILB_EBPF_TARGET_DIR").map_or_else(|| out_dir.join("ebpf"), PathBuf::from);
+    let target = env::var("TARGET").expect("cargo sets TARGET");
+    if env::var("HOST").is_ok_and(|host| host != target) {
+        // Otherwise a native build could replace the object before this one has embedded it.
+        target_dir.push(target);
+    }
 
     let build = |target_dir: &Path, features: &[&str]| {
         let status = ebpf::cargo("build", workspace, target_dir).args(features).status();
