@@ -14,8 +14,16 @@ use lb_common::layout::Capture;
 
 use super::{now, pins::PREFIX, raw_map::RawMap, slots::Slots};
 
-/// Each CPU's buffer, 1 MiB, holds about 3,000 packets as they came and as they left.
-const PAGES: usize = 256;
+/// Each CPU's buffer holds about 3,000 packets as they came and as they left.
+const BUFFER_BYTES: usize = 1 << 20;
+
+/// The pages of [`BUFFER_BYTES`]. On arm64 a page may have 16 or 64 KiB, and the kernel locks them all.
+fn buffer_pages() -> Result<usize> {
+    #[expect(unsafe_code, reason = "a C function")]
+    // SAFETY: it takes only a number.
+    let page_size = unsafe { libc::sysconf(libc::_SC_PAGESIZE) };
+    Ok(BUFFER_BYTES / usize::try_from(page_size).context("cannot read the page size")?)
+}
 
 fn open(pin_dir: &Path, name: &str) -> Result<MapData> {
     let path = pin_dir.join(format!("{PREFIX}{name}"));
@@ -51,9 +59,10 @@ impl Tap {
     pub(crate) fn open(pin_dir: &Path) -> Result<Self> {
         let mut captures: PerfEventArray<_> =
             Map::from_map_data(open(pin_dir, "CAPTURES")?)?.try_into()?;
+        let pages = buffer_pages()?;
         let cpus = online_cpus().map_err(|(_, error)| error)?.into_iter();
         let cpus =
-            cpus.map(|cpu| Ok((captures.open(cpu, Some(PAGES))?, None))).collect::<Result<_>>()?;
+            cpus.map(|cpu| Ok((captures.open(cpu, Some(pages))?, None))).collect::<Result<_>>()?;
         let mut this = Self {
             lease: Map::from_map_data(open(pin_dir, "TRACING")?)?.try_into()?,
             cpus,
