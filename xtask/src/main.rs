@@ -1,6 +1,8 @@
 //! `cargo xtask`: the project's tasks. Each installs what it lacks.
 
+mod arch;
 mod cluster;
+mod cross;
 #[path = "../../lb-userspace/build/ebpf.rs"]
 mod ebpf;
 mod guest;
@@ -18,9 +20,12 @@ mod tools;
 use std::{os::unix::process::CommandExt as _, path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
+use arch::Arch;
 use clap::Parser;
 use shell::{Run as _, as_root, cargo, say, target_dir, workspace};
 use tools::Tool;
+
+const BUILD_RELEASE: &str = "build --release --locked --package lb-userspace";
 
 /// Sets up, builds, tests, shows and measures apilb.
 #[derive(Parser)]
@@ -33,7 +38,11 @@ enum Task {
     /// Build target/release/apilb
     Build,
     /// Build the .deb, the tarball and the Juju charm in target/package
-    Package,
+    Package {
+        /// Build for this architecture. Another one than this machine's goes to target/package/ARCH
+        #[arg(long)]
+        arch: Option<Arch>,
+    },
     /// Show apilb at work in network namespaces
     Demo {
         /// Use etcd, real apiservers and kubectl
@@ -56,6 +65,9 @@ enum Task {
         /// Run on this Debian kernel under QEMU instead: the core tests, or all that match
         #[arg(long, value_parser = ["6.1", "6.12"])]
         kernel: Option<String>,
+        /// With --kernel, the guest's architecture. On arm64, fewer tests run by default
+        #[arg(long, requires = "kernel")]
+        arch: Option<Arch>,
         /// With --kernel, run only a quarter as many, as CI does
         #[arg(long, requires = "kernel", conflicts_with = "filter")]
         brief: bool,
@@ -102,9 +114,15 @@ fn perform(task: Task) -> Result<()> {
         Task::Build => {
             say(format!("built {}", build()?.display()));
         }
-        Task::Package => {
+        Task::Package { arch } => {
+            let arch = arch.map_or_else(Arch::host, Ok)?;
             tools::install(tools::PACKAGING)?;
-            let (binary, directory) = (build()?, target_dir().join("package"));
+            cross::install(arch)?;
+            let (binary, mut directory) = (build_for(arch)?, target_dir().join("package"));
+            if !arch.is_host() {
+                // So that `target/package/apilb_*.deb` stays the one that this machine can install.
+                directory.push(arch.to_string());
+            }
             let packages = package::build(&binary, &directory)?;
             for path in packages.into_iter().chain(package::charm::build(&binary, &directory)?) {
                 say(format!("built {}", path.display()));
@@ -126,9 +144,9 @@ fn perform(task: Task) -> Result<()> {
         Task::Test { cluster: true, .. } => cluster::test()?,
         Task::Test { soak: Some(length), seed, .. } => soak::run(&length, seed)?,
         Task::Test { filter, kernel: None, .. } => test::all(filter.as_deref())?,
-        Task::Test { filter, kernel: Some(series), brief, .. } => {
+        Task::Test { filter, kernel: Some(series), arch, brief, .. } => {
             tools::install(&[tools::LAB, tools::TESTS].concat())?;
-            guest::test(&series, filter.as_deref(), brief)?;
+            guest::test(&series, arch.unwrap_or(Arch::Amd64), filter.as_deref(), brief)?;
         }
         Task::Bench { arguments } => {
             let task = arguments.first().is_none_or(|first| first != "failover").then_some("bench");
@@ -143,8 +161,13 @@ fn perform(task: Task) -> Result<()> {
 }
 
 fn build() -> Result<PathBuf> {
-    cargo("build --release --locked --package lb-userspace").run()?;
+    cargo(BUILD_RELEASE).run()?;
     Ok(target_dir().join("release/apilb"))
+}
+
+fn build_for(arch: Arch) -> Result<PathBuf> {
+    cross::cargo(arch, BUILD_RELEASE)?.run()?;
+    Ok(cross::output_dir(arch).join("release/apilb"))
 }
 
 /// Where the build script puts it too.

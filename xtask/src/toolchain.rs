@@ -15,9 +15,13 @@ const BPF_LINKER: &str = "0.10.4";
 /// Behind some firewalls rustup waits for ever.
 const RUSTUP_SECONDS: &str = "45";
 
+/// Holds the toolchain's installed targets, and rust-src.
+pub(crate) fn rustlib() -> Result<PathBuf> {
+    Ok(PathBuf::from(command("rustc").args(["--print", "sysroot"]).read()?).join("lib/rustlib"))
+}
+
 pub(crate) fn install() -> Result<()> {
-    let rustlib =
-        PathBuf::from(command("rustc").args(["--print", "sysroot"]).read()?).join("lib/rustlib");
+    let rustlib = rustlib()?;
     if !rustlib.join("src/rust/library/core").exists() {
         say("installing rust-src, from which `core` is built for eBPF");
         if rustup("rust-src").is_err() {

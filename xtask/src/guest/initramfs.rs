@@ -11,18 +11,19 @@ use std::{
 use anyhow::Result;
 
 use super::{console::FINISHED, packages::Packages, selection::Test};
-use crate::shell::{Run as _, command, joined_path, workspace};
+use crate::shell::{Run as _, command, joined_path, target_dir, workspace};
 
 /// The kernel asks for all others itself, once it has the host's files. It cannot for `tun`, whose
 /// device file comes with the module.
 const MODULES: [&str; 5] = ["virtio_pci", "virtio_net", "9pnet_virtio", "9p", "tun"];
 
+const USERLAND_PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
+
 /// Builds the archive in `scratch`, and returns its path.
 pub(super) fn build(packages: &Packages, tests: &[&Test], scratch: &Path) -> Result<PathBuf> {
     let (root, archive) = (scratch.join("root"), scratch.join("initramfs"));
-    let busybox = packages.program("busybox")?;
     fs::create_dir_all(root.join("modules"))?;
-    fs::copy(&busybox, root.join("busybox"))?;
+    fs::copy(packages.boot_tools().program("busybox")?, root.join("busybox"))?;
     for (position, module) in modules(packages)?.iter().enumerate() {
         let name = module.file_name().unwrap_or_default().display();
         fs::copy(module, root.join(format!("modules/{position:02}-{name}")))?;
@@ -30,14 +31,15 @@ pub(super) fn build(packages: &Packages, tests: &[&Test], scratch: &Path) -> Res
     for (name, script) in [
         ("init", include_str!("init").to_owned()),
         ("modprobe", modprobe(packages)?),
-        ("tests", run(tests)?),
+        ("mounts", mounts(packages)?),
+        ("tests", run(packages, tests)?),
     ] {
         fs::write(root.join(name), script)?;
         fs::set_permissions(root.join(name), Permissions::from_mode(0o755))?;
     }
     command("sh")
         .args(["-c", r#"find . | "$0" cpio -o -H newc -F "$1""#])
-        .args([&busybox, &archive])
+        .args([&packages.machine.program("busybox")?, &archive])
         .current_dir(root)
         .run()?;
     Ok(archive)
@@ -63,14 +65,31 @@ fn modules(packages: &Packages) -> Result<Vec<PathBuf>> {
 fn modprobe(packages: &Packages) -> Result<String> {
     Ok(format!(
         "#!/bin/bash\nLD_LIBRARY_PATH={} exec -a modprobe {} --config /dev/null --dirname {} \"$@\"\n",
-        quote(packages.libraries()),
-        quote(packages.program("kmod")?),
+        quote(packages.boot_tools().libraries()),
+        quote(packages.boot_tools().program("kmod")?),
         quote(&packages.kernel),
     ))
 }
 
-fn run(tests: &[&Test]) -> Result<String> {
-    let mut script = format!("export PATH={} TMPDIR=/run/tmp\n", quote(joined_path()));
+/// The script that makes `/guest` of `/host`: all of it, or else the userland with the checkout in it.
+fn mounts(packages: &Packages) -> Result<String> {
+    let bind = |from: &Path, to: &Path| {
+        format!("mount -o bind /host{} /guest{}\n", quote(from), quote(to))
+    };
+    let root = Path::new("/");
+    let Some(userland) = &packages.userland else { return Ok(bind(root, root)) };
+    let mut script = bind(&userland.path, root);
+    for shared in [workspace(), &target_dir()] {
+        // The guest cannot make a mount point, since it cannot write.
+        fs::create_dir_all(userland.path.join(shared.strip_prefix(root)?))?;
+        script += &bind(shared, shared);
+    }
+    Ok(script)
+}
+
+fn run(packages: &Packages, tests: &[&Test]) -> Result<String> {
+    let path = if packages.userland.is_some() { USERLAND_PATH.into() } else { joined_path() };
+    let mut script = format!("export PATH={} TMPDIR=/run/tmp\n", quote(path));
     writeln!(script, "cd {}", quote(workspace().join("tests")))?;
     for suite in tests.chunk_by(|one, other| one.binary == other.binary) {
         let names: Vec<_> = suite.iter().map(|test| quote(&test.name)).collect();

@@ -1,5 +1,7 @@
 //! Runs the tests on one of Debian's kernels, in virtual machines.
 
+mod apt;
+mod binaries;
 mod console;
 mod initramfs;
 mod packages;
@@ -13,6 +15,8 @@ use packages::Packages;
 use selection::Test;
 
 use crate::{
+    arch::Arch,
+    cross,
     shell::{say, target_dir},
     tools,
 };
@@ -25,12 +29,14 @@ const MAX_GUESTS: usize = 4;
 const MIN_TESTS_PER_GUEST: usize = 4;
 
 /// Runs the core tests, or all that match `filter`, on the Linux of this series, such as `6.1`.
-pub(crate) fn test(series: &str, filter: Option<&str>, is_brief: bool) -> Result<()> {
-    tools::install(tools::GUEST)?;
-    let packages = Packages::fetch(series)?;
-    let binaries = tempfile::tempdir_in(target_dir())?;
-    let tests = selection::choose(filter, is_brief, binaries.path())?;
-    if filter.is_some() {
+pub(crate) fn test(series: &str, arch: Arch, filter: Option<&str>, is_brief: bool) -> Result<()> {
+    tools::install(if arch.is_host() { tools::GUEST } else { tools::PACKAGING })?;
+    let packages = Packages::fetch(series, arch)?;
+    cross::install(arch)?;
+    let directory = tempfile::tempdir_in(target_dir())?;
+    binaries::build(arch, directory.path())?;
+    let tests = selection::choose(arch, filter, is_brief, directory.path())?;
+    if filter.is_some() && arch.is_host() {
         crate::released::build()?;
     }
     let (start, release) = (Instant::now(), &packages.release);

@@ -1,29 +1,75 @@
-//! The kernel, QEMU and the boot tools. They come from apt and are only unpacked, which needs no root.
+//! The packages that make a guest: QEMU, the kernel and the programs, and where each is unpacked.
 
 use std::{
-    env, fs,
-    os::unix::{fs::symlink, process::CommandExt as _},
+    fs,
+    os::unix::process::CommandExt as _,
     path::{Path, PathBuf},
     process::Command,
 };
 
 use anyhow::{Context as _, Result, ensure};
 
-use crate::shell::{Run as _, command, exists, say, tools_dir};
+use super::apt::Apt;
+use crate::{
+    arch::Arch,
+    shell::{Run as _, command, tools_dir},
+};
 
-/// Unpacked even if they are installed, so that each file has one place.
-const MACHINE: [&str; 6] = [
-    "qemu-system-x86",
-    "qemu-system-common",
-    "qemu-system-data",
-    "seabios",
+/// Unpacked beside the emulator even if they are installed, so that each file has one place.
+const MACHINE: [&str; 4] = ["qemu-system-common", "qemu-system-data", "busybox-static", "kmod"];
+
+/// The root file system of a guest that cannot run this machine's programs.
+const USERLAND: [&str; 19] = [
+    "base-files",
+    "bash",
     "busybox-static",
+    "coreutils",
+    "dash",
+    "ethtool",
+    "grep",
+    "iproute2",
+    "ipvsadm",
     "kmod",
+    "libgcc-s1",
+    "mount",
+    "netbase",
+    "nftables",
+    "openssl",
+    "sed",
+    "tcpdump",
+    "util-linux",
+    "wireguard-tools",
 ];
 
+/// The userland's `/etc/passwd`, which the packages' scripts would have made. tcpdump leaves root for its own user.
+const USERS: &str = "root:x:0:0::/root:/bin/sh\ntcpdump:x:100:100::/:/bin/false\n";
+
+/// A directory of unpacked programs.
+pub(super) struct Tree {
+    pub path: PathBuf,
+    arch: Arch,
+}
+
+impl Tree {
+    pub(super) fn program(&self, name: &str) -> Result<PathBuf> {
+        let paths = ["usr/bin", "bin"].map(|bin| self.path.join(bin));
+        let found = paths.iter().map(|bin| bin.join(name)).find(|path| path.is_file());
+        found.with_context(|| format!("{} lacks `{name}`; remove it", self.path.display()))
+    }
+
+    /// The `LD_LIBRARY_PATH` of the programs.
+    pub(super) fn libraries(&self) -> String {
+        format!("{0}/usr/lib/{1}:{0}/lib/{1}", self.path.display(), self.arch.triplet())
+    }
+}
+
 pub(super) struct Packages {
-    /// Holds [`MACHINE`], and the libraries for it that the system lacks.
-    pub machine: PathBuf,
+    /// The guest's architecture.
+    pub arch: Arch,
+    /// Holds QEMU and [`MACHINE`], and the libraries for them that the system lacks.
+    pub machine: Tree,
+    /// Holds [`USERLAND`], unless the guest has this machine's architecture.
+    pub userland: Option<Tree>,
     /// Holds `boot` and `lib/modules`.
     pub kernel: PathBuf,
     /// As `uname -r` prints it.
@@ -32,114 +78,70 @@ pub(super) struct Packages {
 
 impl Packages {
     /// Fetches what an earlier run has not.
-    pub(super) fn fetch(series: &str) -> Result<Self> {
-        ensure!(env::consts::ARCH == "x86_64", "the guest runs this machine's programs as x86-64");
-        let (machine, kernel) =
-            (tools_dir().join("qemu"), tools_dir().join(format!("linux-{series}")));
-        if !machine.exists() || !kernel.exists() {
-            let apt = Apt::update()?;
-            if !machine.exists() {
-                apt.unpack(&apt.with_missing_dependencies(&MACHINE)?, &machine)?;
-            }
-            if !kernel.exists() {
-                apt.unpack(&[apt.kernel(series)?], &kernel)?;
-            }
+    pub(super) fn fetch(series: &str, arch: Arch) -> Result<Self> {
+        ensure!(Arch::Amd64.is_host(), "guests run only on an x86-64 machine");
+        let directory =
+            if arch.is_host() { tools_dir() } else { tools_dir().join(arch.to_string()) };
+        fs::create_dir_all(&directory)?;
+        let machine = Tree { path: directory.join("qemu"), arch: Arch::host()? };
+        let userland = (!arch.is_host()).then(|| Tree { path: directory.join("userland"), arch });
+        let kernel = directory.join(format!("linux-{series}"));
+        unpack_missing(&machine, userland.as_ref(), &kernel, series, arch)?;
+        if let Some(userland) = &userland {
+            fs::write(userland.path.join("etc/passwd"), USERS)?;
         }
+
         let modules = fs::read_dir(kernel.join("lib/modules"))?.next();
         let modules = modules.context("the kernel's package has no modules")??;
-        let this = Self { machine, kernel, release: modules.file_name().display().to_string() };
+        let release = modules.file_name().display().to_string();
+        let this = Self { arch, machine, userland, kernel, release };
         if !modules.path().join("modules.dep.bin").exists() {
             this.kmod("depmod")?.arg("--basedir").arg(&this.kernel).arg(&this.release).run()?;
         }
         Ok(this)
     }
 
-    pub(super) fn program(&self, name: &str) -> Result<PathBuf> {
-        let paths = ["usr/bin", "bin"].map(|bin| self.machine.join(bin));
-        let found = paths.iter().map(|bin| bin.join(name)).find(|path| path.is_file());
-        found.with_context(|| format!("{} lacks `{name}`; remove it", self.machine.display()))
-    }
-
-    /// The `LD_LIBRARY_PATH` of the programs.
-    pub(super) fn libraries(&self) -> String {
-        format!("{0}/usr/lib/x86_64-linux-gnu:{0}/lib/x86_64-linux-gnu", self.machine.display())
+    /// Holds the busybox and the kmod that the guest can run.
+    pub(super) fn boot_tools(&self) -> &Tree {
+        self.userland.as_ref().unwrap_or(&self.machine)
     }
 
     /// One of kmod's tools. Their links lead out of the directory, so this goes by the name alone.
     pub(super) fn kmod(&self, tool: &str) -> Result<Command> {
-        let mut command = command(self.program("kmod")?);
-        command.arg0(tool).env("LD_LIBRARY_PATH", self.libraries()).args(["--config", "/dev/null"]);
+        let mut command = command(self.machine.program("kmod")?);
+        command.arg0(tool).env("LD_LIBRARY_PATH", self.machine.libraries());
+        command.args(["--config", "/dev/null"]);
         Ok(command)
     }
 }
 
-/// apt with the system's sources, and package lists of its own.
-struct Apt(tempfile::TempDir);
-
-impl Apt {
-    fn update() -> Result<Self> {
-        ensure!(exists("apt-get"), "the guest's kernel and QEMU are fetched with apt-get");
-        fs::create_dir_all(tools_dir())?;
-        let this = Self(tempfile::tempdir_in(tools_dir())?);
-        fs::create_dir(this.0.path().join("partial"))?;
-        say("fetching the package lists");
-        this.command("apt-get").args(["update", "-qq"]).run()?;
-        Ok(this)
+fn unpack_missing(
+    machine: &Tree,
+    userland: Option<&Tree>,
+    kernel: &Path,
+    series: &str,
+    arch: Arch,
+) -> Result<()> {
+    let mut lists = None;
+    if !machine.path.exists() {
+        let emulator: &[&str] = match arch {
+            Arch::Amd64 => &["qemu-system-x86", "seabios"],
+            Arch::Arm64 => &["qemu-system-arm"],
+        };
+        let apt = Apt::update(machine.arch)?;
+        apt.unpack(&apt.with_missing_dependencies(&[emulator, &MACHINE].concat())?, &machine.path)?;
+        lists = arch.is_host().then_some(apt);
     }
-
-    fn command(&self, program: &str) -> Command {
-        let mut command = command(program);
-        for key in ["Dir::State::Lists", "Dir::Cache"] {
-            command.arg("-o").arg(format!("{key}={}", self.0.path().display()));
-        }
-        // As root, apt would download as a user who cannot write here, and warn.
-        command.args(["-o", "APT::Sandbox::User=root"]).env("LC_ALL", "C");
-        command
+    let userland = userland.filter(|userland| !userland.path.exists());
+    if kernel.exists() && userland.is_none() {
+        return Ok(());
     }
-
-    fn with_missing_dependencies(&self, packages: &[&str]) -> Result<Vec<String>> {
-        let simulation = self
-            .command("apt-get")
-            .args(["install", "--simulate", "--no-install-recommends"])
-            .args(packages)
-            .read()?;
-        let missing =
-            simulation.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next());
-        let dependencies = missing.filter(|name| !packages.contains(name));
-        Ok(packages.iter().copied().chain(dependencies).map(str::to_owned).collect())
+    let apt = lists.map_or_else(|| Apt::update(arch), Ok)?;
+    if let Some(userland) = userland {
+        apt.unpack(&apt.with_missing_dependencies(&USERLAND)?, &userland.path)?;
     }
-
-    /// The package of the series that one of Debian's metapackages points to.
-    fn kernel(&self, series: &str) -> Result<String> {
-        let metapackages = format!("^linux-image-({series}-)?amd64$");
-        let output = self.command("apt-cache").args(["depends", &metapackages]).output()?;
-        let prefix = format!("linux-image-{series}.");
-        let words = String::from_utf8_lossy(&output.stdout);
-        let package = words.split_whitespace().find(|word| word.starts_with(&prefix));
-        package.map(str::to_owned).with_context(|| {
-            format!(
-                "apt's sources have no Debian kernel {series}; Debian 12 has 6.1 and 6.12, and Debian 13 has 6.12"
-            )
-        })
+    if !kernel.exists() {
+        apt.unpack(&[apt.kernel(series)?], kernel)?;
     }
-
-    /// `root` appears only when it is complete.
-    fn unpack(&self, packages: &[String], root: &Path) -> Result<()> {
-        say(format!("unpacking {} into {}", packages.join(", "), root.display()));
-        let downloads = tempfile::tempdir_in(self.0.path())?;
-        let draft = self.0.path().join("draft");
-        self.command("apt-get")
-            .args(["download", "-qq"])
-            .args(packages)
-            .current_dir(&downloads)
-            .run()?;
-        for package in fs::read_dir(&downloads)? {
-            command("dpkg-deb").arg("--extract").arg(package?.path()).arg(&draft).run()?;
-        }
-        // Newer packages keep everything under `usr`, and kmod looks in `lib`.
-        if !draft.join("lib").exists() {
-            symlink("usr/lib", draft.join("lib"))?;
-        }
-        Ok(fs::rename(draft, root)?)
-    }
+    Ok(())
 }

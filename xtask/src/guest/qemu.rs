@@ -8,7 +8,10 @@ use std::{
 use anyhow::Result;
 
 use super::packages::Packages;
-use crate::shell::{self, as_root};
+use crate::{
+    arch::Arch,
+    shell::{self, as_root},
+};
 
 /// Joins the guest's two NICs, as a cable would. Nothing else is on that link.
 const CABLE: &str = r#"
@@ -22,24 +25,43 @@ const CABLE: &str = r#"
 "#;
 
 /// Any warning of the kernel ends the run. Code at fixed addresses is translated only once.
-const KERNEL_OPTIONS: &str = "console=ttyS0 quiet panic=-1 oops=panic panic_on_warn=1 \
+const KERNEL_OPTIONS: &str = "quiet panic=-1 oops=panic panic_on_warn=1 \
     norandmaps mitigations=off init_on_alloc=0 cryptomgr.notests";
+
+/// The hardware that QEMU emulates.
+struct Board {
+    machine: &'static str,
+    cpu: &'static str,
+    /// The kernel's name for the serial port.
+    console: &'static str,
+}
+
+impl Board {
+    fn of(arch: Arch) -> Self {
+        match arch {
+            Arch::Amd64 => Self { machine: "pc", cpu: "Nehalem", console: "ttyS0" },
+            // A server's core with LSE atomics, and without pointer authentication, which is slow to emulate.
+            Arch::Arm64 => Self { machine: "virt", cpu: "neoverse-n1", console: "ttyAMA0" },
+        }
+    }
+}
 
 /// The command that boots the guest, with the console on its standard input and output.
 pub(super) fn command(packages: &Packages, initramfs: &Path) -> Result<Command> {
+    let (machine, board) = (&packages.machine, Board::of(packages.arch));
     let mut command = in_new_namespace()?;
     command.args(["sh", "-ec", CABLE, "sh", "env"]);
-    command.arg(format!("LD_LIBRARY_PATH={}", packages.libraries()));
-    let modules = packages.machine.join("usr/lib/x86_64-linux-gnu/qemu");
+    command.arg(format!("LD_LIBRARY_PATH={}", machine.libraries()));
+    let modules = machine.path.join("usr/lib/x86_64-linux-gnu/qemu");
     command.arg(format!("QEMU_MODULE_DIR={}", modules.display()));
-    command.arg(packages.program("qemu-system-x86_64")?);
+    command.arg(machine.program(&format!("qemu-system-{}", packages.arch.cpu()))?);
     for firmware in ["usr/share/qemu", "usr/share/seabios"] {
-        command.arg("-L").arg(packages.machine.join(firmware));
+        command.arg("-L").arg(machine.path.join(firmware));
     }
     // The guest's clock counts instructions, as on a core of 1 GHz. So neither emulation nor a busy
     // host makes a probe or a test run out of time. That allows only one CPU.
     command.args(["-icount", "shift=0"]);
-    command.args(["-accel", "tcg", "-cpu", "Nehalem", "-m", "2G"]);
+    command.args(["-accel", "tcg", "-machine", board.machine, "-cpu", board.cpu, "-m", "2G"]);
     command.args(["-nodefaults", "-no-reboot", "-display", "none", "-serial", "mon:stdio"]);
     command.args([
         "-virtfs",
@@ -52,7 +74,8 @@ pub(super) fn command(packages: &Packages, initramfs: &Path) -> Result<Command> 
         command.args(["-netdev", &tap, "-device", &nic]);
     }
     command.arg("-kernel").arg(packages.kernel.join(format!("boot/vmlinuz-{}", packages.release)));
-    command.arg("-initrd").arg(initramfs).args(["-append", KERNEL_OPTIONS]);
+    command.arg("-initrd").arg(initramfs);
+    command.arg("-append").arg(format!("console={} {KERNEL_OPTIONS}", board.console));
     Ok(command)
 }
 

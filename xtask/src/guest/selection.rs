@@ -1,16 +1,11 @@
 //! Which tests the guests run.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context as _, Result, ensure};
-use serde_json::Value;
+use anyhow::{Result, ensure};
 
-use crate::shell::{Run as _, cargo, command};
-
-const SUITES: [&str; 3] = ["guest", "packets", "scenarios"];
+use super::binaries::SUITES;
+use crate::{arch::Arch, cross, shell::Run as _};
 
 /// What runs without a filter: the tests that start with one of these. Each takes about 25 seconds.
 const CORE: [&str; 20] = [
@@ -57,6 +52,20 @@ const BRIEF: [&str; 17] = [
     "scenarios::retry::a_refused_syn_goes_elsewhere_unseen",
 ];
 
+/// Takes the place of [`CORE`] on another architecture: what the JIT, the ABI or the page size could break.
+const FOREIGN: [&str; 10] = [
+    "guest::verifier::",
+    "guest::virtio::",
+    "packets::",
+    "scenarios::forwarding::backends_on_the_same_link::tc_offloaded_v4",
+    "scenarios::forwarding::backends_on_the_same_link::tc_v6",
+    "scenarios::forwarding::backends_on_the_same_link::xdp_v",
+    "scenarios::lifecycle::the_next_agent_adopts",
+    "scenarios::observing::a_trace_shows_both_forms_and_the_verdict",
+    "scenarios::observing::connections_and_their_log",
+    "scenarios::resizing::connections_are_carried_into_a_table_of_another_size",
+];
+
 /// A core test that is repeated for each hook and address family runs as one of these, in turn.
 const VARIANTS: [&str; 4] = ["xdp_v4", "tc_v6", "xdp_v6", "tc_v4"];
 
@@ -65,39 +74,29 @@ pub(super) struct Test {
     pub name: String,
 }
 
-/// Builds the tests, and picks at least one. The binaries go to `directory`, safe from the next build.
-pub(super) fn choose(filter: Option<&str>, is_brief: bool, directory: &Path) -> Result<Vec<Test>> {
-    build(directory)?;
+/// Picks at least one test of the suites in `directory`.
+pub(super) fn choose(
+    arch: Arch,
+    filter: Option<&str>,
+    is_brief: bool,
+    directory: &Path,
+) -> Result<Vec<Test>> {
     let mut all = Vec::new();
     for suite in SUITES {
-        let list = command(directory.join(suite)).args(["--list", "--format", "terse"]).read()?;
+        let list = cross::program(arch, &directory.join(suite))
+            .args(["--list", "--format", "terse"])
+            .read()?;
         let names = list.lines().filter_map(|line| line.strip_suffix(": test"));
         all.extend(names.map(|name| format!("{suite}::{name}")));
     }
     let chosen = match filter {
         Some(filter) => all.iter().filter(|path| path.contains(filter)).collect(),
-        None => core(&all, if is_brief { &BRIEF } else { &CORE })?,
+        None if is_brief => core(&all, &BRIEF)?,
+        None => core(&all, if arch.is_host() { &CORE } else { &FOREIGN })?,
     };
     ensure!(!chosen.is_empty(), "no test has {:?} in its name", filter.unwrap_or_default());
     let test = |(suite, name): (_, &str)| Test { binary: directory.join(suite), name: name.into() };
     Ok(chosen.into_iter().filter_map(|path| path.split_once("::")).map(test).collect())
-}
-
-fn build(directory: &Path) -> Result<()> {
-    let messages =
-        cargo("build --locked --workspace --all-targets --message-format json-render-diagnostics")
-            .read()?;
-    let artifacts: Vec<Value> = messages.lines().flat_map(serde_json::from_str).collect();
-    for name in ["apilb", "lab"].into_iter().chain(SUITES) {
-        let built = artifacts
-            .iter()
-            .filter(|artifact| artifact["target"]["name"] == name)
-            .filter(|artifact| artifact["profile"]["test"] == SUITES.contains(&name))
-            .find_map(|artifact| artifact["executable"].as_str())
-            .with_context(|| format!("cargo built no binary `{name}`"))?;
-        fs::hard_link(built, directory.join(name))?;
-    }
-    Ok(())
 }
 
 fn core<'a>(all: &'a [String], starts: &[&str]) -> Result<Vec<&'a String>> {

@@ -3,15 +3,18 @@
 pub(crate) mod charm;
 
 use std::{
-    env,
     fs::{self, Permissions},
     os::unix::fs::PermissionsExt as _,
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Context as _, Result};
 
-use crate::shell::{Run as _, command, workspace};
+use crate::{
+    arch::Arch,
+    cross,
+    shell::{Run as _, command, workspace},
+};
 
 const CONFIG: &str = "etc/apilb/apilb.yaml";
 const DOCS: &str = "usr/share/doc/apilb";
@@ -21,14 +24,6 @@ const COMPLETIONS: [(&str, &str); 3] = [
     ("fish", "usr/share/fish/vendor_completions.d/apilb.fish"),
 ];
 
-fn architecture() -> Result<&'static str> {
-    Ok(match env::consts::ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        other => bail!("there is no package for {other}"),
-    })
-}
-
 /// A tree of apilb's sources.
 #[derive(Clone, Copy)]
 pub(crate) struct Source<'a> {
@@ -37,6 +32,8 @@ pub(crate) struct Source<'a> {
 }
 
 /// Packs `binary` and this checkout's files into `directory`, and returns the tarball and the `.deb`.
+///
+/// They are for the binary's architecture. Another one than this machine's needs [`cross::install`].
 pub(crate) fn build(binary: &Path, directory: &Path) -> Result<[PathBuf; 2]> {
     build_from(Source { path: workspace(), version: env!("CARGO_PKG_VERSION") }, binary, directory)
 }
@@ -46,8 +43,9 @@ pub(crate) fn build_from(source: Source, binary: &Path, directory: &Path) -> Res
     fs::create_dir_all(directory)?;
     let staging = tempfile::tempdir_in(directory)?;
     let root = Root(staging.path(), source);
-    let name = format!("apilb_{}_{}", source.version, architecture()?);
-    root.fill(binary)?;
+    let arch = Arch::of(binary)?;
+    let name = format!("apilb_{}_{arch}", source.version);
+    root.fill(binary, arch)?;
     // No directories, whose modes would replace those of the system that it is unpacked on.
     let files = command("find").current_dir(root.0).args(["usr", "-type", "f"]).read()?;
     let (tarball, deb) =
@@ -60,7 +58,7 @@ pub(crate) fn build_from(source: Source, binary: &Path, directory: &Path) -> Res
         .args(files.lines())
         .run()?;
 
-    root.add_debian(binary)?;
+    root.add_debian(binary, arch)?;
     command("chmod").args(["-R", "u=rwX,go=rX"]).arg(root.0).run()?;
     command("dpkg-deb")
         .args(["--root-owner-group", "-Zgzip", "--build"])
@@ -98,9 +96,9 @@ impl Root<'_> {
         )
     }
 
-    fn fill(&self, binary: &Path) -> Result<()> {
+    fn fill(&self, binary: &Path, arch: Arch) -> Result<()> {
         self.copy(binary, "usr/bin/apilb")?;
-        command("strip").arg(self.0.join("usr/bin/apilb")).run()?;
+        cross::binutil(arch, "strip").arg(self.0.join("usr/bin/apilb")).run()?;
         self.copy("deploy/apilb.service", "usr/lib/systemd/system/apilb.service")?;
         for name in [
             "README.md",
@@ -116,14 +114,15 @@ impl Root<'_> {
             self.copy(format!("deploy/{name}"), &format!("{DOCS}/deploy/{name}"))?;
         }
         for (shell, name) in COMPLETIONS {
-            self.write(name, command(binary).args(["completions", shell]).read()? + "\n", 0o644)?;
+            let script = cross::program(arch, binary).args(["completions", shell]).read()?;
+            self.write(name, script + "\n", 0o644)?;
         }
         let pages = self.0.join("usr/share/man/man1");
         fs::create_dir_all(&pages)?;
-        command(binary).args(["man", "--out"]).arg(pages).run()
+        cross::program(arch, binary).args(["man", "--out"]).arg(pages).run()
     }
 
-    fn add_debian(&self, binary: &Path) -> Result<()> {
+    fn add_debian(&self, binary: &Path, arch: Arch) -> Result<()> {
         self.copy("deploy/debian/apilb.yaml", CONFIG)?;
         self.write("DEBIAN/conffiles", format!("/{CONFIG}\n"), 0o644)?;
         for script in ["postinst", "prerm", "postrm"] {
@@ -131,15 +130,15 @@ impl Root<'_> {
         }
         let control = fs::read_to_string(self.1.path.join("deploy/debian/control"))?
             .replace("@VERSION@", self.1.version)
-            .replace("@ARCHITECTURE@", architecture()?)
-            .replace("@GLIBC@", &newest_glibc(binary)?);
+            .replace("@ARCHITECTURE@", &arch.to_string())
+            .replace("@GLIBC@", &newest_glibc(binary, arch)?);
         self.write("DEBIAN/control", control, 0o644)
     }
 }
 
 /// The newest version of glibc that the binary asks for.
-fn newest_glibc(binary: &Path) -> Result<String> {
-    let headers = command("objdump").arg("--private-headers").arg(binary).read()?;
+fn newest_glibc(binary: &Path, arch: Arch) -> Result<String> {
+    let headers = cross::binutil(arch, "objdump").arg("--private-headers").arg(binary).read()?;
     let minor = |word: &str| word.strip_prefix("GLIBC_2.")?.split('.').next()?.parse::<u32>().ok();
     Ok(format!(
         "2.{}",
