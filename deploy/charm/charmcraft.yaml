@@ -4,6 +4,8 @@ type: charm
 platforms:
   ubuntu@22.04:amd64:
   ubuntu@24.04:amd64:
+  ubuntu@22.04:arm64:
+  ubuntu@24.04:arm64:
 parts:
   apilb:
     plugin: dump
