@@ -1,4 +1,4 @@
-# For `charmcraft pack`, once a release build of apilb has been copied to bin/apilb.
+# For `charmcraft pack --platform NAME`, once a release build for that platform has been copied to bin/apilb.
 # `cargo xtask package` makes the same charm without charmcraft.
 type: charm
 platforms:

@@ -37,8 +37,10 @@ spec:
       volumeMounts:
         - {name: config, mountPath: /etc/apilb, readOnly: true}
         - {name: state, mountPath: /var/lib/apilb}
+        - {name: log, mountPath: /var/log/apilb}
         - {name: bpf, mountPath: /bpf}
   volumes:
     - {name: config, hostPath: {path: /etc/apilb, type: Directory}}
     - {name: state, hostPath: {path: /var/lib/apilb, type: DirectoryOrCreate}}
+    - {name: log, hostPath: {path: /var/log/apilb, type: DirectoryOrCreate}}
     - {name: bpf, hostPath: {path: /sys/fs/bpf, type: Directory}}

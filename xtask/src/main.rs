@@ -55,7 +55,7 @@ enum Task {
         #[arg(long, conflicts_with_all = ["kubernetes", "keep"])]
         down: bool,
     },
-    /// Run the lints and every test
+    /// Run the lints, and every test on this kernel but the cluster's
     Test {
         /// Skip the lints, and run only the tests with this in their name
         filter: Option<String>,

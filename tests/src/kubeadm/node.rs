@@ -4,7 +4,7 @@ use std::{
     fs::{self, File},
     net::{IpAddr, SocketAddr},
     path::Path,
-    process::Command,
+    process::{Command, Stdio},
     sync::Arc,
     time::Duration,
 };
@@ -157,6 +157,8 @@ impl Node {
         ]);
         command.args(["HOME=/root", "PATH=/usr/local/bin:/usr/sbin:/usr/bin"]);
         command.args(["DEBIAN_FRONTEND=noninteractive", "bash", "-ec", script]);
+        // apt would set up the terminal, and be stopped for that in a background process group.
+        command.stdin(Stdio::null());
         command
     }
 

@@ -34,17 +34,19 @@ impl Clients {
     pub(crate) fn lose(&mut self, apiserver: SocketAddr, work: impl FnOnce()) {
         let start = Instant::now();
         work();
-        let end = Instant::now();
-        self.loss = Some(start..end);
-        for lost in self.watches.extract_if(.., |watch| watch.apiserver == apiserver) {
-            wait_until("the lost apiserver's watch ends", || lost.end().is_some());
-            assert!(!lost.has_timed_out(), "the watch on {apiserver} was left hanging");
-            let delay = lost.end().unwrap().saturating_duration_since(start);
-            println!(
-                "  its watch ended after {delay:.1?}; the node was gone after {:.1?}",
-                end - start
-            );
-        }
+        self.loss = Some(start..Instant::now());
+        println!("  the node was gone after {:.1?}", start.elapsed());
+        self.await_end_of_watch(apiserver, start);
+    }
+
+    /// Waits until an apiserver's watch has ended, by a cause that began at `start`.
+    pub(crate) fn await_end_of_watch(&mut self, apiserver: SocketAddr, start: Instant) {
+        let index = self.watches.iter().position(|watch| watch.apiserver == apiserver);
+        let watch = self.watches.remove(index.expect("each apiserver has a watch"));
+        wait_until("the apiserver's watch ends", || watch.end().is_some());
+        assert!(!watch.has_timed_out(), "the watch on {apiserver} was left hanging");
+        let delay = watch.end().unwrap().checked_duration_since(start);
+        println!("  its watch ended after {:.1?}", delay.expect("the watch ended without cause"));
     }
 
     /// Writes to the cluster, and waits until each watch has seen it.
@@ -61,21 +63,24 @@ impl Clients {
         }
     }
 
-    /// Asserts that every apiserver gets clients again, that no connect has failed, and that no
-    /// request has but one that was under way at the loss.
+    /// Asserts that every apiserver gets clients again, and that no connect has failed. Requests may
+    /// have failed only during the loss, and no more than the lost apiserver's share of those then.
     pub(crate) fn finish(self, cluster: &Cluster) {
         cluster.api.watch_each(ENDPOINT, CONTROL_PLANE);
         self.assert_watches_go_on(cluster);
         let attempts = self.load.finish(&cluster.api);
-        let is_excused = |one: &&Attempt| {
-            let overlaps = |loss: &Range<_>| one.start < loss.end && one.end > loss.start;
-            matches!(one.outcome, Outcome::FailedRequest(_))
-                && self.loss.as_ref().is_some_and(overlaps)
+        let overlaps = |one: &&Attempt| {
+            self.loss.as_ref().is_some_and(|loss| one.start < loss.end && one.end > loss.start)
         };
+        let is_excused =
+            |one: &&Attempt| matches!(one.outcome, Outcome::FailedRequest(_)) && overlaps(one);
         let failed = attempts.iter().filter(|one| !matches!(one.outcome, Outcome::Served(_)));
         let (excused, others): (Vec<_>, Vec<_>) = failed.partition(is_excused);
         assert!(attempts.len() > excused.len(), "no request was served");
         assert!(others.is_empty(), "the loss was at {:?}: {others:#?}", self.loss);
+        // A request that fails has not said where it was, and of a few, chance decides the share.
+        let share = attempts.iter().filter(overlaps).count() / CONTROL_PLANE + 2;
+        assert!(excused.len() <= share, "the loss was at {:?}: {excused:#?}", self.loss);
         println!("  {} of {} requests failed", excused.len(), attempts.len());
     }
 }

@@ -4,7 +4,7 @@ use std::fs;
 
 use testbed::kubeadm::{FILES, Node, Nodes};
 
-use crate::{CONTROL_PLANE, Cluster, RELEASED, STATIC_POD};
+use crate::{CONNECTION_LOG, CONTROL_PLANE, Cluster, RELEASED, SAMPLES, STATIC_POD};
 
 const PAGE: &str = include_str!("../../../docs/kubeadm.md");
 /// The machine's kernel is not one that kubeadm knows, and it may have one core.
@@ -15,6 +15,12 @@ fn block(language: &str) -> Vec<&'static str> {
     let lines = PAGE.lines().map(|line| line.strip_prefix("   ").unwrap_or(line));
     let block = lines.skip_while(|line| *line != format!("```{language}")).skip(1);
     block.take_while(|line| *line != "```").collect()
+}
+
+/// The command in the page's text that starts so.
+pub(crate) fn inline(start: &str) -> &'static str {
+    let found = PAGE.split('`').find(|code| code.starts_with(start));
+    found.unwrap_or_else(|| panic!("the guide has no `{start}`"))
 }
 
 /// Installs the `.deb` from `/supplies/current` or `/supplies/released`.
@@ -31,13 +37,15 @@ pub(crate) fn follow(nodes: Nodes) -> Cluster {
         install(node, if index == RELEASED { "released" } else { "current" });
         assert_eq!(node.try_sh("systemctl is-active apilb").stdout, "inactive\n");
         node.write("/root/peer.key", &key);
-        node.sh("cp -r /usr/share/doc/apilb/deploy /root");
         // The sample's timers are for nodes with cores of their own, and a stall would move the VIP.
-        node.sh("sed -i 's/fall 5/fall 30/; s/advert_int 0.1/advert_int 0.5/' /root/deploy/keepalived/keepalived.conf");
+        let timers = "s/fall 5/fall 30/; s/advert_int 0.1/advert_int 0.5/";
+        node.sh(&format!("sed -i '{timers}' {SAMPLES}/keepalived/keepalived.conf"));
         // `auto` means tc on a veth, and one node stays with that.
-        if index != STATIC_POD {
-            node.sh("echo 'datapath: xdp' >> /root/deploy/keepalived/apilb.yaml");
-        }
+        let setting = match index {
+            STATIC_POD => format!("connection-log: {CONNECTION_LOG}"),
+            _ => "datapath: xdp".into(),
+        };
+        node.sh(&format!("echo '{setting}' >> {SAMPLES}/keepalived/apilb.yaml"));
         node.sh(&format!("cd; {}", each.join("\n")));
     }
 
@@ -45,8 +53,7 @@ pub(crate) fn follow(nodes: Nodes) -> Cluster {
     let rest = fs::read_to_string(format!("{FILES}/kubeadm.yaml")).unwrap();
     let config = format!("{}\nkubernetesVersion: {version}{rest}", block("yaml").join("\n"));
     first.write("/root/kubeadm.yaml", &config);
-    let advice =
-        first.sh(&format!("cd; kubeadm init --config kubeadm.yaml --upload-certs {PREFLIGHT}"));
+    let advice = first.sh(&format!("cd; {} {PREFLIGHT}", inline("sudo kubeadm init")));
     let advice = advice.replace("\\\n", "");
     let joins: Vec<_> = advice.lines().filter(|line| line.contains("kubeadm join")).collect();
     let [as_control_plane, as_worker] = joins[..] else { panic!("kubeadm says:\n{advice}") };
@@ -60,8 +67,11 @@ pub(crate) fn follow(nodes: Nodes) -> Cluster {
 }
 
 pub(crate) fn consult_doctor(cluster: &Cluster) {
-    for node in cluster.control_plane() {
-        let report = node.try_sh("apilb doctor");
+    for (index, node) in cluster.control_plane().iter().enumerate() {
+        let report = node.try_sh(inline("sudo apilb doctor"));
         assert_eq!(report.code, Some(0), "on {}: {report:#?}", node.name);
+        let status = node.sh("apilb status");
+        let uplink = if index == STATIC_POD { "eth0 (tc" } else { "eth0 (xdp" };
+        assert!(status.contains(uplink), "on {}: {status}", node.name);
     }
 }

@@ -31,6 +31,10 @@ const CONTROL_PLANE: usize = 3;
 const RELEASED: usize = 1;
 /// The node that goes over to the static pod.
 const STATIC_POD: usize = 2;
+/// Where that node's agent logs, under the unit and in the pod.
+const CONNECTION_LOG: &str = "/var/log/apilb/connections.log";
+/// Where the `.deb` puts the files of `deploy`.
+const SAMPLES: &str = "/usr/share/doc/apilb/deploy";
 
 struct Cluster {
     nodes: Nodes,
@@ -50,6 +54,18 @@ impl Cluster {
     #[track_caller]
     fn kubectl(&self, line: &str) -> String {
         self.nodes.kubectl(line).expect_success()
+    }
+
+    /// Repeats kubectl until it succeeds, for while an apiserver or etcd may still fail.
+    #[track_caller]
+    fn retry_kubectl(&self, line: &str) -> String {
+        let mut answer = String::new();
+        settle(&format!("`kubectl {line}` succeeds"), || {
+            let output = self.nodes.kubectl(line);
+            answer = output.stdout;
+            output.code == Some(0)
+        });
+        answer
     }
 
     /// Waits until exactly one node has the VIP, and returns its index.
@@ -79,14 +95,14 @@ impl Cluster {
         }
         let leases = || {
             let times = "jsonpath={.items[*].spec.renewTime}";
-            self.kubectl(&format!("get leases --namespace kube-node-lease --output {times}"))
+            self.retry_kubectl(&format!("get leases --namespace kube-node-lease --output {times}"))
         };
         let before = leases();
         settle("each kubelet renews its lease", || {
             leases().split(' ').filter(|time| !before.contains(time)).count()
                 == self.nodes.all.len()
         });
-        self.kubectl("wait --for=condition=Ready nodes --all --timeout=4m");
+        self.retry_kubectl("wait --for=condition=Ready nodes --all");
     }
 }
 
@@ -121,6 +137,7 @@ fn a_kubeadm_cluster_lives_behind_apilb() {
         pods::assert_all_work(&cluster);
     });
     step("denying pods by policy", || pods::assert_policy_holds(&cluster));
+    step("draining an apiserver", || operations::drain(&cluster));
     for index in 0..cluster.nodes.all.len() {
         let title = format!("rebooting {}", cluster.node(index).name);
         step(&title, || operations::reboot(&mut cluster, index));

@@ -1,7 +1,10 @@
 //! What an operator does to a running cluster, and what befalls it.
 
+use std::time::Instant;
+
 use crate::{
-    CONTROL_PLANE, Cluster, ENDPOINT, RELEASED, STATIC_POD, clients::Clients, guide, settle,
+    CONNECTION_LOG, CONTROL_PLANE, Cluster, ENDPOINT, RELEASED, SAMPLES, STATIC_POD,
+    clients::Clients, guide, settle,
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -25,7 +28,9 @@ fn move_vip(cluster: &Cluster, to: usize) {
 pub(crate) fn upgrade(cluster: &Cluster) {
     let node = cluster.node(RELEASED);
     move_vip(cluster, RELEASED);
-    assert_eq!(node.status()["version"], "0.1.0");
+    let released = node.sh("dpkg-deb --field /supplies/released/apilb_*.deb Version");
+    assert_eq!(node.status()["version"], released.trim());
+    assert_ne!(released.trim(), VERSION);
     let clients = Clients::start(cluster);
     guide::install(node, "current");
     assert_eq!(node.status()["version"], VERSION);
@@ -40,20 +45,33 @@ pub(crate) fn adopt_static_pod(cluster: &Cluster) {
     let node = cluster.node(STATIC_POD);
     move_vip(cluster, STATIC_POD);
     let clients = Clients::start(cluster);
-    node.sh("systemctl disable --now apilb
-        cp /usr/share/doc/apilb/deploy/kubernetes/apilb.yaml /etc/kubernetes/manifests/");
+    node.sh("systemctl disable --now apilb");
+    node.sh(&format!("rm {CONNECTION_LOG}"));
+    node.sh(&format!("cp {SAMPLES}/kubernetes/apilb.yaml /etc/kubernetes/manifests/"));
     await_static_pod(cluster);
     cluster.await_whole();
+    settle("the pod's agent logs connections", || {
+        node.try_sh(&format!("test -s {CONNECTION_LOG}")).code == Some(0)
+    });
     clients.finish(cluster);
 }
 
 fn await_static_pod(cluster: &Cluster) {
     let pod = format!("apilb-{} --namespace kube-system", cluster.node(STATIC_POD).name);
-    cluster.kubectl(&format!("wait --for=create pod {pod} --timeout=4m"));
-    cluster.kubectl(&format!("wait --for=condition=Ready pod {pod} --timeout=4m"));
-    settle("the pod's agent answers", || {
-        cluster.nodes.kubectl(&format!("exec {pod} -- apilb ready")).code == Some(0)
-    });
+    cluster.retry_kubectl(&format!("wait --for=condition=Ready pod {pod}"));
+    cluster.retry_kubectl(&format!("exec {pod} -- apilb ready"));
+}
+
+/// The guide's commands for work on the second node, given on a node that lacks the VIP.
+pub(crate) fn drain(cluster: &Cluster) {
+    let standby = cluster.node((cluster.holder() + 1) % CONTROL_PLANE);
+    let mut clients = Clients::start(cluster);
+    let start = Instant::now();
+    standby.sh(guide::inline("apilb drain"));
+    clients.await_end_of_watch(cluster.node(1).apiserver(), start);
+    clients.assert_watches_go_on(cluster);
+    standby.sh(guide::inline("apilb undrain"));
+    clients.finish(cluster);
 }
 
 pub(crate) fn reboot(cluster: &mut Cluster, index: usize) {

@@ -2,7 +2,7 @@
 
 use std::{fs, net::SocketAddr};
 
-use serde_json::json;
+use serde_json::{Value, json};
 use testbed::{
     Output,
     kubeadm::{FILES, Node},
@@ -17,7 +17,7 @@ const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 /// Each pod has its node's name. It logs that name, and serves it on port 80.
 pub(crate) fn start(cluster: &Cluster) {
-    cluster.kubectl("wait --for=create serviceaccount/default --timeout=4m");
+    cluster.retry_kubectl("get serviceaccount default");
     for Node { name, .. } in &cluster.nodes.all {
         let script = "hostname | tee /tmp/index.html; exec busybox httpd -f -h /tmp";
         let spec = json!({"spec": {"nodeName": name}}).to_string();
@@ -56,9 +56,23 @@ pub(crate) fn assert_all_work(cluster: &Cluster) {
         assert_port_forward_works(cluster, name);
     }
     for node in cluster.control_plane() {
-        let asked = node.status()["packets"]["policy_asked"].as_u64();
-        assert!(asked > Some(0), "the pod on {} was not balanced by its own node", node.name);
+        settle(&format!("{} has balanced its own pod", node.name), || admitted(node) > 0);
     }
+}
+
+/// How many SYNs of its pods the node's apilb has left to the policy.
+fn asked(node: &Node) -> u64 {
+    packets(node, "policy_asked")
+}
+
+/// How many of those it has gone on to balance.
+fn admitted(node: &Node) -> u64 {
+    packets(node, "policy_admitted")
+}
+
+fn packets(node: &Node, counter: &str) -> u64 {
+    let status: Value = serde_json::from_str(&node.sh("apilb status --json")).unwrap();
+    status["packets"][counter].as_u64().unwrap_or_default()
 }
 
 fn assert_port_forward_works(cluster: &Cluster, pod: &str) {
@@ -85,12 +99,17 @@ pub(crate) fn assert_policy_holds(cluster: &Cluster) {
         let pod =
             cluster.kubectl(&format!("get pod {} --output jsonpath={{.status.podIP}}", node.name));
         let interface = format!("$(ip route get {pod} | grep -oP 'dev \\K\\S+')");
+        let admitted_before = admitted(node);
         for verdict in ["DROP", "REJECT"] {
+            let asked_before = asked(node);
             node.sh(&format!("sh /root/policy {interface} {verdict}"));
             let attempt = ask(cluster, node, &ENDPOINT.to_string(), "--connect-timeout 1.5");
             assert!(KEPT_OUT.contains(&attempt.code), "{verdict} on {}: {attempt:#?}", node.name);
+            settle("apilb has seen the SYN", || asked(node) > asked_before);
+            assert_eq!(admitted(node), admitted_before, "{verdict} on {}", node.name);
         }
         node.sh(&format!("sh /root/policy {interface} ACCEPT"));
         assert_reaches(cluster, node, &ENDPOINT.to_string());
+        settle("apilb has balanced the pod", || admitted(node) > admitted_before);
     }
 }

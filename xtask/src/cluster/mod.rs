@@ -5,7 +5,7 @@ mod images;
 
 use std::{fs, path::Path};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use images::Image;
 
 use crate::{
@@ -20,20 +20,44 @@ const ETCD_SUITE: &str = "trixie";
 const ETCD_IMAGE: &str = "registry.k8s.io/etcd:3.5.16-0";
 const PAUSE_IMAGE: &str = "registry.k8s.io/pause:3.10.1";
 
+/// The version of Kubernetes that those tags and kubeadm's config are for.
+const MINOR: &str = "v1.34.";
+/// The programs that kubeadm runs in containers.
+const COMPONENTS: [&str; 4] =
+    ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy"];
+
 pub(crate) fn test() -> Result<()> {
     tools::install(&[tools::LAB, tools::KUBERNETES, tools::CLUSTER, tools::PACKAGING].concat())?;
+    let version = kubernetes_version()?;
     let (debian, supplies) = (tools_dir().join("nodes"), target_dir().join("cluster"));
     debian::fetch(&debian)?;
     cargo("build --locked --workspace --all-targets").run()?;
     if supplies.exists() {
         fs::remove_dir_all(&supplies)?;
     }
-    gather(&debian, &supplies)?;
+    gather(&debian, &supplies, &version)?;
     test::privileged("--test cluster")?.args(["--", "--nocapture"]).run()
 }
 
+/// kubeadm's version. Programs on `PATH` come first, and may be of any.
+fn kubernetes_version() -> Result<String> {
+    let own = command("kubeadm").args(["version", "--output", "short"]).read()?;
+    let mut versions = vec![("kubeadm", own.clone())];
+    for program in COMPONENTS.into_iter().chain(["kubelet"]) {
+        versions.push((program, command(program).arg("--version").read()?));
+    }
+    for (program, version) in versions {
+        ensure!(
+            version.contains(MINOR),
+            "{} is {version}, and the cluster needs {MINOR}x; take it off PATH, and that version is installed",
+            find(program)?.display()
+        );
+    }
+    Ok(own)
+}
+
 /// Fills the directory that each node sees as `/supplies`.
-fn gather(debian: &Path, supplies: &Path) -> Result<()> {
+fn gather(debian: &Path, supplies: &Path, version: &str) -> Result<()> {
     say("packing apilb, its release, and the container images");
     let [_, deb] = package::build(&target_dir().join("debug/apilb"), &supplies.join("current"))?;
     released::package(&supplies.join("released"))?;
@@ -54,8 +78,7 @@ fn gather(debian: &Path, supplies: &Path) -> Result<()> {
             entrypoint: "apilb",
         },
     ];
-    let version = command("kubeadm").args(["version", "--output", "short"]).read()?;
-    for name in ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy"] {
+    for name in COMPONENTS {
         images.push(Image::of(&format!("registry.k8s.io/{name}:{version}"), find(name)?));
     }
     images::write(&images, &debian.join("base.tar"), &supplies.join("images.tar"))

@@ -69,7 +69,7 @@ fn deadline(history: &History, backend: &Backend) -> Option<u64> {
     let is_witness = |other: &Backend| {
         other.site == backend.site || (backend.site, other.site) == (Site::OnLink, Site::Routed)
     };
-    // A lone witness that comes back shows that the way may have failed, which starts the hold-down.
+    // A host that comes back may be the lone witness, and so start the hold-down. Any return is allowed for.
     let returns = history.backends.iter().filter_map(|other| match &other.fault {
         Some((Fault::Silent | Fault::Reboot, when)) if when.end < FOR_EVER => Some(when.end),
         _ => None,
