@@ -145,14 +145,18 @@ fn pings_that_have_waited_for_our_link_prove_nothing() {
     lab.balancer.sysctl("ipv4/neigh/eth0/mcast_solicit", "100");
     lab.balancer.run("ip neighbour flush to 192.0.2.254");
     lab.silence(&lab.balancer);
-    backends.iter().for_each(|backend| lab.silence(&backend.host));
+    for backend in &backends {
+        lab.silence(&backend.host);
+    }
     sleep(Duration::from_secs(2));
 
     // The router is found before the backends.
     lab.end_silence(&lab.balancer);
     lab.balancer.run("ip neighbour replace 192.0.2.254 lladdr 02:00:00:00:00:fe dev eth0");
     sleep(Duration::from_millis(300));
-    backends.iter().for_each(|backend| lab.end_silence(&backend.host));
+    for backend in &backends {
+        lab.end_silence(&backend.host);
+    }
     assert!(router.statistic("IcmpInEchos") > 3, "no pings had waited");
     agent.assert_none_was_reset(&held);
 }
