@@ -35,7 +35,7 @@ pub(crate) fn all(filter: Option<&str>) -> Result<()> {
     package::build(&target_dir().join("debug/apilb"), &target_dir().join("debug/package"))?;
     released::build()?;
     // Scenarios spend much of their time waiting.
-    let threads = std::thread::available_parallelism().map_or(1, usize::from) + 1;
+    let threads = std::thread::available_parallelism().map_or(1, usize::from) + 2;
     privileged(&suites(|package, suite| package == TESTBED && !SEPARATE_SUITES.contains(&suite))?)?
         .args(filter)
         .args(["--", &format!("--test-threads={threads}")])
