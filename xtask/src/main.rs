@@ -3,6 +3,7 @@
 mod arch;
 mod cluster;
 mod cross;
+mod deb;
 #[path = "../../lb-userspace/build/ebpf.rs"]
 mod ebpf;
 mod guest;

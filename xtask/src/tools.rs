@@ -4,7 +4,10 @@ use std::{fs, path::Path};
 
 use anyhow::{Context as _, Result, ensure};
 
-use crate::shell::{Run as _, as_root, command, exists, say, tools_dir};
+use crate::{
+    deb,
+    shell::{Run as _, as_root, command, exists, say, tools_dir},
+};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Source {
@@ -106,16 +109,13 @@ pub(crate) fn apt(plain: &[&str], servers: &[&str]) -> Result<()> {
     say(format!("fetching the packages {names}"));
     as_root("apt-get", "to update the package lists")?.args(["update", "-qq"]).run()?;
 
-    let simulation = command("apt-get")
-        .args(["install", "--simulate", "--no-install-recommends"])
-        .args(servers)
-        .read()?;
-    let needed =
-        simulation.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next());
+    let needed = deb::missing(command("apt-get"), servers)?;
     // Libraries must be where the loader finds them. An nginx module is a library only by name.
-    let (libraries, unpacked): (Vec<_>, Vec<_>) =
-        needed.partition(|name| name.starts_with("lib") && !name.starts_with("libnginx"));
-    let installed = [plain, &libraries].concat();
+    let (libraries, unpacked): (Vec<_>, Vec<_>) = needed
+        .into_iter()
+        .partition(|name| name.starts_with("lib") && !name.starts_with("libnginx"));
+    let installed: Vec<_> =
+        plain.iter().copied().chain(libraries.iter().map(String::as_str)).collect();
     if !installed.is_empty() {
         say(format!("installing {}", installed.join(", ")));
         let install = [
@@ -128,22 +128,13 @@ pub(crate) fn apt(plain: &[&str], servers: &[&str]) -> Result<()> {
         as_root("env", "to install packages")?.args(install).args(installed).run()?;
     }
     if !unpacked.is_empty() {
-        let (downloads, root) = (tools_dir().join("downloads"), tools_dir().join("debian"));
+        let root = tools_dir().join("debian");
         say(format!(
             "unpacking {} into {}, so that no server starts on this machine",
             servers.join(", "),
             root.display()
         ));
-        fs::create_dir_all(&downloads)?;
-        command("apt-get")
-            .args(["download", "-qq"])
-            .args(unpacked)
-            .current_dir(&downloads)
-            .run()?;
-        for package in fs::read_dir(&downloads)? {
-            command("dpkg-deb").arg("--extract").arg(package?.path()).arg(&root).run()?;
-        }
-        fs::remove_dir_all(downloads)?;
+        deb::fetch(command("apt-get"), &unpacked, &root)?;
     }
     Ok(())
 }

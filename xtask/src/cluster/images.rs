@@ -8,7 +8,10 @@ use std::{
 use anyhow::{Context as _, Result};
 use serde_json::json;
 
-use crate::shell::{Run as _, command};
+use crate::{
+    arch::Arch,
+    shell::{Run as _, command},
+};
 
 /// The base layer, and at most one more program.
 pub(super) struct Image {
@@ -44,7 +47,7 @@ pub(super) fn write(images: &[Image], base: &Path, archive: &Path) -> Result<()>
         }
         let config = json!({
             "os": "linux",
-            "architecture": if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" },
+            "architecture": Arch::host()?.to_string(),
             "config": {
                 "Env": ["PATH=/usr/local/bin:/usr/sbin:/usr/bin"],
                 "Entrypoint": image.entrypoint.split_whitespace().collect::<Vec<_>>(),

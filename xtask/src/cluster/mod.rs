@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use images::Image;
 
 use crate::{
-    package, released,
+    deb, package, released,
     shell::{Run as _, cargo, command, find, say, target_dir, tools_dir},
     test, tools,
 };
@@ -67,7 +67,7 @@ fn gather(debian: &Path, supplies: &Path, version: &str) -> Result<()> {
     }
 
     let unpacked = tempfile::tempdir_in(supplies)?;
-    command("dpkg-deb").arg("--extract").arg(deb).arg(unpacked.path()).run()?;
+    deb::extract(&deb, unpacked.path())?;
     let mut images = vec![
         Image::of(ETCD_IMAGE, debian.join("etcd/usr/bin/etcd")),
         Image { tag: PAUSE_IMAGE.into(), program: None, entrypoint: "tini -- sleep infinity" },

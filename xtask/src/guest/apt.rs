@@ -6,6 +6,7 @@ use anyhow::{Context as _, Result, ensure};
 
 use crate::{
     arch::Arch,
+    deb,
     shell::{Run as _, command, exists, say, tools_dir},
 };
 
@@ -45,14 +46,9 @@ impl Apt {
     }
 
     pub(super) fn with_missing_dependencies(&self, packages: &[&str]) -> Result<Vec<String>> {
-        let simulation = self
-            .command("apt-get")
-            .args(["install", "--simulate", "--no-install-recommends"])
-            .args(packages)
-            .read()?;
-        let missing =
-            simulation.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next());
-        let dependencies = missing.filter(|name| !packages.contains(name));
+        let missing = deb::missing(self.command("apt-get"), packages)?;
+        let dependencies =
+            missing.iter().map(String::as_str).filter(|name| !packages.contains(name));
         Ok(packages.iter().copied().chain(dependencies).map(str::to_owned).collect())
     }
 
@@ -74,16 +70,8 @@ impl Apt {
     /// `root` appears only when it is complete.
     pub(super) fn unpack(&self, packages: &[String], root: &Path) -> Result<()> {
         say(format!("unpacking {} into {}", packages.join(", "), root.display()));
-        let downloads = tempfile::tempdir_in(self.state.path())?;
         let draft = self.state.path().join("draft");
-        self.command("apt-get")
-            .args(["download", "-qq"])
-            .args(packages)
-            .current_dir(&downloads)
-            .run()?;
-        for package in fs::read_dir(&downloads)? {
-            command("dpkg-deb").arg("--extract").arg(package?.path()).arg(&draft).run()?;
-        }
+        deb::fetch(self.command("apt-get"), packages, &draft)?;
         // Newer packages keep everything under `usr`, and kmod looks in `lib`.
         if !draft.join("lib").exists() {
             symlink("usr/lib", draft.join("lib"))?;

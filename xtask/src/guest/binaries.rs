@@ -5,11 +5,7 @@ use std::{fs, path::Path};
 use anyhow::{Context as _, Result};
 use serde_json::Value;
 
-use crate::{
-    arch::Arch,
-    cross, package,
-    shell::{Run as _, command},
-};
+use crate::{arch::Arch, cross, deb, package, shell::Run as _};
 
 pub(super) const SUITES: [&str; 3] = ["guest", "packets", "scenarios"];
 
@@ -49,6 +45,6 @@ fn link(arch: Arch, options: &str, programs: &[&str], directory: &Path) -> Resul
 fn take_from_deb(arch: Arch, directory: &Path) -> Result<()> {
     let [_, deb] = package::build(&crate::build_for(arch)?, &directory.join("package"))?;
     let root = directory.join("unpacked");
-    command("dpkg-deb").arg("--extract").arg(deb).arg(&root).run()?;
+    deb::extract(&deb, &root)?;
     Ok(fs::rename(root.join("usr/bin/apilb"), directory.join("apilb"))?)
 }
