@@ -49,6 +49,8 @@ pub(crate) fn assert_all_work(cluster: &Cluster) {
                 == Some(0)
                 && cluster.nodes.kubectl(&format!("exec {name} -- true")).code == Some(0)
         });
+        // `exec` asks the runtime, but `logs` is refused until the kubelet has noticed the start too.
+        cluster.retry_kubectl(&format!("logs {name}"));
         assert_eq!(cluster.kubectl(&format!("logs {name}")).trim(), name);
         for server in [&ENDPOINT.to_string(), SERVICE] {
             assert_reaches(cluster, node, server);
