@@ -1,12 +1,12 @@
 //! An embedded eBPF object, loaded.
 
-use std::{path::PathBuf, sync::LazyLock};
+use std::{collections::HashMap, panic::resume_unwind, path::PathBuf, sync::LazyLock, thread};
 
 use anyhow::{Context as _, Result, bail};
 use aya::{
     Ebpf, EbpfLoader,
     maps::Map,
-    programs::{ProgramFd, ProgramType, SchedClassifier, SkLookup, Xdp},
+    programs::{Program, ProgramError, ProgramFd, ProgramType, SchedClassifier, SkLookup, Xdp},
     sys::{BpfHelper, is_helper_supported},
 };
 use aya_log::EbpfLogger;
@@ -57,9 +57,8 @@ impl Programs {
             layout.object,
             pins,
             kept_xdp,
-            &[INGRESS, EGRESS, SWEEP, COMMAND],
+            &[INGRESS, EGRESS, SWEEP, COMMAND, LOOKUP],
         )?;
-        this.lookup()?.load().map_err(|error| Refusal::new(LOOKUP, &error))?;
         this.logger =
             Some(EbpfLogger::init(&mut this.object).context("cannot read the datapath's log")?);
         return_freed_memory();
@@ -72,12 +71,13 @@ impl Programs {
         Self::load_with(EbpfLoader::new(), SWITCH_OBJECT, pins, None, &[INGRESS, EGRESS])
     }
 
+    /// Loads `others`, and the XDP program unless one is kept.
     fn load_with(
         mut loader: EbpfLoader,
         object: &[u8],
         pins: MapPins,
         kept_xdp: Option<Xdp>,
-        classifiers: &[&str],
+        others: &[&str],
     ) -> Result<Self> {
         let _waiting = worker::waiting_for("the verifier, to load the programs");
         // The programs use no kernel type, so they need no relocation.
@@ -85,15 +85,10 @@ impl Programs {
         for (name, path) in &pins {
             loader.map_pin_path(name, path.clone());
         }
-        let object = loader.load(object).context("cannot create the datapath's maps")?;
-        let mut this = Self { object, pins, kept_xdp, logger: None };
-        if this.kept_xdp.is_none() {
-            this.xdp()?.load().map_err(|error| Refusal::new(XDP, &error))?;
-        }
-        for name in classifiers {
-            this.classifier(name)?.load().map_err(|error| Refusal::new(name, &error))?;
-        }
-        Ok(this)
+        let mut object = loader.load(object).context("cannot create the datapath's maps")?;
+        let names = kept_xdp.is_none().then_some(XDP).into_iter().chain(others.iter().copied());
+        verify_all(&mut object, names)?;
+        Ok(Self { object, pins, kept_xdp, logger: None })
     }
 
     /// One of the maps that these programs use. Valid until a migration renames their pins.
@@ -144,6 +139,38 @@ impl Programs {
         if let Some(logger) = &mut self.logger {
             logger.flush();
         }
+    }
+}
+
+/// Loads the programs side by side, since the verifier takes most of a start. Of several refusals, it
+/// returns the first by the order of `names`.
+fn verify_all<'a>(object: &mut Ebpf, names: impl Iterator<Item = &'a str>) -> Result<()> {
+    let mut programs: HashMap<_, _> = object.programs_mut().collect();
+    let mut jobs = names.map(|name| {
+        let program = programs.remove(name_in_object(name)).with_context(|| missing(name))?;
+        anyhow::Ok(move || verify(program).map_err(|error| Refusal::new(name, &error)))
+    });
+    let Some(mut first) = jobs.next().transpose()? else { return Ok(()) };
+    thread::scope(|scope| {
+        let start = |job: Result<_>| {
+            let thread = thread::Builder::new().name("verifier".to_owned());
+            thread.spawn_scoped(scope, job?).context("cannot start a thread")
+        };
+        let others = jobs.map(start).collect::<Result<Vec<_>>>()?;
+        first()?;
+        for thread in others {
+            thread.join().unwrap_or_else(|panic| resume_unwind(panic))?;
+        }
+        Ok(())
+    })
+}
+
+fn verify(program: &mut Program) -> Result<(), ProgramError> {
+    match program {
+        Program::Xdp(program) => program.load(),
+        Program::SchedClassifier(program) => program.load(),
+        Program::SkLookup(program) => program.load(),
+        _ => Err(ProgramError::UnexpectedProgramType),
     }
 }
 
