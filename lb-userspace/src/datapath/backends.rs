@@ -6,14 +6,14 @@ use std::{
 };
 
 use anyhow::{Context as _, Result};
-use aya::maps::{Array, MapData};
+use aya::maps::{Array, IterableMap as _, MapData};
 use bytemuck::Zeroable as _;
 use lb_common::{
     layout::{Backend, BackendFlags, Load, MAX_BACKENDS, SynCounts},
     net::Hop,
 };
 
-use super::{conntrack::Table, pins::Pins};
+use super::{conntrack::Table, pins::Pins, raw_map::RawMap};
 use crate::{
     model::{BackendKey, health::State},
     plan::{self, Plan, Reach},
@@ -62,8 +62,11 @@ impl Backends {
     pub(super) fn adopt(pins: &Pins) -> Result<Self> {
         let table: Array<_, Backend> = pins.open("BACKENDS")?;
         let (mut entries, mut free) = (BTreeMap::new(), VecDeque::new());
-        for (index, written) in (0..=u16::MAX).zip(table.iter()) {
-            let written = written.context("cannot read the backend table")?;
+        let all = RawMap::of(table.map())?.get_all();
+        let (_, values) = all.context("cannot read the backend table")?;
+        let values =
+            values.chunks(size_of::<Backend>()).map(bytemuck::pod_read_unaligned::<Backend>);
+        for (index, written) in (0..=u16::MAX).zip(values) {
             if written.service == 0 {
                 free.push_back(index);
             } else {
