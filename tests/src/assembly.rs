@@ -50,6 +50,10 @@ const SOURCE_MAC_END: i16 = 11;
 const SOURCE: i16 = 26;
 const DESTINATION: i16 = 30;
 
+// Places in a tc program's context.
+const SKB_IFINDEX: i16 = 40;
+const SKB_DATA: i16 = 76;
+
 // Registers.
 const DATA: u8 = 2;
 const SCRATCH: u8 = 4;
@@ -68,9 +72,14 @@ pub(crate) fn exit_with(action: i32) -> [u64; 2] {
 
 /// Ends with `otherwise` unless the frame has so many bytes, which then start at register 2.
 pub(crate) fn require_length(length: i16, otherwise: i32) -> Vec<u64> {
+    require_length_at(0, length, otherwise)
+}
+
+/// The same for a context that has the frame's start at the offset `data`, and its end after that.
+fn require_length_at(data: i16, length: i16, otherwise: i32) -> Vec<u64> {
     let check = [
-        op(LOAD_32, DATA, 1, 0, 0),
-        op(LOAD_32, 3, 1, 4, 0),
+        op(LOAD_32, DATA, 1, data, 0),
+        op(LOAD_32, 3, 1, data + 4, 0),
         op(MOVE, SCRATCH, DATA, 0, 0),
         op(ADD_K, SCRATCH, 0, 0, length.into()),
         op(SKIP_IF_AT_MOST, SCRATCH, 3, 2, 0),
@@ -78,10 +87,26 @@ pub(crate) fn require_length(length: i16, otherwise: i32) -> Vec<u64> {
     [&check[..], &exit_with(otherwise)].concat()
 }
 
-fn pass_unless(load: u8, at: i16, value: i32) -> Vec<u64> {
+fn exit_unless(load: u8, at: i16, value: i32, action: i32) -> Vec<u64> {
     [
         [op(load, SCRATCH, DATA, at, 0), op(SKIP_IF_EQUAL_32_K, SCRATCH, 0, 2, value)],
-        exit_with(XDP_PASS),
+        exit_with(action),
+    ]
+    .concat()
+}
+
+/// Gives a frame for the lab's host `number` the MAC address of the host that its packet is for.
+/// Ends with `pass` for any other frame.
+fn readdress(data: i16, number: u8, pass: i32) -> Vec<u64> {
+    [
+        require_length_at(data, DESTINATION + 4, pass),
+        exit_unless(LOAD_8, 0, 2, pass),
+        exit_unless(LOAD_8, DESTINATION_MAC_END, number.into(), pass),
+        vec![
+            op(LOAD_8, SCRATCH, DATA, DESTINATION + 3, 0),
+            op(STORE_8, DATA, SCRATCH, DESTINATION_MAC_END, 0),
+            op(STORE_8_K, DATA, 0, SOURCE_MAC_END, number.into()),
+        ],
     ]
     .concat()
 }
@@ -128,24 +153,28 @@ impl Program {
 
     /// Hands what comes for the lab's host `number` to the host that it is really for, unchanged.
     pub fn reflector(number: u8) -> Self {
-        let code = [
-            require_length(DESTINATION + 4, XDP_PASS),
-            pass_unless(LOAD_8, 0, 2),
-            pass_unless(LOAD_8, DESTINATION_MAC_END, number.into()),
-            vec![
-                op(LOAD_8, SCRATCH, DATA, DESTINATION + 3, 0),
-                op(STORE_8, DATA, SCRATCH, DESTINATION_MAC_END, 0),
-                op(STORE_8_K, DATA, 0, SOURCE_MAC_END, number.into()),
-            ],
-            exit_with(XDP_TX).into(),
-        ];
+        let code = [readdress(0, number, XDP_PASS), exit_with(XDP_TX).into()];
         Self::load(&code.concat(), 0).expect("cannot load an XDP program")
+    }
+
+    /// The same for tc ingress.
+    pub fn tc_reflector(number: u8) -> Self {
+        let send_back = vec![
+            op(LOAD_32, 1, 1, SKB_IFINDEX, 0),
+            op(MOVE_K, 2, 0, 0, 0),
+            op(CALL_K, 0, 0, 0, bpf_func_id::BPF_FUNC_redirect as i32),
+            op(EXIT, 0, 0, 0, 0),
+        ];
+        let code = [readdress(SKB_DATA, number, TC_ACT_OK), send_back];
+        Self::load_as(BPF_PROG_TYPE_SCHED_CLS, "", &code.concat(), 0)
+            .expect("cannot load a tc program")
     }
 
     /// Drops the packets with these addresses, which the driver counts.
     pub fn sink(from: Ipv4Addr, to: Ipv4Addr) -> Self {
-        let has =
-            |at, address: Ipv4Addr| pass_unless(LOAD_32, at, i32::from_ne_bytes(address.octets()));
+        let has = |at, address: Ipv4Addr| {
+            exit_unless(LOAD_32, at, i32::from_ne_bytes(address.octets()), XDP_PASS)
+        };
         let code = [
             require_length(DESTINATION + 4, XDP_PASS),
             has(SOURCE, from),

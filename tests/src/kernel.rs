@@ -31,6 +31,8 @@ pub const XDP_DROP: i32 = 1;
 pub const XDP_PASS: i32 = 2;
 /// The XDP action that sends the frame back out of its interface.
 pub const XDP_TX: i32 = 3;
+/// The XDP action that sends the frame out of another interface.
+pub const XDP_REDIRECT: i32 = 4;
 
 /// The tc action that lets the next program decide.
 pub(crate) const TC_ACT_UNSPEC: i32 = -1;

@@ -14,6 +14,7 @@ mod client;
 mod deadline;
 mod delay;
 mod exchange;
+mod fanout;
 mod flood;
 mod hacluster;
 mod juju;
@@ -45,10 +46,13 @@ pub use client::Stream;
 pub use deadline::{Deadline, TIMEOUT, stretched, wait_until, wait_up_to};
 pub use delay::Delay;
 pub use exchange::Exchange;
+pub use fanout::{Fanout, Watched};
 pub use flood::{Flood, Stray};
 pub use hacluster::Hacluster;
 pub use juju::Juju;
-pub use kernel::{CHECKSUM_COMPLETE, Program, XDP_DROP, XDP_PASS, XDP_TX, detach_link};
+pub use kernel::{
+    CHECKSUM_COMPLETE, Program, XDP_DROP, XDP_PASS, XDP_REDIRECT, XDP_TX, detach_link,
+};
 pub use kubernetes::Cluster;
 pub use lab::Lab;
 pub use load::{Attempt, Load, Outcome};

@@ -1,6 +1,7 @@
 //! `cargo xtask`: the project's tasks. Each installs what it lacks.
 
 mod arch;
+mod bench;
 mod cluster;
 mod cross;
 mod deb;
@@ -18,13 +19,16 @@ mod test;
 mod toolchain;
 mod tools;
 
-use std::{os::unix::process::CommandExt as _, path::PathBuf, process::ExitCode};
+use std::{
+    os::unix::process::CommandExt as _,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 use anyhow::Result;
 use arch::Arch;
 use clap::Parser;
 use shell::{Run as _, as_root, cargo, say, target_dir, workspace};
-use tools::Tool;
 
 const BUILD_RELEASE: &str = "build --release --locked --package lb-userspace";
 
@@ -88,6 +92,9 @@ enum Task {
     /// Measure speed and size beside other balancers, or with `failover`, what clients notice of failures
     #[command(disable_help_flag = true)]
     Bench {
+        /// Use debug builds, to try the benchmark itself. Its figures then mean little
+        #[arg(long)]
+        debug: bool,
         /// `--help` lists them
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
@@ -133,7 +140,8 @@ fn perform(task: Task) -> Result<()> {
             let tools = [tools::LAB, if kubernetes { tools::KUBERNETES } else { &[] }].concat();
             let flags = [("--kubernetes", kubernetes), ("--keep", keep), ("--down", down)];
             let flags = flags.into_iter().filter_map(|(flag, set)| set.then_some(flag));
-            lab(&tools, ["demo"].into_iter().chain(flags))?;
+            tools::install(&tools)?;
+            become_lab(&Profile::Release.build_lab()?, ["demo"].into_iter().chain(flags))?;
         }
         Task::Test { unit: true, filter, .. } => test::unit(filter.as_deref())?,
         Task::Test { install: true, .. } => {
@@ -149,13 +157,8 @@ fn perform(task: Task) -> Result<()> {
             tools::install(&[tools::LAB, tools::TESTS].concat())?;
             guest::test(&series, arch.unwrap_or(Arch::Amd64), filter.as_deref(), brief)?;
         }
-        Task::Bench { arguments } => {
-            let task = arguments.first().is_none_or(|first| first != "failover").then_some("bench");
-            let tools = [tools::LAB, tools::KUBERNETES, tools::BENCH].concat();
-            if task.is_some() {
-                released::build()?;
-            }
-            lab(&tools, task.into_iter().chain(arguments.iter().map(String::as_str)))?;
+        Task::Bench { debug, arguments } => {
+            bench::run(&arguments, if debug { Profile::Debug } else { Profile::Release })?;
         }
     }
     Ok(())
@@ -177,12 +180,25 @@ fn ebpf_dir() -> PathBuf {
         .map_or_else(|| target_dir().join("ebpf"), PathBuf::from)
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Profile {
+    Debug,
+    Release,
+}
+
+impl Profile {
+    /// Builds `apilb` and the testbed's binary, and returns the path of the latter.
+    fn build_lab(self) -> Result<PathBuf> {
+        let (options, binary) = match self {
+            Self::Debug => ("--workspace --bins", "debug/lab"),
+            Self::Release => ("--release --package lb-userspace --package testbed", "release/lab"),
+        };
+        cargo(&format!("build --locked {options}")).run()?;
+        Ok(target_dir().join(binary))
+    }
+}
+
 /// Becomes the testbed's binary, so that the prompt returns only after its clean-up.
-fn lab<'a>(tools: &[Tool], arguments: impl IntoIterator<Item = &'a str>) -> Result<()> {
-    tools::install(tools)?;
-    cargo("build --release --locked --package lb-userspace --package testbed").run()?;
-    Err(as_root(target_dir().join("release/lab"), "to make network namespaces")?
-        .args(arguments)
-        .exec()
-        .into())
+fn become_lab<'a>(lab: &Path, arguments: impl IntoIterator<Item = &'a str>) -> Result<()> {
+    Err(as_root(lab, "to make network namespaces")?.args(arguments).exec().into())
 }

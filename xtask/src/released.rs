@@ -32,22 +32,46 @@ pub(crate) fn build() -> Result<()> {
     let scratch = directory.join("scratch");
     let [source, target, ebpf] = ["source", "target", "ebpf"].map(|name| scratch.join(name));
     copy_libraries(&target_dir().join("debug"), &target.join("debug"))?;
-    for profile in ["ebpf", "bpfel-unknown-none/ebpf"] {
-        copy_libraries(&crate::ebpf_dir().join(profile), &ebpf.join(profile))?;
-    }
+    copy_ebpf_libraries(&ebpf)?;
     unpack(&source)?;
     // With a test among the targets, the dependencies have the features that they were built with.
-    cargo("build --locked --workspace --bin apilb --test cli")
-        .arg("--manifest-path")
-        .arg(source.join("Cargo.toml"))
-        .arg("--target-dir")
-        .arg(&target)
-        .env("APILB_EBPF_TARGET_DIR", ebpf)
-        .env("CARGO_INCREMENTAL", "0")
+    cargo_in("build --locked --workspace --bin apilb --test cli", [&source, &target, &ebpf])
         .run()?;
     fs::rename(target.join("debug/apilb"), binary)?;
     fs::write(stamp, COMMIT)?;
     Ok(fs::remove_dir_all(scratch)?)
+}
+
+/// Leaves an optimised build at `target/released/apilb-optimised`, unless it is there. The benchmark
+/// compares the time to start with it.
+pub(crate) fn build_optimised() -> Result<()> {
+    build()?;
+    let directory = target_dir().join("released");
+    let binary = directory.join("apilb-optimised");
+    if binary.is_file() {
+        return Ok(());
+    }
+    say(format!("building the release, commit {COMMIT:.7}, with optimisation, once"));
+    let scratch = tempfile::tempdir_in(directory)?;
+    let [source, target, ebpf] = ["source", "target", "ebpf"].map(|name| scratch.path().join(name));
+    copy_ebpf_libraries(&ebpf)?;
+    unpack(&source)?;
+    cargo_in(crate::BUILD_RELEASE, [&source, &target, &ebpf]).run()?;
+    Ok(fs::rename(target.join("release/apilb"), binary)?)
+}
+
+/// A cargo command for another source tree, with target directories of its own.
+fn cargo_in(line: &str, [source, target, ebpf]: [&Path; 3]) -> std::process::Command {
+    let mut cargo = cargo(line);
+    cargo.arg("--manifest-path").arg(source.join("Cargo.toml")).arg("--target-dir").arg(target);
+    cargo.env("APILB_EBPF_TARGET_DIR", ebpf).env("CARGO_INCREMENTAL", "0");
+    cargo
+}
+
+fn copy_ebpf_libraries(to: &Path) -> Result<()> {
+    ["ebpf", "bpfel-unknown-none/ebpf"]
+        .into_iter()
+        .try_for_each(|profile| copy_libraries(&crate::ebpf_dir().join(profile), &to.join(profile)))
 }
 
 /// Packs the release into `directory`, with its own unit, samples and scripts, and returns the `.deb`.

@@ -50,7 +50,8 @@ pub(crate) fn unit(filter: Option<&str>) -> Result<()> {
 fn unit_tests(filter: Option<&str>) -> Result<Command> {
     let suites = suites(|package, _| package != TESTBED)?;
     // Always the whole workspace: fewer packages would mean other features, and so another build.
-    let mut test = cargo(&format!("test --locked --workspace --lib --bin xtask {suites}"));
+    let mut test =
+        cargo(&format!("test --locked --workspace --lib --bin xtask --bin lab {suites}"));
     test.args(filter);
     Ok(test)
 }

@@ -65,6 +65,7 @@ pub(crate) const BENCH: &[Tool] = &[
     Tool("wrk", Source::Apt, "wrk"),
     Tool("h2load", Source::Apt, "nghttp2-client"),
     Tool("nft", Source::Apt, "nftables"),
+    Tool("prlimit", Source::Apt, "util-linux"),
     Tool("trafgen", Source::Apt, "netsniff-ng"),
     Tool("iperf3", Source::AptServer, "iperf3"),
     Tool("keepalived", Source::AptServer, "keepalived"),

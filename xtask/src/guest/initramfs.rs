@@ -19,8 +19,8 @@ const MODULES: [&str; 5] = ["virtio_pci", "virtio_net", "9pnet_virtio", "9p", "t
 
 const USERLAND_PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// Builds the archive in `scratch`, and returns its path.
-pub(super) fn build(packages: &Packages, tests: &[&Test], scratch: &Path) -> Result<PathBuf> {
+/// Builds the archive in `scratch`, and returns its path. The guest runs the shell's `commands`.
+pub(super) fn build(packages: &Packages, commands: &str, scratch: &Path) -> Result<PathBuf> {
     let (root, archive) = (scratch.join("root"), scratch.join("initramfs"));
     fs::create_dir_all(root.join("modules"))?;
     fs::copy(packages.boot_tools().program("busybox")?, root.join("busybox"))?;
@@ -32,7 +32,7 @@ pub(super) fn build(packages: &Packages, tests: &[&Test], scratch: &Path) -> Res
         ("init", include_str!("init").to_owned()),
         ("modprobe", modprobe(packages)?),
         ("mounts", mounts(packages)?),
-        ("tests", run(packages, tests)?),
+        ("tests", run(packages, commands)),
     ] {
         fs::write(root.join(name), script)?;
         fs::set_permissions(root.join(name), Permissions::from_mode(0o755))?;
@@ -87,20 +87,26 @@ fn mounts(packages: &Packages) -> Result<String> {
     Ok(script)
 }
 
-fn run(packages: &Packages, tests: &[&Test]) -> Result<String> {
+fn run(packages: &Packages, commands: &str) -> String {
     let path = if packages.userland.is_some() { USERLAND_PATH.into() } else { joined_path() };
-    let mut script = format!("export PATH={} TMPDIR=/run/tmp\n", quote(path));
-    writeln!(script, "cd {}", quote(workspace().join("tests")))?;
+    let (path, directory) = (quote(path), quote(workspace().join("tests")));
+    format!(
+        "export PATH={path} TMPDIR=/run/tmp\ncd {directory}\n{commands}\necho '{FINISHED}'; /run/busybox poweroff -f\n"
+    )
+}
+
+/// The shell's commands that run these tests.
+pub(super) fn test_commands(tests: &[&Test]) -> Result<String> {
+    let mut script = String::new();
     for suite in tests.chunk_by(|one, other| one.binary == other.binary) {
         let names: Vec<_> = suite.iter().map(|test| quote(&test.name)).collect();
         // One test works while the other waits.
         let options = "--test-threads 2 --color never --exact";
         writeln!(script, "{} {options} {}", quote(&suite[0].binary), names.join(" "))?;
     }
-    writeln!(script, "echo '{FINISHED}'; /run/busybox poweroff -f")?;
     Ok(script)
 }
 
-fn quote(word: impl AsRef<OsStr>) -> String {
+pub(super) fn quote(word: impl AsRef<OsStr>) -> String {
     format!("'{}'", word.as_ref().to_string_lossy().replace('\'', r"'\''"))
 }

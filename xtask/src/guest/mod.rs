@@ -1,4 +1,4 @@
-//! Runs the tests on one of Debian's kernels, in virtual machines.
+//! Virtual machines with one of Debian's kernels, for the tests and the benchmark.
 
 mod apt;
 mod binaries;
@@ -8,9 +8,18 @@ mod packages;
 mod qemu;
 mod selection;
 
-use std::{process::Stdio, thread, time::Instant};
+use std::{
+    fs::{self, Permissions},
+    iter,
+    os::unix::fs::PermissionsExt as _,
+    path::{Path, PathBuf},
+    process::Stdio,
+    thread,
+    time::Instant,
+};
 
 use anyhow::{Context as _, Result};
+use initramfs::quote;
 use packages::Packages;
 use selection::Test;
 
@@ -50,6 +59,26 @@ pub(crate) fn test(series: &str, arch: Arch, filter: Option<&str>, is_brief: boo
     Ok(())
 }
 
+/// Writes a script that boots a guest, which runs `lab guest`, and returns its path. The script hands its
+/// arguments to QEMU, so that the benchmark can plug the guest into its own network.
+pub(crate) fn prepare_for_bench(lab: &Path) -> Result<PathBuf> {
+    tools::install(tools::GUEST)?;
+    // Debian 13 has only the later one.
+    let packages =
+        Packages::fetch("6.1", Arch::Amd64).or_else(|_| Packages::fetch("6.12", Arch::Amd64))?;
+    let directory = target_dir().join("bench-guest");
+    if directory.exists() {
+        fs::remove_dir_all(&directory)?;
+    }
+    let initramfs = initramfs::build(&packages, &format!("{} guest", quote(lab)), &directory)?;
+    let qemu = qemu::without_nics(&packages, &initramfs)?;
+    let words: Vec<_> = iter::once(qemu.get_program()).chain(qemu.get_args()).map(quote).collect();
+    let script = directory.join("boot");
+    fs::write(&script, format!("#!/bin/sh\nexec {} \"$@\"\n", words.join(" ")))?;
+    fs::set_permissions(&script, Permissions::from_mode(0o755))?;
+    Ok(script)
+}
+
 fn share_out(packages: &Packages, tests: &[&Test]) -> Result<()> {
     let cores = thread::available_parallelism()?.get();
     let guests = tests.len().div_ceil(MIN_TESTS_PER_GUEST).min(cores).min(MAX_GUESTS);
@@ -65,7 +94,7 @@ fn share_out(packages: &Packages, tests: &[&Test]) -> Result<()> {
 
 fn boot(packages: &Packages, tests: &[&Test]) -> Result<()> {
     let scratch = tempfile::tempdir_in(target_dir())?;
-    let initramfs = initramfs::build(packages, tests, scratch.path())?;
+    let initramfs = initramfs::build(packages, &initramfs::test_commands(tests)?, scratch.path())?;
     let qemu = qemu::command(packages, &initramfs)?
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())

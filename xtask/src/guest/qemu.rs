@@ -46,11 +46,24 @@ impl Board {
     }
 }
 
-/// The command that boots the guest, with the console on its standard input and output.
+/// The command that boots the tests' guest, with the console on its standard input and output.
 pub(super) fn command(packages: &Packages, initramfs: &Path) -> Result<Command> {
-    let (machine, board) = (&packages.machine, Board::of(packages.arch));
+    let emulator = without_nics(packages, initramfs)?;
     let mut command = in_new_namespace()?;
-    command.args(["sh", "-ec", CABLE, "sh", "env"]);
+    command.args(["sh", "-ec", CABLE, "sh"]).arg(emulator.get_program()).args(emulator.get_args());
+    for end in 0..2 {
+        // `tests/tests/guest/virtio.rs` finds them by these addresses.
+        let nic = format!("virtio-net-pci,netdev=end{end},mac=02:00:00:00:ff:0{end},romfile=");
+        let tap = format!("tap,id=end{end},ifname=tap{end},script=no,downscript=no");
+        command.args(["-netdev", &tap, "-device", &nic]);
+    }
+    Ok(command)
+}
+
+/// The command that boots a guest with no network. Its words say all, so another program may run them.
+pub(super) fn without_nics(packages: &Packages, initramfs: &Path) -> Result<Command> {
+    let (machine, board) = (&packages.machine, Board::of(packages.arch));
+    let mut command = Command::new("env");
     command.arg(format!("LD_LIBRARY_PATH={}", machine.libraries()));
     let modules = machine.path.join("usr/lib/x86_64-linux-gnu/qemu");
     command.arg(format!("QEMU_MODULE_DIR={}", modules.display()));
@@ -67,12 +80,6 @@ pub(super) fn command(packages: &Packages, initramfs: &Path) -> Result<Command> 
         "-virtfs",
         "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap",
     ]);
-    for end in 0..2 {
-        // `tests/tests/guest/virtio.rs` finds them by these addresses.
-        let nic = format!("virtio-net-pci,netdev=end{end},mac=02:00:00:00:ff:0{end},romfile=");
-        let tap = format!("tap,id=end{end},ifname=tap{end},script=no,downscript=no");
-        command.args(["-netdev", &tap, "-device", &nic]);
-    }
     command.arg("-kernel").arg(packages.kernel.join(format!("boot/vmlinuz-{}", packages.release)));
     command.arg("-initrd").arg(initramfs);
     command.arg("-append").arg(format!("console={} {KERNEL_OPTIONS}", board.console));

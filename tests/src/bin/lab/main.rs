@@ -14,10 +14,12 @@ use clap::Parser;
 enum Task {
     /// Show apilb at work
     Demo(demo::Options),
-    /// Measure apilb beside a direct connection and a proxy
+    /// Measure apilb beside no balancer, and beside others
     Bench(bench::Options),
     /// Measure what clients notice of failures, beside other balancers
     Failover(failover::Options),
+    /// Be the balancers in the benchmark's guest
+    Guest,
     /// Be a backend
     Serve { name: String, port: u16, sandbox: PathBuf },
 }
@@ -32,6 +34,7 @@ fn main() -> ExitCode {
         Task::Demo(options) => demo::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Failover(options) => failover::run(&options),
+        Task::Guest => bench::guest::inside::run(),
         Task::Serve { name, port, sandbox } => serve::run(&name, port, &sandbox),
     });
     if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }

@@ -24,32 +24,43 @@ pub(crate) struct Peer {
 impl Peer {
     /// Adds the host with this name and number, and starts `haproxy` there.
     pub(crate) fn haproxy(lab: &Lab, name: &str, number: u8, config: &str) -> Self {
-        let mut command = Command::new("haproxy");
-        command.args(["-W", "-db", "-n", "2000", "-f"]);
-        Self::start(lab, name, number, command, String::new(), config)
+        Self::haproxy_on(lab, lab.add_host(name, Subnet::Near, number), number, config)
     }
 
-    /// Likewise `nginx`. `config` needs its `events` block.
+    /// The same on a host that is there.
+    pub(crate) fn haproxy_on(lab: &Lab, host: Host, number: u8, config: &str) -> Self {
+        let mut command = Command::new("haproxy");
+        // The benchmark connects 5,000 clients at once.
+        command.args(["-W", "-db", "-n", "6000", "-f"]);
+        Self::start(lab, host, number, command, String::new(), config)
+    }
+
+    /// Adds a host likewise, and starts `nginx` there. `config` needs its `events` block.
     pub(crate) fn nginx(lab: &Lab, name: &str, number: u8, config: &str) -> Self {
         let pid = lab.sandbox.path(&format!("{name}.pid"));
         let preamble = format!("daemon off; user root; pid {}; error_log stderr;\n", pid.display());
         let mut command = Command::new("nginx");
         command.args(["-e", "stderr", "-c"]);
-        Self::start(lab, name, number, command, preamble, config)
+        Self::start(
+            lab,
+            lab.add_host(name, Subnet::Near, number),
+            number,
+            command,
+            preamble,
+            config,
+        )
     }
 
     fn start(
         lab: &Lab,
-        name: &str,
+        host: Host,
         number: u8,
         mut command: Command,
         preamble: String,
         config: &str,
     ) -> Self {
-        let (host, file) = (
-            lab.add_host(name, Subnet::Near, number),
-            lab.sandbox.write(&format!("{name}.conf"), &format!("{preamble}{config}")),
-        );
+        let file =
+            lab.sandbox.write(&format!("{}.conf", host.name), &format!("{preamble}{config}"));
         let process = host.spawn(command.arg(&file));
         let mut this = Self {
             host,

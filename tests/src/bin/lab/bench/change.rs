@@ -13,8 +13,11 @@ use testbed::{Family, Lab, Stream, TIMEOUT, Wire};
 
 use super::{
     Options,
-    figures::{Bound::AtMost, Findings, Table, interleave},
-    paths::{self, HAPROXY, HTTP, NGINX, XDP},
+    estimate::Bound::AtMost,
+    figures::{Findings, Table, interleave},
+    names::{HAPROXY, NGINX, XDP},
+    path::HTTP,
+    rivals,
 };
 use crate::peers::Peer;
 
@@ -53,8 +56,8 @@ pub(super) fn run(options: &Options, findings: &mut Findings) {
     let _agent = lab.start(&lab.config_of(""));
     write(first);
     apply();
-    let haproxy = Peer::haproxy(&lab, "haproxy", 3, &paths::haproxy(&[(HTTP, first)]));
-    let nginx = Peer::nginx(&lab, "nginx", 4, &paths::nginx(&[(HTTP, first)]));
+    let haproxy = Peer::haproxy(&lab, "haproxy", 3, &rivals::haproxy(&[(HTTP, first)]));
+    let nginx = Peer::nginx(&lab, "nginx", 4, &rivals::nginx(&[(HTTP, first)]));
     let subject = |name, frontend, prepare, trigger| Subject {
         name,
         frontend,
@@ -63,8 +66,8 @@ pub(super) fn run(options: &Options, findings: &mut Findings) {
         uses_second: Cell::new(false),
     };
     let (to_haproxy, to_nginx) = (
-        |to| haproxy.rewrite(&paths::haproxy(&[(HTTP, to)])),
-        |to| nginx.rewrite(&paths::nginx(&[(HTTP, to)])),
+        |to| haproxy.rewrite(&rivals::haproxy(&[(HTTP, to)])),
+        |to| nginx.rewrite(&rivals::nginx(&[(HTTP, to)])),
     );
     let (reload_haproxy, reload_nginx) =
         (|| haproxy.process.signal(Signal::SIGUSR2), || nginx.process.signal(Signal::SIGHUP));
@@ -74,7 +77,7 @@ pub(super) fn run(options: &Options, findings: &mut Findings) {
         subject(NGINX, nginx.address, &to_nginx, &reload_nginx),
     ];
 
-    let [rows] = interleave(options.rounds.max(9), &subjects, |subject| {
+    let [rows] = interleave(options.rounds_over(2), &subjects, |subject| {
         let next = &backends[usize::from(!subject.uses_second.replace(!subject.uses_second.get()))];
         (subject.prepare)(next.address.ip());
         thread::sleep(Duration::from_millis(300));
@@ -95,7 +98,7 @@ pub(super) fn run(options: &Options, findings: &mut Findings) {
     findings.target(
         "From `apply` to the new backend's first answer, ms",
         AtMost(10.0),
-        rows[0].median(),
+        rows[0].estimate(),
     );
     findings.tables.push(Table::new("Endpoint change", "ms", rows));
 }

@@ -2,6 +2,11 @@
 
 use std::fmt;
 
+use super::{
+    estimate::{Bound, Estimate},
+    names::label,
+};
+
 /// One quantity on one path: a sample from each round.
 #[derive(Clone)]
 pub(super) struct Series {
@@ -12,6 +17,10 @@ pub(super) struct Series {
 impl Series {
     pub(super) fn median(&self) -> f64 {
         median(self.samples.iter().copied())
+    }
+
+    pub(super) fn estimate(&self) -> Estimate {
+        Estimate::of(self.samples.iter().copied())
     }
 
     pub(super) fn range(&self) -> (f64, f64) {
@@ -27,9 +36,22 @@ impl Series {
     }
 
     /// The median of the rounds' ratios, from which the machine's slow drift cancels.
-    pub(super) fn over(&self, other: &Self) -> f64 {
-        median(self.samples.iter().zip(&other.samples).map(|(own, other)| own / other))
+    pub(super) fn over(&self, other: &Self) -> Estimate {
+        Estimate::of(self.samples.iter().zip(&other.samples).map(|(own, other)| own / other))
     }
+}
+
+pub(super) fn named<'a>(rows: &'a [Series], name: &str) -> Option<&'a Series> {
+    rows.iter().find(|row| row.name == name)
+}
+
+/// Of the rows with these names, the one with the highest median.
+pub(super) fn highest<'a, const N: usize>(
+    rows: &'a [Series],
+    names: [&str; N],
+) -> Option<&'a Series> {
+    let found = names.into_iter().filter_map(|name| named(rows, name));
+    found.max_by(|one, other| one.median().total_cmp(&other.median()))
 }
 
 pub(crate) fn median(values: impl IntoIterator<Item = f64>) -> f64 {
@@ -46,16 +68,15 @@ pub(super) fn interleave<T: fmt::Display, const N: usize>(
 ) -> [Vec<Series>; N] {
     let blank = |subject: &T| Series { name: subject.to_string(), samples: Vec::new() };
     let mut all = [(); N].map(|()| subjects.iter().map(blank).collect::<Vec<_>>());
-    for round in 0..usize::from(rounds) {
-        // Each round starts with another, so that none is always the first.
-        for index in (round..round + subjects.len()).map(|turn| turn % subjects.len()) {
+    let mut order: Vec<_> = (0..subjects.len()).collect();
+    let mut random = fastrand::Rng::with_seed(6443);
+    for round in 1..=rounds {
+        // A turn leaves work behind, such as closing connections. No subject always inherits the same.
+        random.shuffle(&mut order);
+        for &index in &order {
             let values = measure(&subjects[index]);
-            eprintln!(
-                "  round {}, {}: {}",
-                round + 1,
-                subjects[index],
-                values.map(number).join(", ")
-            );
+            let name = subjects[index].to_string();
+            eprintln!("  round {round}, {}: {}", label(&name), values.map(number).join(", "));
             for (series, value) in all.iter_mut().zip(values) {
                 series[index].samples.push(value);
             }
@@ -101,34 +122,10 @@ impl Table {
     }
 }
 
-#[derive(Clone, Copy)]
-pub(super) enum Bound {
-    AtLeast(f64),
-    AtMost(f64),
-}
-
-impl fmt::Display for Bound {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::AtLeast(limit) => write!(out, "at least {limit}"),
-            Self::AtMost(limit) => write!(out, "at most {limit}"),
-        }
-    }
-}
-
 pub(super) struct Target {
     pub what: String,
     pub bound: Bound,
-    pub measured: f64,
-}
-
-impl Target {
-    pub(super) fn is_met(&self) -> bool {
-        match self.bound {
-            Bound::AtLeast(limit) => self.measured >= limit,
-            Bound::AtMost(limit) => self.measured <= limit,
-        }
-    }
+    pub measured: Estimate,
 }
 
 /// All that a run has found.
@@ -140,7 +137,12 @@ pub(super) struct Findings {
 }
 
 impl Findings {
-    pub(super) fn target(&mut self, what: impl Into<String>, bound: Bound, measured: f64) {
-        self.targets.push(Target { what: what.into(), bound, measured });
+    pub(super) fn target(
+        &mut self,
+        what: impl Into<String>,
+        bound: Bound,
+        measured: impl Into<Estimate>,
+    ) {
+        self.targets.push(Target { what: what.into(), bound, measured: measured.into() });
     }
 }

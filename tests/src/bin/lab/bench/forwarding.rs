@@ -3,7 +3,6 @@
 
 use std::{
     fmt,
-    io::Read as _,
     net::{Ipv4Addr, SocketAddr},
     os::fd::{AsRawFd as _, OwnedFd},
     time::Instant,
@@ -11,18 +10,21 @@ use std::{
 
 use nix::{ifaddrs::getifaddrs, net::if_::if_nametoindex, sys::socket::bind};
 use socket2::{Domain, Socket, Type};
-use testbed::{Family, Host, Lab, Program, TIMEOUT, Wire, XDP_DROP};
+use testbed::{Family, Host, Lab, Program, Wire, XDP_DROP};
 
 use super::{
     Options,
-    figures::{Bound::AtLeast, Findings, Series, Table, interleave},
-    paths::{self, HTTP, NFTABLES, SERVER, TC, XDP},
-    rig,
+    capture::Capture,
+    estimate::Bound::AtLeast,
+    figures::{Findings, Series, Table, interleave},
+    names::{NFTABLES, TC, XDP},
+    path::{HTTP, SERVER},
+    rig, rivals,
     segment::{Segment, client},
 };
 
 const FLOWS: u32 = 64;
-const PACKETS: u32 = 1_000_000;
+const PACKETS: u32 = 200_000;
 const BALANCER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 const BACKEND: Ipv4Addr = Ipv4Addr::new(192, 0, 2, SERVER);
 
@@ -56,10 +58,10 @@ pub(super) fn run(options: &Options, findings: &mut Findings) {
     let cables = [
         Cable::new(&lab, XDP, "xdp", Some(&|host| apilb(host, "xdp"))),
         Cable::new(&lab, TC, "tc", Some(&|host| apilb(host, "tc"))),
-        Cable::new(&lab, NFTABLES, "nft", Some(&|host| paths::nftables(host, BACKEND.into()))),
+        Cable::new(&lab, NFTABLES, "nft", Some(&|host| rivals::nftables(host, BACKEND.into()))),
         Cable::new(&lab, "trafgen alone", "none", None),
     ];
-    let [times] = interleave(options.rounds, &cables, |cable| [cable.measure()]);
+    let [times] = interleave(options.rounds_over(4), &cables, |cable| [cable.measure()]);
     let rate = |time: &Series| Series {
         name: time.name.clone(),
         samples: time.samples.iter().map(|nanoseconds| 1e9 / nanoseconds).collect(),
@@ -147,10 +149,7 @@ fn syn(number: u32) -> Segment {
 
 /// Shakes hands through the balancer as both ends, and returns each client's ACK.
 fn open_flows() -> Vec<Vec<u8>> {
-    let ipv4 = i32::from(etherparse::EtherType::IPV4.0.to_be());
-    let listener =
-        Socket::new(Domain::PACKET, Type::RAW, Some(ipv4.into())).expect("no packet socket");
-    listener.set_read_timeout(Some(TIMEOUT)).expect("cannot set a timeout");
+    let capture = Capture::start();
     let sender = Socket::new(Domain::PACKET, Type::RAW, None).expect("no packet socket");
     let mut links = getifaddrs()
         .expect("cannot list the interfaces")
@@ -160,9 +159,7 @@ fn open_flows() -> Vec<Vec<u8>> {
     bind(sender.as_raw_fd(), &link).expect("cannot bind to eth0");
     let forward = |segment: &Segment| {
         sender.send(&segment.bytes()).expect("cannot send a frame");
-        let mut frame = [0; 256];
-        let length = (&listener).read(&mut frame).expect("the balancer forwards nothing");
-        Segment::read(&frame[..length]).expect("the balancer sent no TCP segment")
+        capture.read().expect("the balancer sent no TCP segment")
     };
     (0..FLOWS).map(|number| syn(number).connect(forward)[0].bytes()).collect()
 }

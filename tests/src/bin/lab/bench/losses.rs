@@ -12,7 +12,8 @@ use serde_json::Value;
 use testbed::{Agent, Backend, Family, Lab, Wire};
 
 use super::{
-    figures::{Bound::AtMost, Findings, number},
+    estimate::Bound::AtMost,
+    figures::{Findings, number},
     rig::Rig,
 };
 

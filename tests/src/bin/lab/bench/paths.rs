@@ -1,170 +1,94 @@
-//! The ways from a client to one server, each set up as its own documentation advises.
+//! Several paths in one lab.
 
-use std::{
-    fmt,
-    net::{IpAddr, SocketAddr},
-    os::fd::OwnedFd,
-    process::Command,
+use testbed::{Host, Lab, Subnet};
+
+use super::{
+    balancer::Balancer,
+    names::{
+        BARE_TC, BARE_TC_DIRECT, BARE_XDP, BARE_XDP_DIRECT, HAPROXY, NFTABLES, NGINX, NO_BALANCER,
+        TC, TC_DIRECT, XDP, XDP_DIRECT,
+    },
+    path::{
+        Hook::{Tc, Xdp},
+        Path, SERVER,
+    },
+    rivals,
+    steering::{
+        Replies::{Detour, Direct},
+        Steering,
+    },
 };
+use crate::peers::Peer;
 
-use nix::net::if_::if_nametoindex;
-use testbed::{Agent, Host, Lab, Output, Program, Subnet, Wire};
+/// The hosts of three identical servers. Each path with direct return has its own, whose agent then
+/// slows no other path, and all others lead to the first.
+pub(super) const SERVERS: [u8; 3] = [SERVER, SERVER + 1, SERVER + 2];
+/// The paths' hosts have the numbers from this one on. Those of the bare programs' clients are apart.
+const FIRST_HOST: u8 = 21;
+const FIRST_BARE_HOST: u8 = 41;
 
-use crate::peers::{Peer, nginx_stream_module};
-
-pub(super) const HTTP: u16 = 6443;
-pub(super) const IPERF: u16 = 5201;
-/// The number of the server's host.
-pub(super) const SERVER: u8 = 11;
-
-pub(super) const DIRECT: &str = "direct";
-pub(super) const XDP: &str = "apilb, XDP";
-pub(super) const TC: &str = "apilb, tc";
-pub(super) const HAPROXY: &str = "HAProxy";
-pub(super) const NGINX: &str = "nginx stream";
-pub(super) const NFTABLES: &str = "nftables NAT";
-pub(super) const DETOUR: &str = "XDP detour alone";
-
-pub(super) struct Path {
-    pub name: String,
-    /// `None` is this machine.
-    pub client: Option<Host>,
-    pub address: IpAddr,
-}
-
-impl fmt::Display for Path {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        out.write_str(&self.name)
-    }
-}
-
-impl Path {
-    /// Runs a load generator on the client.
-    pub(super) fn run(&self, program: &str, arguments: &[&str]) -> String {
-        let mut command = Command::new(program);
-        command.args(arguments);
-        match &self.client {
-            Some(host) => host.output(&mut command),
-            None => Output::of(&mut command),
-        }
-        .expect_success()
-    }
-
-    pub(super) fn url(&self, scheme: &str) -> String {
-        format!("{scheme}://{}", SocketAddr::new(self.address, HTTP))
-    }
-}
-
-/// All of them in one lab.
+#[derive(Default)]
 pub(super) struct Paths {
     pub all: Vec<Path>,
-    agents: [Agent; 2],
-    _reflector: Option<OwnedFd>,
+    balancers: Vec<Balancer>,
+    bare: Vec<Steering>,
 }
 
 impl Paths {
-    pub(super) fn start(lab: &Lab, server: &Host) -> Self {
-        let to = lab.address(SERVER);
-        let services = |number| {
-            let service = |port| {
-                let (frontend, backend) =
-                    (SocketAddr::new(lab.address(number), port), SocketAddr::new(to, port));
-                // A probe would end iperf3's turn, and no other path has any.
-                format!(
-                    "{{name: s{port}, frontends: ['{frontend}'], backends: ['{backend}'], health: {{kind: none}}}}"
-                )
+    /// Sets up the paths with these names, to `ports` on the hosts of [`SERVERS`].
+    pub(super) fn start(lab: &Lab, names: &[&str], servers: [&Host; 3], ports: &[u16]) -> Self {
+        let (mut this, plain) = (Self::default(), lab.address(SERVER));
+        let routes: Vec<_> = ports.iter().map(|&port| (port, plain)).collect();
+        let mut bare_numbers = FIRST_BARE_HOST..;
+        for (&name, number) in names.iter().zip(FIRST_HOST..) {
+            let to = |address| Path::new(name, &lab.client, address);
+            let nat = |hook| Balancer::nat(lab, number, hook, plain, ports);
+            let direct = |hook, index: usize| {
+                let server = (servers[index], lab.address(SERVERS[index]));
+                Balancer::direct(lab, number, hook, server, ports)
             };
-            format!("services: [{}, {}]", service(HTTP), service(IPERF))
-        };
-        let agents = [
-            lab.start(&format!("datapath: xdp\n{}", services(1))),
-            lab.start_on(&lab.add_host("tc", Subnet::Near, 2), &services(2)),
-        ];
-        Peer::haproxy(lab, "haproxy", 3, &haproxy(&[(HTTP, to), (IPERF, to)]));
-        Peer::nginx(lab, "nginx", 4, &nginx(&[(HTTP, to), (IPERF, to)]));
-        nftables(&lab.add_host("nft", Subnet::Near, 5), to);
-
-        let path = |name: &str, client: &Host, number| Path {
-            name: name.to_owned(),
-            client: Some(client.clone()),
-            address: lab.address(number),
-        };
-        let numbers =
-            [(DIRECT, SERVER), (XDP, 1), (TC, 2), (HAPROXY, 3), (NGINX, 4), (NFTABLES, 5)];
-        let mut all: Vec<_> =
-            numbers.iter().map(|&(name, number)| path(name, &lab.client, number)).collect();
-        // It would lose unfinished checksums.
-        let reflector = (lab.wire == Wire::Xdp).then(|| {
-            let (client, link) = detour(lab, server);
-            all.insert(1, path(DETOUR, &client, SERVER));
-            link
-        });
-        Self { all, agents, _reflector: reflector }
+            let mut keep = |balancer: Balancer| {
+                let path = to(balancer.address);
+                this.balancers.push(balancer);
+                path
+            };
+            let mut steer = |hook, replies| {
+                let number = bare_numbers.next().expect("there are few bare programs");
+                let steering = Steering::start(lab, number, hook, replies, servers[0]);
+                let path = Path::new(name, &steering.client, plain);
+                this.bare.push(steering);
+                path
+            };
+            let proxy = |peer: Peer| to(peer.address.ip());
+            this.all.push(match name {
+                NO_BALANCER => to(plain),
+                XDP => keep(nat(Xdp)),
+                TC => keep(nat(Tc)),
+                XDP_DIRECT => keep(direct(Xdp, 1)),
+                TC_DIRECT => keep(direct(Tc, 2)),
+                BARE_XDP => steer(Xdp, Detour),
+                BARE_TC => steer(Tc, Detour),
+                BARE_XDP_DIRECT => steer(Xdp, Direct),
+                BARE_TC_DIRECT => steer(Tc, Direct),
+                HAPROXY => proxy(Peer::haproxy(lab, "haproxy", number, &rivals::haproxy(&routes))),
+                NGINX => proxy(Peer::nginx(lab, "nginx", number, &rivals::nginx(&routes))),
+                NFTABLES => {
+                    rivals::nftables(&lab.add_host("nft", Subnet::Near, number), plain);
+                    to(lab.address(number))
+                }
+                _ => unreachable!("a lab has no path named {name}"),
+            });
+        }
+        this
     }
 
-    /// Voids the run unless each of apilb's paths used the hook that it is named for.
-    pub(super) fn assert_hooks_carried(&self, lab: &Lab) {
-        lab.assert_hook_carried(&self.agents[0]);
-        assert!(
-            self.agents[1].counter("packets/tc") > 0 && self.agents[1].counter("packets/xdp") == 0
-        );
+    /// Voids the run unless the packets have taken the ways that the paths are named for.
+    pub(super) fn assert_carried(&self, lab: &Lab) {
+        for balancer in &self.balancers {
+            balancer.assert_carried(lab);
+        }
+        for steering in &self.bare {
+            steering.assert_carried(lab);
+        }
     }
-}
-
-pub(super) fn haproxy(ports: &[(u16, IpAddr)]) -> String {
-    let listen = |&(port, to): &(u16, IpAddr)| {
-        format!("listen p{port}\n bind :{port}\n server one {to}:{port}\n")
-    };
-    "defaults
-       mode tcp
-       option splice-auto
-       option tcp-smart-connect
-       timeout connect 5s
-       timeout client 1m
-       timeout server 1m\n"
-        .to_owned()
-        + &ports.iter().map(listen).collect::<String>()
-}
-
-pub(super) fn nginx(ports: &[(u16, IpAddr)]) -> String {
-    let server = |&(port, to): &(u16, IpAddr)| {
-        format!("server {{ listen {port} reuseport; proxy_pass {to}:{port}; }}")
-    };
-    format!(
-        "{} worker_processes auto; worker_rlimit_nofile 4096; events {{ worker_connections 4096; }}
-         stream {{ proxy_buffer_size 64k; proxy_half_close on; {} }}",
-        nginx_stream_module(),
-        ports.iter().map(server).collect::<String>()
-    )
-}
-
-pub(super) fn nftables(host: &Host, to: IpAddr) {
-    host.forward();
-    for interface in ["all", "eth0"] {
-        host.sysctl(&format!("ipv4/conf/{interface}/send_redirects"), "0");
-    }
-    host.add_rules(&format!(
-        "table ip nat {{
-           chain in {{ type nat hook prerouting priority -100; tcp dport {{ {HTTP}, {IPERF} }} dnat to {to}; }}
-           chain out {{ type nat hook postrouting priority 100; ct status dnat masquerade; }}
-         }}"
-    ));
-}
-
-/// A second client, whose packets take apilb's way with nothing done to them: what no balancer can beat here.
-fn detour(lab: &Lab, server: &Host) -> (Host, OwnedFd) {
-    let (client, reflector) =
-        (lab.add_host("client2", Subnet::Near, 9), lab.add_host("lb-bare", Subnet::Near, 7));
-    for (host, other) in [(&client, SERVER), (server, 9)] {
-        host.run(&format!(
-            "ip neighbour replace {} lladdr 02:00:00:00:00:07 dev eth0",
-            lab.address(other)
-        ));
-    }
-    (
-        client,
-        reflector.inside(|| {
-            Program::reflector(7).attach(if_nametoindex("eth0").expect("it has no eth0"))
-        }),
-    )
 }

@@ -6,14 +6,15 @@ use testbed::{Agent, Family, Host, Lab, Wire, XDP_TX};
 
 use super::{
     Options,
-    figures::{Bound::AtMost, Findings, Series, Table, interleave, median},
+    estimate::Bound::AtMost,
+    figures::{Findings, Series, Table, interleave, median},
     rig::{self, Rig},
     stopwatch::{Ring, Stopwatch},
 };
 
 /// The two builds take this many turns each in a round. The machine's speed drifts by more than
 /// the target allows within a second, so each turn is short.
-const TURNS: u32 = 41;
+const TURNS: u32 = 9;
 const PACKETS_PER_TURN: u32 = 50_000;
 /// The flow cache may miss a connection's first packet, and one that shares a bucket.
 const MIN_FAST_PATH_PERCENT: u64 = 95;
@@ -112,6 +113,6 @@ pub(super) fn run(options: &Options, findings: &mut Findings) {
     findings.tables.push(Table::new("An established packet", "ns", rows.collect()));
     for ratio in ratios {
         let what = format!("Established packet, {}, times the release's", ratio.name);
-        findings.target(what, AtMost(1.05), ratio.median());
+        findings.target(what, AtMost(1.05), ratio.estimate());
     }
 }

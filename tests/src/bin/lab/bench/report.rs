@@ -4,7 +4,11 @@ use std::{fs, thread};
 
 use serde_json::{Map, Value, json};
 
-use super::figures::{Findings, Series, Table, Target, number};
+use super::{
+    estimate::{Estimate, Verdict},
+    figures::{Findings, Series, Table, Target, number},
+    names::label,
+};
 
 /// What the figures were taken on.
 pub(super) fn machine() -> String {
@@ -22,14 +26,19 @@ pub(super) fn machine() -> String {
 }
 
 pub(super) fn markdown(findings: &Findings, setting: &str) -> String {
-    let mut parts = vec![format!("{setting}\n")];
+    let mut parts = vec![format!(
+        "{setting} A ratio is the median of the rounds' ratios. In brackets is a median's 95% interval.\n"
+    )];
     parts.extend(findings.tables.iter().map(table));
     parts.extend(findings.notes.iter().map(|note| format!("{note}\n")));
     if !findings.targets.is_empty() {
         let row = |target: &Target| {
-            let verdict = if target.is_met() { "met" } else { "MISSED" };
             let Target { what, bound, measured } = target;
-            format!("| {what} | {bound} | {} | {verdict} |\n", number(*measured))
+            let verdict = match bound.judge(*measured) {
+                Verdict::Missed => "MISSED",
+                other => other.name(),
+            };
+            format!("| {what} | {bound} | {measured} | {verdict} |\n")
         };
         let rows: String = findings.targets.iter().map(row).collect();
         parts.push(format!("| Measure | Target | Measured | Verdict |\n|---|---|--:|---|\n{rows}"));
@@ -40,13 +49,13 @@ pub(super) fn markdown(findings: &Findings, setting: &str) -> String {
 fn table(table: &Table) -> String {
     let line = |cells: Vec<String>| format!("| {} |\n", cells.join(" | "));
     let mut head = vec![table.title.clone(), format!("Median, {}", table.unit), "Range".to_owned()];
-    head.extend(table.baselines.iter().map(|baseline| format!("Of {}", baseline.name)));
+    head.extend(table.baselines.iter().map(|baseline| format!("Of {}", label(&baseline.name))));
     let rule = format!("|---|{}\n", "--:|".repeat(head.len() - 1));
     let row = |row: &Series| {
         let (low, high) = row.range();
         let range = format!("{} to {}", number(low), number(high));
-        let mut cells = vec![row.name.clone(), number(row.median()), range];
-        cells.extend(table.baselines.iter().map(|baseline| number(row.over(baseline))));
+        let mut cells = vec![label(&row.name).to_owned(), row.estimate().to_string(), range];
+        cells.extend(table.baselines.iter().map(|baseline| row.over(baseline).to_string()));
         line(cells)
     };
     [line(head), rule].into_iter().chain(table.rows.iter().map(row)).collect()
@@ -55,18 +64,24 @@ fn table(table: &Table) -> String {
 pub(super) fn json(findings: &Findings, setting: &str) -> String {
     let table = |table: &Table| {
         let row = |row: &Series| {
-            let ratio = |baseline: &Series| (baseline.name.clone(), row.over(baseline).into());
-            let ratios: Map<_, Value> = table.baselines.iter().map(ratio).collect();
+            let ratios = |part: fn(Estimate) -> Value| -> Map<_, _> {
+                let ratio = |baseline: &Series| (baseline.name.clone(), part(row.over(baseline)));
+                table.baselines.iter().map(ratio).collect()
+            };
             let (min, max) = row.range();
             json!({"name": row.name, "median": row.median(), "min": min, "max": max,
-                   "samples": row.samples, "ratios": ratios})
+                   "interval": row.estimate().interval(), "samples": row.samples,
+                   "ratios": ratios(|ratio| json!(ratio.value)),
+                   "ratio_intervals": ratios(|ratio| json!(ratio.interval()))})
         };
         let rows: Vec<_> = table.rows.iter().map(row).collect();
         json!({"title": table.title, "unit": table.unit, "rows": rows})
     };
-    let target = |target: &Target| {
-        json!({"measure": target.what, "target": target.bound.to_string(),
-               "measured": target.measured, "met": target.is_met()})
+    // `met` looks at the median alone, and `verdict` at its interval.
+    let target = |Target { what, bound, measured }: &Target| {
+        json!({"measure": what, "target": bound.to_string(), "measured": measured.value,
+               "interval": measured.interval(), "met": bound.admits(measured.value),
+               "verdict": bound.judge(*measured).name()})
     };
     let tables: Vec<_> = findings.tables.iter().map(table).collect();
     let targets: Vec<_> = findings.targets.iter().map(target).collect();

@@ -1,17 +1,29 @@
 //! Feeds frames to a real agent's XDP program through `BPF_PROG_TEST_RUN`. Nothing is sent.
 
-use std::{cell::Cell, net::SocketAddr, ops::Range, time::Duration};
+use std::{
+    cell::Cell,
+    net::{IpAddr, SocketAddr},
+    ops::Range,
+    time::Duration,
+};
 
 use nix::net::if_::if_nametoindex;
-use testbed::{Agent, Family, Lab, Program, Subnet, XDP_TX};
+use testbed::{Agent, Family, Lab, Program, Subnet, XDP_REDIRECT, XDP_TX};
 
 use super::segment::{Segment, client};
 
-const BALANCER: u8 = 1;
+/// The number of the lab's balancer.
+pub(super) const BALANCER: u8 = 1;
 
 /// A service on the balancer's address with a backend on each of these ports of host 11.
 pub(super) fn service(family: Family, port: u16, backends: Range<u16>) -> String {
-    let backend = |port| SocketAddr::new(Subnet::Near.address(family, 11), port).to_string();
+    service_on(Subnet::Near.address(family, 11), port, backends)
+}
+
+/// The same with the backends on any host.
+pub(super) fn service_on(host: IpAddr, port: u16, backends: Range<u16>) -> String {
+    let family = if host.is_ipv4() { Family::V4 } else { Family::V6 };
+    let backend = |port| SocketAddr::new(host, port).to_string();
     let backends: Vec<_> = backends.map(backend).collect();
     format!(
         "{{name: s{port}, frontends: [\"{}\"], backends: {backends:?}, health: {{kind: none}}}}",
@@ -19,7 +31,7 @@ pub(super) fn service(family: Family, port: u16, backends: Range<u16>) -> String
     )
 }
 
-fn frontend(family: Family, port: u16) -> SocketAddr {
+pub(super) fn frontend(family: Family, port: u16) -> SocketAddr {
     SocketAddr::new(Subnet::Near.address(family, BALANCER), port)
 }
 
@@ -29,6 +41,13 @@ pub(super) fn invent_backends(lab: &Lab) {
         let address = Subnet::Near.address(family, 11);
         lab.balancer.run(&format!("ip neighbour add {address} lladdr 02:00:00:00:00:0b dev eth0"));
     }
+}
+
+/// Likewise a host behind the balancer's second interface, and returns its address.
+pub(super) fn invent_far_backend(lab: &Lab) -> IpAddr {
+    let address = Subnet::Far.address(Family::V4, 11);
+    lab.balancer.run(&format!("ip neighbour add {address} lladdr 02:00:00:00:01:0b dev eth1"));
+    address
 }
 
 pub(super) struct Rig {
@@ -51,14 +70,29 @@ impl Rig {
 
     /// A SYN to this port of the balancer, from a client that has sent none before.
     pub(super) fn syn(&self, family: Family, port: u16) -> Segment {
+        self.syn_to(frontend(family, port), BALANCER)
+    }
+
+    /// The same to any frontend, on the host with this number.
+    pub(super) fn syn_to(&self, frontend: SocketAddr, host: u8) -> Segment {
+        let family = if frontend.is_ipv4() { Family::V4 } else { Family::V6 };
         let number = self.clients.replace(self.clients.get() + 1);
-        Segment::syn(client(family, number), frontend(family, port), BALANCER)
+        Segment::syn(client(family, number), frontend, host)
+    }
+
+    /// The interface that a segment comes in on. The lab's MAC addresses have the subnet in their fifth byte.
+    pub(super) fn interface_for(&self, segment: &Segment) -> u32 {
+        if segment.to_mac[4] == Subnet::Near as u8 {
+            return self.interface;
+        }
+        if_nametoindex("eth1").expect("the balancer has no eth1")
     }
 
     /// What XDP sends for this segment.
     pub(super) fn forward(&self, segment: &Segment) -> Segment {
-        let (action, bytes, time) = self.program.time(&segment.bytes(), self.interface, 1);
-        assert!(action == XDP_TX, "XDP returned {action} for {segment:?}");
+        let interface = self.interface_for(segment);
+        let (action, bytes, time) = self.program.time(&segment.bytes(), interface, 1);
+        assert!(matches!(action, XDP_TX | XDP_REDIRECT), "XDP returned {action} for {segment:?}");
         self.spent.set(self.spent.get() + time);
         Segment::read(&bytes).expect("XDP sent no TCP segment")
     }

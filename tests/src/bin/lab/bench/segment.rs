@@ -16,10 +16,13 @@ pub(super) const fn mac(number: u8) -> [u8; 6] {
     [2, 0, 0, 0, 0, number]
 }
 
+/// The invented clients share this many addresses.
+pub(super) const CLIENT_ADDRESSES: u32 = 250;
+
 /// One of 15 million clients behind a router, none of which exists.
 pub(super) fn client(family: Family, number: u32) -> SocketAddr {
-    let host = u8::try_from(1 + number % 250).expect("it is below 251");
-    let port = u16::try_from(1024 + number / 250).expect("too many clients");
+    let host = u8::try_from(1 + number % CLIENT_ADDRESSES).expect("it is below 251");
+    let port = u16::try_from(1024 + number / CLIENT_ADDRESSES).expect("too many clients");
     SocketAddr::new(Subnet::Routed.address(family, host), port)
 }
 

@@ -12,7 +12,8 @@ use aya::{maps::MapData, programs::loaded_programs};
 use testbed::{Agent, Family, Lab, Wire};
 
 use super::{
-    figures::{Bound::AtMost, Findings, number},
+    estimate::Bound::AtMost,
+    figures::{Findings, number},
     rig::{self, Rig},
 };
 

@@ -15,6 +15,16 @@ pub(super) struct Ring {
     bare: Replay,
     /// What apilb must return for each frame.
     pub action: i32,
+    /// The number of frames.
+    pub length: u32,
+    interface: u32,
+}
+
+impl Ring {
+    /// The same frames, from another interface than `eth0`.
+    pub(super) fn arriving_on(self, interface: u32) -> Self {
+        Self { interface, ..self }
+    }
 }
 
 /// Must be used inside the host of the rig that it was made for.
@@ -37,13 +47,14 @@ impl Stopwatch {
 
     pub(super) fn ring(&self, apilb: &Program, frames: &[Vec<u8>], action: i32) -> Ring {
         let [apilb, bare] = [apilb, &self.bare].map(|program| Replay::new(program, frames));
-        Ring { apilb, bare, action }
+        let length = frames.len().try_into().expect("too many frames");
+        Ring { apilb, bare, action, length, interface: self.interface }
     }
 
     /// The time without the wrapper's, and so with the test run's own, as a bare program has it.
     pub(super) fn time(&self, ring: &Ring, count: u32) -> f64 {
         let time = |replay: &Replay, expected| {
-            let (action, time) = replay.time(self.interface, count);
+            let (action, time) = replay.time(ring.interface, count);
             assert!(action == expected, "XDP returned {action}, not {expected}");
             nanoseconds(time)
         };

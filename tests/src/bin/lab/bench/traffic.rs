@@ -1,19 +1,48 @@
-//! Real TCP from a client to one server, along each path in turn.
+//! Real TCP from a client to a server, along each path in turn.
 
-use std::process::Command;
+use std::{process::Command, thread::sleep, time::Duration};
 
-use testbed::{Cluster, Family, Lab, Wire};
+use testbed::{Family, Host, Lab, Process, Wire, wait_until};
 
 use super::{
     Measure, Options,
-    figures::{
-        Bound::{AtLeast, AtMost},
-        Findings, Series, Table, interleave,
+    figures::{Findings, Series, Table, interleave, named},
+    names::{
+        BARE_TC, BARE_TC_DIRECT, BARE_XDP, BARE_XDP_DIRECT, HAPROXY, NFTABLES, NGINX, NO_BALANCER,
+        TC, TC_DIRECT, XDP, XDP_DIRECT,
     },
-    paths::{DETOUR, DIRECT, HAPROXY, HTTP, NGINX, Path, Paths, SERVER, TC, XDP},
-    tools,
+    path::{HTTP, IPERF, Path},
+    paths::{Paths, SERVERS},
+    targets::{self, Offloads},
+    tools::{byte_rate_and_cost, iperf3::Transfers, rate_and_cost, wrk},
 };
 use crate::peers::Peer;
+
+const OFFLOADS_OFF: [&str; 12] = [
+    NO_BALANCER,
+    TC_DIRECT,
+    BARE_TC_DIRECT,
+    XDP_DIRECT,
+    BARE_XDP_DIRECT,
+    TC,
+    BARE_TC,
+    XDP,
+    BARE_XDP,
+    HAPROXY,
+    NGINX,
+    NFTABLES,
+];
+/// XDP defers every packet then. One such path shows what that costs.
+const OFFLOADS_ON: [&str; 7] = [NO_BALANCER, TC_DIRECT, TC, XDP, HAPROXY, NGINX, NFTABLES];
+
+/// The paths of one setting, and how to measure them.
+struct Course<'a> {
+    paths: &'a [Path],
+    offloads: Offloads,
+    rounds: u8,
+    /// Waits until iperf3's server listens again, as it does after each transfer.
+    await_iperf3: &'a dyn Fn(),
+}
 
 /// The same measures, from this machine to real hosts.
 pub(super) fn remote(options: &Options, findings: &mut Findings) {
@@ -22,31 +51,38 @@ pub(super) fn remote(options: &Options, findings: &mut Findings) {
         client: None,
         address: *address,
     };
-    measure(options, &options.path.iter().map(path).collect::<Vec<_>>(), None, findings);
+    let course = Course {
+        paths: &options.path.iter().map(path).collect::<Vec<_>>(),
+        offloads: Offloads::Unknown,
+        rounds: options.rounds,
+        await_iperf3: &|| sleep(Duration::from_millis(200)),
+    };
+    course.measure(options, findings);
 }
 
 pub(super) fn run(options: &Options, findings: &mut Findings) {
-    for (wire, offloads) in [(Wire::Xdp, false), (Wire::XdpOffloaded, true)] {
+    for (wire, offloads, names, rounds) in [
+        (Wire::Xdp, Offloads::Off, &OFFLOADS_OFF[..], options.rounds),
+        (Wire::XdpOffloaded, Offloads::On, &OFFLOADS_ON[..], options.rounds_over(2)),
+    ] {
         let lab = Lab::new(wire, Family::V4);
-        let server = start_server(&lab);
-        let paths = Paths::start(&lab, &server.host);
-        measure(options, &paths.all, Some(offloads), findings);
-        paths.assert_hooks_carried(&lab);
+        let servers = SERVERS.map(|number| web_server(&lab, number));
+        let iperf3 = servers
+            .each_ref()
+            .map(|host| host.spawn(Command::new("iperf3").args(["--server", "--forceflush"])));
+        let paths = Paths::start(&lab, names, servers.each_ref(), &[HTTP, IPERF]);
+        let await_iperf3 = &|| wait_until("iperf3 listens", || iperf3.iter().all(is_listening));
+        Course { paths: &paths.all, offloads, rounds, await_iperf3 }.measure(options, findings);
+        paths.assert_carried(&lab);
     }
 }
 
-pub(super) fn kubernetes(options: &Options, findings: &mut Findings) {
-    let lab = Lab::new(Wire::Xdp, Family::V4);
-    let tokens = lab.sandbox.write("tokens.csv", &format!("{},bench,bench\n", tools::TOKEN));
-    let cluster = Cluster::start_apart(&lab, &format!("--token-auth-file={tokens}"));
-    let paths = Paths::start(&lab, &cluster.hosts[0]);
-    let [rows] =
-        interleave(options.rounds, &paths.all, |path| [tools::api_requests(path, options.seconds)]);
-    paths.assert_hooks_carried(&lab);
-    findings.tables.push(compared("Requests to an apiserver, offloads off", "requests/s", &rows));
+fn is_listening(iperf3: &Process) -> bool {
+    iperf3.log().lines().nth_back(1).is_some_and(|line| line.starts_with("Server listening"))
 }
 
-fn start_server(lab: &Lab) -> Peer {
+/// Adds a host with an nginx that answers each request with two bytes.
+pub(super) fn web_server(lab: &Lab, number: u8) -> Host {
     let directory = lab.sandbox.path("").display().to_string();
     let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
         .map(|kind| format!("{kind}_temp_path {directory}{kind};"));
@@ -58,96 +94,88 @@ fn start_server(lab: &Lab) -> Peer {
          }}",
         temporary.join(" ")
     );
-    let server = Peer::nginx(lab, "server", SERVER, &config);
-    server.host.spawn(Command::new("iperf3").arg("--server"));
-    server
+    Peer::nginx(lab, &format!("server{number}"), number, &config).host
 }
 
-fn named<'a>(rows: &'a [Series], name: &str) -> Option<&'a Series> {
-    rows.iter().find(|row| row.name == name)
-}
-
-/// The proxy with the higher median.
-fn best_proxy(rows: &[Series]) -> Option<&Series> {
-    [HAPROXY, NGINX]
-        .into_iter()
-        .filter_map(|name| named(rows, name))
-        .max_by(|one, other| one.median().total_cmp(&other.median()))
-}
-
-fn compared(title: &str, unit: &'static str, rows: &[Series]) -> Table {
+/// A table with each row's ratios to no balancer and to the best proxy.
+pub(super) fn compared(title: String, unit: &'static str, rows: &[Series]) -> Table {
     Table::new(title, unit, rows.to_vec())
-        .against([named(rows, DIRECT), best_proxy(rows)].into_iter().flatten())
+        .against([named(rows, NO_BALANCER), targets::best_proxy(rows)].into_iter().flatten())
 }
 
-/// `offloads` is unknown on real hosts. Only bulk has a target for when they are on.
-fn measure(options: &Options, paths: &[Path], offloads: Option<bool>, findings: &mut Findings) {
-    let (setting, is_on) = (
-        offloads.map_or("", |on| if on { ", offloads on" } else { ", offloads off" }),
-        offloads == Some(true),
-    );
-    let take = |tool: fn(&Path, u8) -> f64| {
-        let [rows] = interleave(options.rounds, paths, |path| [tool(path, options.seconds)]);
-        rows
-    };
-    let mut record =
-        |title: &str, unit, rows: &[Series], goals: &[(&str, &str, Option<&Series>, f64)]| {
-            let table = compared(&format!("{title}{setting}"), unit, rows);
-            findings.tables.push(table.charted(!is_on));
-            for &(ours, against, baseline, least) in goals {
-                if let Some((ours, baseline)) = named(rows, ours).zip(baseline) {
-                    findings.target(
-                        format!("{title}{setting}: {ours}, of {against}", ours = ours.name),
-                        AtLeast(least),
-                        ours.over(baseline),
-                    );
-                }
-            }
-        };
-    for path in paths {
-        tools::requests(path, 1);
-    }
-    if options.wants(Measure::Requests) {
-        let rows = take(tools::requests);
-        let goals = [
-            (XDP, DIRECT, named(&rows, DIRECT), 0.93),
-            (XDP, "the best proxy", best_proxy(&rows), 1.5),
-        ];
-        record("Requests, kept alive", "requests/s", &rows, if is_on { &[] } else { &goals });
-    }
-    if options.wants(Measure::Connections) {
-        let rows = take(tools::connections);
-        let goals = [(XDP, "the best proxy", best_proxy(&rows), 1.2)];
-        record("New connections", "connections/s", &rows, if is_on { &[] } else { &goals });
-    }
-    if options.wants(Measure::Bulk) {
-        let rows = take(tools::bulk);
-        record(
-            "Bulk",
-            "MB/s",
-            &rows,
-            &[(if is_on { TC } else { XDP }, "the best proxy", best_proxy(&rows), 1.0)],
-        );
-    }
-    if options.wants(Measure::Latency) {
-        let [medians, tails] =
-            interleave(options.rounds, paths, |path| tools::latency(path, options.seconds));
-        let added = |name| Some(named(&medians, name)?.less(named(&medians, DIRECT)?));
-        if let Some((ours, theirs)) = added(XDP).zip(added(HAPROXY)).filter(|_| !is_on) {
-            findings.target(
-                format!("Added median latency{setting}: {XDP}, of HAProxy's"),
-                AtMost(0.2),
-                ours.over(&theirs),
-            );
-            findings.notes.extend(added(DETOUR).map(|detour| {
-                format!("The detour alone adds {:.2} of HAProxy's latency.", detour.over(&theirs))
-            }));
+/// A table of times, with each row's ratio to no balancer.
+pub(super) fn times(title: String, unit: &'static str, rows: &[Series]) -> Table {
+    Table::new(title, unit, rows.to_vec()).against(named(rows, NO_BALANCER))
+}
+
+impl Course<'_> {
+    fn measure(&self, options: &Options, findings: &mut Findings) {
+        let (turn, offloads) = (options.seconds, self.offloads);
+        for path in self.paths {
+            wrk::requests(path, turn);
         }
-        let table = |title, rows: &[Series]| {
-            Table::new(format!("{title}{setting}"), "µs", rows.to_vec())
-                .against(named(rows, DIRECT))
-        };
-        let median = table("Median latency", &medians);
-        findings.tables.extend([median.charted(!is_on), table("99th percentile", &tails)]);
+        if options.wants(Measure::Requests) {
+            let [rates, costs] = self.take(|path| rate_and_cost(|| wrk::requests(path, turn)));
+            self.record_rates(findings, "Requests, kept alive", "requests/s", &rates);
+            self.record_costs(findings, "request", "µs", &costs);
+            targets::requests(findings, offloads, &rates);
+        }
+        if options.wants(Measure::Connections) {
+            let [rates, costs] = self.take(|path| rate_and_cost(|| wrk::connections(path, turn)));
+            self.record_rates(findings, "New connections", "connections/s", &rates);
+            self.record_costs(findings, "connection", "µs", &costs);
+            targets::connections(findings, offloads, &rates);
+        }
+        if options.wants(Measure::Bulk) {
+            let mut transfers = Transfers::default();
+            let mut transfer = |path: &Path| {
+                (self.await_iperf3)();
+                byte_rate_and_cost(|| transfers.run(path, turn))
+            };
+            // The first transfer only finds the size of the next.
+            for path in self.paths {
+                transfer(path);
+            }
+            let [rates, costs] = self.take(transfer);
+            self.record_rates(findings, "Bulk", "MB/s", &rates);
+            self.record_costs(findings, "byte", "ns", &costs);
+            targets::bulk(findings, offloads, &rates);
+        }
+        if options.wants(Measure::Latency) {
+            let [medians, tails] = self.take(|path| wrk::latency(path, turn));
+            let median = times(format!("Median latency{offloads}"), "µs", &medians);
+            findings.tables.push(median.charted(offloads != Offloads::On));
+            findings.tables.push(times(format!("99th percentile{offloads}"), "µs", &tails));
+            targets::latency(findings, offloads, &medians);
+        }
+    }
+
+    fn take(&self, measure: impl FnMut(&Path) -> [f64; 2]) -> [Vec<Series>; 2] {
+        interleave(self.rounds, self.paths, measure)
+    }
+
+    fn record_rates(
+        &self,
+        findings: &mut Findings,
+        what: &str,
+        unit: &'static str,
+        rows: &[Series],
+    ) {
+        let table = compared(format!("{what}{}", self.offloads), unit, rows);
+        findings.tables.push(table.charted(self.offloads != Offloads::On));
+    }
+
+    fn record_costs(
+        &self,
+        findings: &mut Findings,
+        each: &str,
+        unit: &'static str,
+        rows: &[Series],
+    ) {
+        // Among real hosts, this machine's time is only the client's.
+        if self.offloads != Offloads::Unknown {
+            let title = format!("Processor time per {each}{}", self.offloads);
+            findings.tables.push(times(title, unit, rows));
+        }
     }
 }
