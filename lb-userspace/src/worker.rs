@@ -3,10 +3,10 @@
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc, Mutex, MutexGuard, OnceLock, PoisonError,
         mpsc::{self, Receiver, Sender},
     },
-    thread::{self, ThreadId},
+    thread::{self, Thread, ThreadId},
     time::{Duration, Instant},
 };
 
@@ -65,6 +65,24 @@ pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> ThreadI
     };
     let handle = thread::Builder::new().name(name.to_owned()).spawn(guarded);
     handle.expect("cannot start a thread").thread().id()
+}
+
+/// The way to wake a thread that is parked while it has nothing to do.
+#[derive(Default)]
+pub(crate) struct Alarm(OnceLock<Thread>);
+
+impl Alarm {
+    /// Makes the caller the thread to wake. It must look for work after this, and before it parks.
+    pub(crate) fn listen(&self) {
+        self.0.get_or_init(thread::current);
+    }
+
+    /// Unparks that thread, or keeps it from parking the next time.
+    pub(crate) fn ring(&self) {
+        if let Some(thread) = self.0.get() {
+            thread.unpark();
+        }
+    }
 }
 
 /// Reads files on a thread of its own, which is left behind if they block for good.

@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     sync::{Arc, Condvar, Mutex, PoisonError},
+    thread::{self, Thread},
     time::Duration,
 };
 
@@ -55,12 +56,13 @@ impl Context {
 
 /// Holds the latest context for any number of threads.
 #[derive(Clone, Default)]
-pub(super) struct Contexts(Arc<(Mutex<Option<Arc<Context>>>, Condvar)>);
+pub(super) struct Contexts(Arc<(Mutex<Option<Arc<Context>>>, Condvar, Mutex<Vec<Thread>>)>);
 
 impl Contexts {
     pub(super) fn publish(&self, context: Context) {
         let _before = lock(&self.0.0).replace(Arc::new(context));
         self.0.1.notify_all();
+        lock(&self.0.2).iter().for_each(Thread::unpark);
     }
 
     /// `None` until the maps have been written.
@@ -78,5 +80,20 @@ impl Contexts {
             |latest: &mut Option<_>| latest.as_ref().map(Arc::as_ptr) == known.map(Arc::as_ptr);
         let waited = self.0.1.wait_timeout_while(lock(&self.0.0), timeout, is_known);
         waited.unwrap_or_else(PoisonError::into_inner).0.clone()
+    }
+
+    /// As [`next`](Self::next), but an [`Alarm`](crate::worker::Alarm) ends the wait too.
+    pub(super) fn rest(
+        &self,
+        known: Option<&Arc<Context>>,
+        timeout: Duration,
+    ) -> Option<Arc<Context>> {
+        let this = thread::current();
+        lock(&self.0.2).push(this.clone());
+        if self.latest().as_ref().map(Arc::as_ptr) == known.map(Arc::as_ptr) {
+            thread::park_timeout(timeout);
+        }
+        lock(&self.0.2).retain(|other| other.id() != this.id());
+        self.latest()
     }
 }

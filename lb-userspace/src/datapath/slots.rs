@@ -28,6 +28,8 @@ impl Slots {
         let (count, stride) = (connections.shape().max_entries, connections.shape().stride());
         let memory = MmapOptions::new()
             .len(count as usize * stride)
+            // Every user reads all slots, and a fault for each page would cost more than that.
+            .populate()
             .map_raw(connections.as_fd().as_raw_fd())
             .context("cannot map the connection table")?;
         Ok(Self { memory, count, words: stride / size_of::<u32>() })
@@ -46,19 +48,28 @@ impl Slots {
 
     /// A copy of the slot's entry, if it has one.
     pub(crate) fn get(&self, slot: u32) -> Option<ConntrackEntry> {
-        let start = (slot < self.count).then(|| self.start(slot))?;
+        let mut entry = ConntrackEntry::zeroed();
+        self.read(slot, &mut entry).then_some(entry)
+    }
+
+    /// [`get`](Self::get) into an entry that began as zeros, which spares a scan half of its time.
+    /// Says whether the slot had one.
+    pub(crate) fn read(&self, slot: u32, entry: &mut ConntrackEntry) -> bool {
+        let Some(start) = (slot < self.count).then(|| self.start(slot)) else { return false };
         // SAFETY: the slot is mapped and aligned, and only words within it are asked for.
         let read = |word: usize| unsafe { start.add(word).read_volatile() };
-        let before = Some(State(read(0))).filter(|state| state.is_occupied())?;
+        let before = State(read(0));
+        if !before.is_occupied() {
+            return false;
+        }
         fence(Ordering::Acquire);
-        let mut entry = [ConntrackEntry::zeroed()];
-        let words: &mut [u32] = bytemuck::must_cast_slice_mut(&mut entry);
+        let words: &mut [u32] = bytemuck::must_cast_slice_mut(std::slice::from_mut(entry));
         for (index, word) in words.iter_mut().take(self.words).enumerate() {
             *word = read(index);
         }
         fence(Ordering::Acquire);
         // The copy is torn if the slot was reused meanwhile.
-        (entry[0].state.is_occupied() && State(read(0)).same_connection(before)).then_some(entry[0])
+        entry.state.is_occupied() && State(read(0)).same_connection(before)
     }
 
     /// Each entry, in any phase, with its slot.

@@ -72,14 +72,15 @@ async fn on_kept_connection(
                 answer = &mut answer => Some(answer),
                 () = sleep(ACK_POLL_INTERVAL), if !is_acked => None,
             };
-            let (info, mut liveness) = (meter.read(), handle.liveness());
+            let info = meter.read();
             if info.bytes_acked > before {
+                let mut liveness = handle.liveness();
                 is_acked = true;
                 liveness.on_heard(sent, Some(info.rtt), Instant::now());
                 liveness.on_delivered();
             }
             if info.was_reset {
-                liveness.on_disturbance();
+                handle.disturb();
             }
             if let Some(answer) = answer {
                 break answer;

@@ -10,7 +10,10 @@ use std::{
 
 use tokio::sync::Notify;
 
-use crate::{model::health::ProbeTimes, worker};
+use crate::{
+    model::health::ProbeTimes,
+    worker::{self, Alarm},
+};
 
 /// The pause between two questions to a host that has not answered.
 pub(crate) const ROUND: Duration = Duration::from_millis(100);
@@ -128,6 +131,7 @@ struct Shared {
     times: Mutex<ProbeTimes>,
     hurry: Notify,
     must_reconnect: AtomicBool,
+    alarm: Alarm,
 }
 
 impl ProbeHandle {
@@ -138,11 +142,23 @@ impl ProbeHandle {
             times: Mutex::default(),
             hurry: Notify::new(),
             must_reconnect: AtomicBool::new(false),
+            alarm: Alarm::default(),
         }))
     }
 
     pub(crate) fn liveness(&self) -> MutexGuard<'_, Liveness> {
         worker::lock(&self.0.liveness)
+    }
+
+    /// Rings at each disturbance, and for as long as the backend is in trouble.
+    pub(crate) fn alarm(&self) -> &Alarm {
+        &self.0.alarm
+    }
+
+    /// Notes that the host may have lost its sockets.
+    pub(super) fn disturb(&self) {
+        self.liveness().on_disturbance();
+        self.0.alarm.ring();
     }
 
     pub(crate) fn times(&self) -> MutexGuard<'_, ProbeTimes> {

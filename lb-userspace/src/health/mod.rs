@@ -137,7 +137,7 @@ impl Monitor {
             finding.since = SystemTime::now();
             // A host that refuses may have just booted.
             if let Some((handle, _)) = task.as_ref().filter(|_| health.state == State::Down) {
-                handle.liveness().on_disturbance();
+                handle.disturb();
             }
         }
         finding.health = health;

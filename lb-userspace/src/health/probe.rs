@@ -19,6 +19,7 @@ use super::{
     attempt::{self, Kept, Outcome},
     dialer::Dialer,
     hysteresis::{Denials, Hysteresis},
+    judge::is_troubled,
     liveness::{Liveness, ProbeHandle, ROUND},
 };
 use crate::config::{HealthCheck, Period};
@@ -79,7 +80,7 @@ impl Probe {
                 () = self.handle.hurried() => (false, true),
                 Some(was_reset) = closed(watched) => {
                     if was_reset {
-                        self.handle.liveness().on_disturbance();
+                        self.handle.disturb();
                     }
                     (true, false)
                 }
@@ -120,7 +121,7 @@ impl Probe {
                         handle.liveness().on_answer();
                         if awaits_kept && !began.is_zero() {
                             // A new connection has answered first, so the host may have lost the old one.
-                            handle.liveness().on_disturbance();
+                            handle.disturb();
                         }
                         *last_time = waited.saturating_sub(began);
                         if health.state != State::Down {
@@ -153,6 +154,9 @@ impl Probe {
                     waited += step;
                     handle.liveness().on_tick(step);
                     let (seen, state) = (*handle.liveness(), hysteresis.state());
+                    if is_troubled(&seen) {
+                        handle.alarm().ring();
+                    }
                     // One that is slow to say that it is unready would otherwise flap between the two states.
                     let allowance = if state == State::Unready { *last_time * 2 } else { Duration::ZERO };
                     let failure = failure(check, &seen, waited, allowance, cause.as_deref(), Instant::now());

@@ -44,6 +44,19 @@ struct Job {
 }
 
 impl Evictions {
+    /// Whether no eviction can become due before the context changes.
+    pub(super) fn is_idle(&self, context: &Context) -> bool {
+        let is_well = |health| matches!(health, State::Up | State::Unknown);
+        let backends = &context.view.plan.backends;
+        self.jobs.is_empty()
+            && self.unready_since.is_empty()
+            && context.view.basis.resolved.desired.applied.drain_deadlines.is_empty()
+            && context
+                .probes
+                .iter()
+                .all(|(key, probed)| probed.evict_after.is_none() || is_well(backends[key].health))
+    }
+
     pub(super) fn tick(&mut self, context: &Context, table: &Table, resets: &Resets, now: Instant) {
         if self.last_step.is_some_and(|last| now - last < STEP) {
             return;

@@ -55,6 +55,11 @@ struct Question {
 }
 
 impl Inquiry {
+    /// Whether nothing is to be asked, and no answer is awaited.
+    pub(super) fn is_idle(&self) -> bool {
+        self.urgent.is_empty() && self.due.is_empty() && self.asked.is_empty()
+    }
+
     pub(super) fn enqueue(&mut self, urgent: Vec<Found>, due: VecDeque<Found>) {
         self.urgent.extend(urgent.into_iter().map(|found| (found, ATTEMPTS)));
         self.due = due;

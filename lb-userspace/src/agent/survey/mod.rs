@@ -12,6 +12,7 @@ use std::{
 };
 
 use anyhow::Result;
+use bytemuck::Zeroable as _;
 use evictions::Evictions;
 pub(super) use inquiry::GONE;
 use inquiry::Inquiry;
@@ -27,9 +28,10 @@ use crate::{
     datapath::{self, Conntrack, Sender},
     model::{BackendKey, health::Cause},
     plan::{VipRole, survey},
-    worker::{self, lock},
+    worker::{self, Alarm, lock},
 };
 
+/// The time between two ticks while there is work between the scans.
 const TICK: Duration = Duration::from_millis(100);
 /// The time between two scans: the longer of the first, and the second for each slot.
 const INTERVAL: Duration = Duration::from_secs(5);
@@ -37,17 +39,22 @@ const INTERVAL_PER_SLOT: Duration = Duration::from_micros(20);
 
 /// The way to have connections asked about before their time.
 #[derive(Clone, Default)]
-pub(super) struct Inquiries(Arc<Mutex<Option<BTreeSet<BackendKey>>>>);
+pub(super) struct Inquiries {
+    requested: Arc<Mutex<Option<BTreeSet<BackendKey>>>>,
+    alarm: Arc<Alarm>,
+}
 
 impl Inquiries {
     /// Has the table scanned now.
     pub(super) fn hurry(&self) {
-        lock(&self.0).get_or_insert_default();
+        lock(&self.requested).get_or_insert_default();
+        self.alarm.ring();
     }
 
     /// Has the backend asked about every connection, since it has lost one.
     pub(super) fn ask_all_of(&self, backend: BackendKey) {
-        lock(&self.0).get_or_insert_default().insert(backend);
+        lock(&self.requested).get_or_insert_default().insert(backend);
+        self.alarm.ring();
     }
 }
 
@@ -82,8 +89,13 @@ pub(super) fn start(
     };
     worker::spawn("survey", move || {
         let (mut failure, mut known) = (Failure::default(), None);
+        survey.inquiries.alarm.listen();
         loop {
-            let Some(context) = contexts.next(known.as_ref(), TICK) else { continue };
+            // A tick passes in any case, so that requests cannot make one scan follow on another.
+            let Some(mut context) = contexts.next(known.as_ref(), TICK) else { continue };
+            if let Some(time) = survey.idle_time(&context) {
+                context = contexts.rest(known.as_ref(), time).unwrap_or(context);
+            }
             let before =
                 known.replace(context.clone()).filter(|before| !Arc::ptr_eq(before, &context));
             failure.record(survey.tick(&context, before.as_deref(), Instant::now()));
@@ -93,10 +105,22 @@ pub(super) fn start(
 }
 
 impl Survey {
+    /// The time to the next scan, unless there is work before it.
+    fn idle_time(&self, context: &Context) -> Option<Duration> {
+        let is_idle = self.inquiry.is_idle()
+            && self.evictions.is_idle(context)
+            && !self.recount.wants_second_look();
+        self.interval().checked_sub(self.last_scan.filter(|_| is_idle)?.elapsed())
+    }
+
+    fn interval(&self) -> Duration {
+        INTERVAL.max(INTERVAL_PER_SLOT * self.conntrack.read().capacity())
+    }
+
     /// `before` is the last tick's context, if this is another.
     fn tick(&mut self, context: &Context, before: Option<&Context>, now: Instant) -> Result<()> {
         let (view, table, mut departed) = (&context.view, self.conntrack.read(), BTreeSet::new());
-        let requested = lock(&self.inquiries.0).take();
+        let requested = lock(&self.inquiries.requested).take();
         if let Some(before) = before {
             departed = view.basis.host.departed_since(&before.view.basis.host);
             let active = |context: &Context| context.view.plan.frontends_in(&[VipRole::Active]);
@@ -106,10 +130,9 @@ impl Survey {
                 self.last_scan = None;
             }
         }
-        let interval = INTERVAL.max(INTERVAL_PER_SLOT * table.capacity());
         if requested.is_some()
             || self.recount.wants_second_look()
-            || self.last_scan.is_none_or(|last| now - last >= interval)
+            || self.last_scan.is_none_or(|last| now - last >= self.interval())
         {
             self.last_scan = Some(now);
             self.scan(context, &requested.unwrap_or_default(), &departed)?;
@@ -136,7 +159,11 @@ impl Survey {
         };
         let (slots, now) = (table.slots()?, datapath::now());
         let (mut urgent, mut due, mut stranded) = (Vec::new(), Vec::new(), Vec::new());
-        for (slot, entry) in slots.iter().filter(|(_, entry)| entry.state.is_established()) {
+        let mut entry = ConntrackEntry::zeroed();
+        for slot in 0..slots.count() {
+            if !slots.read(slot, &mut entry) || !entry.state.is_established() {
+                continue;
+            }
             tally.add(&entry);
             if !plan.carries(&entry) {
                 continue;

@@ -84,6 +84,14 @@ struct Test {
 }
 
 impl ClientPaths {
+    /// Whether no client has connected of late, and no backend's path is in doubt.
+    pub(super) fn is_idle(&self) -> bool {
+        let is_open = |backend: &Backend| backend.test.is_none() && backend.record.is_clean();
+        self.watched.is_empty()
+            && self.refusals_due.is_none()
+            && self.backends.values().all(is_open)
+    }
+
     pub(super) fn tick(
         &mut self,
         context: &Context,
@@ -94,7 +102,7 @@ impl ClientPaths {
         if self.last_round.is_some_and(|last| now - last < ROUND / 2) {
             return Ok(());
         }
-        self.last_round = Some(now);
+        let since = self.last_round.replace(now).unwrap_or(now);
         let desired = &context.view.basis.resolved.desired;
         let changed = !std::mem::replace(&mut self.desired, Arc::downgrade(desired))
             .ptr_eq(&Arc::downgrade(desired));
@@ -108,7 +116,7 @@ impl ClientPaths {
                 backend.conclude(key, context, table, now)?;
             }
         }
-        self.sample(table, now)?;
+        self.sample(table, since)?;
         for number in std::mem::take(&mut self.watched) {
             if let Some(entry) = table.handshake(number)?
                 && self.examine(&entry, context, table, tools, now)?
@@ -123,12 +131,12 @@ impl ClientPaths {
         Ok(())
     }
 
-    /// Picks some of the handshakes that have begun since the last round.
-    fn sample(&mut self, table: &Table, now: Instant) -> Result<()> {
+    /// Picks some of the handshakes that have begun `since` the last round.
+    fn sample(&mut self, table: &Table, since: Instant) -> Result<()> {
         let end = table.handshakes_begun()?;
         let count = end.wrapping_sub(self.next.replace(end).unwrap_or(end)).min(MAX_HANDSHAKES);
         if count > 0 {
-            self.refusals_due.get_or_insert(now + REFUSALS_INTERVAL);
+            self.refusals_due.get_or_insert(since + REFUSALS_INTERVAL);
         }
         let ages = (0..count.min(SAMPLED))
             .map(|step| if count > SAMPLED { fastrand::u32(..count) } else { step });

@@ -21,6 +21,7 @@ use tokio::sync::oneshot::error::TryRecvError;
 use super::{
     context::{Context, Contexts},
     event::Events,
+    probes::Probed,
     resets::{Receipt, Resets},
     survey::Inquiries,
     view::Failure,
@@ -28,7 +29,7 @@ use super::{
 use crate::{
     datapath::{self, Conntrack, Sender, Table},
     health::{
-        Dialer,
+        Dialer, ROUND,
         judge::{self, Judge, Place, Subject, Verdict, Way},
     },
     host::Pinger,
@@ -37,8 +38,11 @@ use crate::{
     worker,
 };
 
-/// The time between two ticks while all is well, and while a backend is under suspicion.
-const IDLE_TICK: Duration = Duration::from_millis(50);
+/// The time between two ticks while there is nothing to follow. A probe that sees trouble cuts it
+/// short, and no handshake is overdue any sooner.
+const IDLE_TICK: Duration = ROUND.saturating_mul(2);
+/// The same while there is, and while a backend is under suspicion.
+const TICK: Duration = Duration::from_millis(50);
 const BUSY_TICK: Duration = Duration::from_millis(25);
 /// How long a backend is left alone after a verdict was carried out, since each costs a scan.
 const VERDICT_PAUSE: Duration = Duration::from_millis(250);
@@ -70,8 +74,14 @@ pub(super) fn start(tools: Tools, contexts: Contexts) -> Result<()> {
         let (mut paths, mut failure, mut context) =
             (ClientPaths::default(), Failure::default(), None);
         loop {
-            let tick = if verdicts.judge.is_busy() { BUSY_TICK } else { IDLE_TICK };
-            context = contexts.next(context.as_ref(), tick);
+            let known = context.as_ref();
+            context = if verdicts.judge.is_busy() {
+                contexts.next(known, BUSY_TICK)
+            } else if paths.is_idle() && known.is_some_and(|it: &Arc<_>| verdicts.is_idle(it)) {
+                contexts.rest(known, IDLE_TICK)
+            } else {
+                contexts.next(known, TICK)
+            };
             let Some(context) = &context else { continue };
             let table = verdicts.tools.conntrack.read();
             let outcome = verdicts.tick(context, &table);
@@ -87,6 +97,13 @@ pub(super) fn start(tools: Tools, contexts: Contexts) -> Result<()> {
 }
 
 impl Verdicts {
+    fn is_idle(&self, context: &Context) -> bool {
+        let is_troubled = |probed: &Probed| judge::is_troubled(&probed.handle.liveness());
+        self.samples.is_idle()
+            && self.orders.is_empty()
+            && !context.probes.values().any(is_troubled)
+    }
+
     fn tick(&mut self, context: &Context, table: &Table) -> Result<()> {
         // The time is read first, so that no answer that came before it is missed.
         let now = Instant::now();
@@ -137,7 +154,8 @@ impl Verdicts {
     /// Reads every probe, and finds connections on which to ask the backends that are in trouble.
     fn subjects(&mut self, context: &Context, table: &Table, now: Instant) -> Result<Vec<Subject>> {
         let (plan, host) = (&context.view.plan, &context.view.basis.host);
-        let subject = |(&key, probed): (&BackendKey, &super::probes::Probed)| {
+        let subject = |(&key, probed): (&BackendKey, &Probed)| {
+            probed.handle.alarm().listen();
             let (backend, liveness) = (plan.backends[&key], *probed.handle.liveness());
             let place = Place::of(key.address.ip(), backend.reach, host, now);
             Subject { key, place, liveness, limit: probed.reset_after, in_pool: backend.eligible }

@@ -55,6 +55,11 @@ struct Sample {
 }
 
 impl Samples {
+    /// Whether no backend is being asked, or waits to be.
+    pub(super) fn is_idle(&self) -> bool {
+        self.sets.is_empty()
+    }
+
     pub(super) fn has_any(&self, key: BackendKey) -> bool {
         self.sets.get(&key).is_some_and(|set| !set.samples.is_empty())
     }
