@@ -54,15 +54,21 @@ counters! {
         Looped = 5 "looped",
         /// An ICMP error, translated and passed on.
         Icmp = 6 "icmp",
-        /// The fast path forwarded the packet. `xdp` or `tc` counts it too.
+        /// The fast path handled the packet. `xdp`, `tc` or `local` counts it too.
         FastPath = 7 "fast_path",
-        /// The slow path forwarded the packet, and had to fill the flow cache for its tuple. `xdp`
-        /// or `tc` counts it too.
+        /// The slow path handled the packet, and had to fill the flow cache for its tuple. `xdp`,
+        /// `tc` or `local` counts it too.
         FlowCacheMiss = 8 "flow_cache_misses",
         /// A pod's SYN, left to the node's policy before it is balanced.
         PolicyAsked = 9 "policy_asked",
         /// Such a SYN that the policy admitted, sent to tc ingress, which counts it again.
         PolicyAdmitted = 10 "policy_admitted",
+        /// A client's packet that was handed over to its backend's node. `xdp` or `tc` counts it too.
+        Direct = 11 "direct",
+        /// A report to an entry node, at the node that sends it and at the one that takes it.
+        Report = 12 "direct_reports",
+        /// A SYN that got NAT, since the client's handshake with direct return had failed.
+        DirectFallback = 13 "direct_fallbacks",
     }
 }
 

@@ -17,6 +17,10 @@ pub(crate) use pod;
 pod!(
     layout::Backend,
     layout::ConntrackEntry,
+    layout::DirectPort,
+    layout::DirectRoute,
+    layout::DirectRouteKey,
+    layout::ExtraSettings,
     layout::GlobalSettings,
     layout::IndexValue,
     layout::InterfaceInfo,

@@ -42,6 +42,12 @@ pub(crate) fn penalize(backend: u32) {
     }
 }
 
+/// Whether the backend has just refused a SYN.
+#[inline(always)]
+pub(crate) fn has_refused(backend: u32) -> bool {
+    is_penalized(backend, sys::now())
+}
+
 /// Whether `frontend` has a backend that is not penalized.
 #[inline(always)]
 pub(crate) fn has_available(frontend: u32) -> bool {

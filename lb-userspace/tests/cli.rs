@@ -100,3 +100,16 @@ fn a_file_may_be_saved_in_any_usual_way() {
         assert_eq!(apilb(file, "check a.yaml"), apilb(sample, "check a.yaml"));
     }
 }
+
+#[test]
+fn check_warns_of_direct_return_without_peers_or_a_key() {
+    let service =
+        "services: [{name: api, frontends: [':1'], backends: [192.0.2.1:1], forwarding: direct}]";
+    let warns = |settings: &str| {
+        let (status, output) = apilb(format!("{settings}\n{service}"), "check a.yaml");
+        assert_eq!(status, 0, "{output}");
+        output.contains("service `api` uses NAT")
+    };
+    assert!(warns("") && warns("peer-key-file: key"));
+    assert!(!warns("peers: [192.0.2.1]\npeer-key-file: key"));
+}

@@ -41,6 +41,12 @@ pub fn released_binary() -> PathBuf {
     )
 }
 
+/// The binary with the `next-layout` feature, whose pins have layout version 2.
+pub fn next_layout_binary() -> PathBuf {
+    in_target("next-layout/apilb")
+        .expect("target/next-layout/apilb is not built; `cargo xtask test` builds it")
+}
+
 pub(crate) fn start(command: &mut Command) -> Child {
     // In a group of its own, a Ctrl-C reaches it only through our orderly clean-up.
     command.process_group(0).spawn().unwrap_or_else(|error| {

@@ -4,9 +4,10 @@ use core::net::SocketAddr;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::DIRECT_PORTS;
 use crate::{
-    net::{Hop, Tuple},
-    tcp::{SeqState, Side, State},
+    net::{Hop, Port, Tuple},
+    tcp::{Mode, SeqState, Side, State},
     time::Instant,
 };
 
@@ -18,10 +19,14 @@ pub struct ConntrackEntry {
     pub state: State,
     /// The index of the connection's backend and load. Out of range for a port reservation.
     pub backend: u16,
-    /// The position of the connection's [`SavedSyn`] in the ring of handshakes.
+    /// The position of the connection's [`SavedSyn`] in the ring of handshakes, or else what
+    /// [`handed_over_to`](Self::handed_over_to) returns.
     pub handshake: u16,
     /// The original and the reply tuple: what each side's segments carry before NAT. Both are keys
     /// of the `INDEX` map.
+    ///
+    /// With [`Mode::Direct`] no reply comes, so the second is no key. It has the direct port of the
+    /// backend's node in place of a SNAT port, or [`Port::ANY`] until that is needed.
     pub tuples: [Tuple; 2],
     /// The sequence numbers that each side sent last.
     pub seq: [SeqState; 2],
@@ -51,6 +56,22 @@ impl ConntrackEntry {
         if self.hop_epoch & Self::ASYMMETRIC == 0 { Some(self.client_hop.interface) } else { None }
     }
 
+    /// The direct port of this node at which the client's last segment came, if it was handed over.
+    pub const fn handed_over_to(&self) -> Option<Port> {
+        let port = Port::new(self.handshake);
+        if DIRECT_PORTS.contains(port) { Some(port) } else { None }
+    }
+
+    /// The tuple that a segment of `side` has on this node's wire before NAT, or would have.
+    pub fn wire_tuple(&self, side: Side) -> Tuple {
+        let [original, reply] = self.tuples;
+        match side {
+            Side::Client => original,
+            Side::Backend if self.state.mode() == Mode::Direct => reply.handed_over(&original),
+            Side::Backend => reply,
+        }
+    }
+
     /// The source that the client sends from.
     pub fn client(&self) -> SocketAddr {
         self.tuples[Side::Client as usize].sender().into()
@@ -63,12 +84,20 @@ impl ConntrackEntry {
 
     /// The source after SNAT, as the backend sees it.
     pub fn snat_source(&self) -> SocketAddr {
-        self.tuples[Side::Backend as usize].receiver().into()
+        self.wire_tuple(Side::Backend).receiver().into()
     }
 
     /// The destination after DNAT.
     pub fn backend_address(&self) -> SocketAddr {
         self.tuples[Side::Backend as usize].sender().into()
+    }
+}
+
+impl Tuple {
+    /// Turns the second tuple of a [`Mode::Direct`] entry into one from the direct port to the client.
+    #[inline]
+    pub const fn handed_over(self, original: &Self) -> Self {
+        Self { source_port: self.destination_port, destination_port: original.source_port, ..self }
     }
 }
 

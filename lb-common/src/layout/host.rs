@@ -3,6 +3,7 @@
 use bitflags::bitflags;
 use bytemuck::{Pod, Zeroable};
 
+use super::Token;
 use crate::{
     net::{Mac, Port},
     ports::Ports,
@@ -47,6 +48,19 @@ impl GlobalSettings {
     pub const FREEZE_TIMEOUT: Ticks = Ticks::seconds(3);
 }
 
+/// The settings that release 0.1.0 lacks. They have a map of their own, and zeros are always safe.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct ExtraSettings {
+    /// This node's token as an entry node.
+    pub token: Token,
+    /// 1 if no frontend's address has routes of its own, so that a local backend's reply keeps the
+    /// route that the stack gave it.
+    pub has_plain_routes: u32,
+    /// Unused, and zero.
+    pub padding: [u32; 5],
+}
+
 /// A choice of connections to report, stored as a mask over their [`State`].
 #[derive(Clone, Copy, Debug, Eq, PartialEq, Pod, Zeroable)]
 #[repr(transparent)]
@@ -57,6 +71,8 @@ impl ReportFilter {
     pub const NONE: Self = Self(0);
     /// The connections with SNAT to a VIP, which peers replicate.
     pub const SNAT_TO_VIP: Self = Self(StateFlags::SNAT_TO_VIP.bits());
+    /// Those and the connections with direct return: all that peers replicate.
+    pub const REPLICATED: Self = Self(StateFlags::SNAT_TO_VIP.union(StateFlags::DIRECT).bits());
     /// Every balanced connection.
     pub const ALL: Self = Self(u32::MAX);
 
@@ -110,6 +126,8 @@ bitflags! {
         const SNAT_SOURCE = 1 << 4;
         /// The endpoint is a frontend with `own-address: strict`.
         const STRICT = 1 << 5;
+        /// The endpoint is a frontend with `forwarding: direct`. The programs do not read this.
+        const DIRECT = 1 << 6;
     }
 }
 

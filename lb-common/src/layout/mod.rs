@@ -2,13 +2,18 @@
 
 mod agent;
 mod conntrack;
+mod direct;
 mod host;
 mod route;
 mod service;
 
 pub use agent::{AgentCommand, Capture, Verb};
 pub use conntrack::{ConntrackEntry, HalfOpen, IndexValue, SavedSyn, Totals};
-pub use host::{GlobalSettings, InterfaceInfo, PortFilter, ReportFilter, RoleFlags};
+pub use direct::{
+    DIRECT_PORTS, DirectPort, DirectRoute, DirectRouteKey, MAX_DIRECT_PORTS, MAX_DIRECT_ROUTES,
+    MAX_DIRECT_TESTS, Report, TestAnswer, Token,
+};
+pub use host::{ExtraSettings, GlobalSettings, InterfaceInfo, PortFilter, ReportFilter, RoleFlags};
 pub use route::{Route, RouteKey};
 pub use service::{Backend, BackendFlags, Candidate, Load, Policy, Pool, ScopedAddress, SynCounts};
 
@@ -62,6 +67,10 @@ pub const AGENT_PRIORITY: u32 = 0xa91b_0000;
 #[cfg(not(feature = "next-layout"))]
 const _: () = {
     assert!(size_of::<GlobalSettings>() == 56);
+    assert!(size_of::<ExtraSettings>() == 32);
+    assert!(size_of::<DirectPort>() == 68);
+    assert!(size_of::<DirectRoute>() == 20);
+    assert!(size_of::<Report>() == 60);
     assert!(size_of::<InterfaceInfo>() == 12);
     assert!(size_of::<Route>() == 20);
     assert!(size_of::<Totals>() == 20);

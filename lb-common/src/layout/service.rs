@@ -97,7 +97,8 @@ pub struct Backend {
     pub eligible: u8,
     /// The backend's health, kept for the next agent. The programs do not read it.
     pub health: u8,
-    /// Holds [`flags`](Self::flags) and [`client_limit`](Self::client_limit). The rest is zero.
+    /// Holds [`flags`](Self::flags), [`client_limit`](Self::client_limit) and
+    /// [`direct_mtu`](Self::direct_mtu). The rest is zero.
     pub padding: [u8; 9],
     /// Stands for a field that a later layout adds.
     #[cfg(feature = "next-layout")]
@@ -114,6 +115,8 @@ bitflags! {
         const BACKUP = 1 << 1;
         /// It is no candidate only because others are better. The programs do not read this.
         const OUTRANKED = 1 << 2;
+        /// Remote clients get direct return, if it is local or has a usable route for their frontend.
+        const DIRECT = 1 << 3;
     }
 }
 
@@ -128,6 +131,20 @@ impl Backend {
     #[inline]
     pub const fn client_limit(&self) -> u32 {
         u32::from_ne_bytes([self.padding[1], self.padding[2], self.padding[3], self.padding[4]])
+    }
+
+    /// The length of the longest IP packet that is known to reach its node's direct ports.
+    ///
+    /// A router would tell the client of a longer one, but in terms that the client does not know.
+    #[inline]
+    pub const fn direct_mtu(&self) -> u32 {
+        // Zero wraps to 65,536, which is no limit.
+        u16::from_ne_bytes([self.padding[5], self.padding[6]]).wrapping_sub(1) as u32 + 1
+    }
+
+    /// Stores the [`direct_mtu`](Self::direct_mtu), or 0 for none.
+    pub fn set_direct_mtu(&mut self, mtu: u16) {
+        self.padding[5..7].copy_from_slice(&mtu.to_ne_bytes());
     }
 
     /// Stores the flags and the limit.
@@ -152,15 +169,17 @@ pub struct SynCounts {
     pub retried: u64,
     /// SYNs that it left unanswered until the client repeated them.
     pub unanswered: u64,
-    /// Handshakes that remote clients completed. It wraps.
+    /// Handshakes that remote clients completed, unless they were handed over to its node. It wraps.
     pub completed: u32,
     /// Remote clients' SYNs that it refused, though they had SNAT. It wraps.
     pub refused: u32,
     /// The sequence number of the last RST from a client whose SYN was unanswered, less that
     /// client's ISN + 1. A client shows by it that it got the agent's challenge.
     pub last_client_rst: u32,
-    /// Unused, and zero.
-    pub padding: u32,
+    /// Handshakes that were handed over to its node, and completed. It wraps, and may miss a step.
+    pub direct_completed: u16,
+    /// Those that failed, so that the client got NAT. Likewise.
+    pub direct_failed: u16,
 }
 
 /// The connection counts of one [`Backend`]. The programs write them, atomically.

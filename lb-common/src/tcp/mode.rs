@@ -4,6 +4,7 @@ use super::StateFlags;
 
 const LOCAL_CLIENT: u32 = StateFlags::LOCAL_CLIENT.bits();
 const LOCAL_BACKEND: u32 = StateFlags::LOCAL_BACKEND.bits();
+const DIRECT: u32 = StateFlags::DIRECT.bits();
 
 /// Where a connection's ends are, and which NAT it gets. The mode is fixed when the entry is created.
 ///
@@ -21,6 +22,11 @@ pub enum Mode {
     LocalBackend = LOCAL_BACKEND,
     /// Both ends on this host: DNAT only, unless the client's port clashes.
     LocalClientAndBackend = LOCAL_CLIENT | LOCAL_BACKEND,
+    /// A remote client with direct return: DNAT to a direct port of the backend's node, which answers it.
+    Direct = DIRECT,
+    /// The same connection at the backend's node, which may be its entry node too. It is as
+    /// [`LocalBackend`](Self::LocalBackend), but any peer may hand its segments over.
+    DirectLocal = DIRECT | LOCAL_BACKEND,
     /// Not balanced: the host's or a pod's own connection to a backend, from a port that SNAT also
     /// uses. Its entry keeps balanced connections off that port.
     PortReservation = StateFlags::PORT_RESERVATION.bits(),
@@ -44,6 +50,10 @@ impl Mode {
     pub(super) const fn of(flags: StateFlags) -> Self {
         if flags.contains(StateFlags::PORT_RESERVATION) {
             return Self::PortReservation;
+        }
+        if flags.contains(StateFlags::DIRECT) {
+            let is_local = flags.contains(StateFlags::LOCAL_BACKEND);
+            return if is_local { Self::DirectLocal } else { Self::Direct };
         }
         Self::balanced(
             flags.contains(StateFlags::LOCAL_CLIENT),

@@ -3,6 +3,8 @@
 use bitflags::bitflags;
 use bytemuck::NoUninit;
 
+use super::{State, StateFlags};
+
 /// The end of a connection that sent a segment.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Side {
@@ -76,7 +78,8 @@ pub struct TcpFields {
     pub payload_len: u32,
     /// The header's flags.
     pub flags: TcpFlags,
-    padding: [u8; 3],
+    is_confirmation: bool,
+    padding: [u8; 2],
 }
 
 /// What a backend's segment says about a SYN.
@@ -97,7 +100,37 @@ impl TcpFields {
     /// Joins the fields.
     #[inline]
     pub const fn new(seq: u32, ack: u32, payload_len: u32, flags: TcpFlags) -> Self {
-        Self { seq, ack, payload_len, flags, padding: [0; 3] }
+        Self { seq, ack, payload_len, flags, is_confirmation: false, padding: [0; 2] }
+    }
+
+    /// The same fields, as a confirmation or not.
+    #[inline]
+    pub const fn confirming(self, is_confirmation: bool) -> Self {
+        Self { is_confirmation, ..self }
+    }
+
+    /// Whether this is no segment, but the word of the backend's node that the handshake is complete.
+    #[inline]
+    pub const fn is_confirmation(&self) -> bool {
+        self.is_confirmation
+    }
+
+    /// The confirmation that answers this segment of a client's.
+    #[inline]
+    pub fn confirmation(&self) -> Self {
+        Self::new(self.ack, self.next_seq(), 0, TcpFlags::ACK).confirming(true)
+    }
+
+    /// Whether the entry node must hear of this segment of a backend's, which has direct return.
+    ///
+    /// It must of the handshake and the close, and of an ACK that only answers a keep-alive.
+    /// `state` and `last_ack`, the backend's, are from before the segment.
+    #[inline]
+    pub const fn needs_report(&self, state: State, last_ack: u32) -> bool {
+        !self.flags.is_data_or_ack()
+            || state.is_opening()
+            || (self.payload_len == 0
+                && (self.ack == last_ack || state.contains(StateFlags::CLIENT_FIN)))
     }
 
     /// Classifies a backend's segment as a reply to the SYN with the client's ISN.

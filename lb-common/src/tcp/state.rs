@@ -18,6 +18,7 @@ use crate::time::Ticks;
 /// | `Busy` | `Free` | The slot's tuples are out of the index. |
 /// | `SynSent` | `SynReceived` | The backend's SYN-ACK. |
 /// | `SynReceived` | `Established` | The client's ACK of the backend's ISN + 1. |
+/// | `SynSent`, `SynReceived` | `Established` | With direct return, a confirmation by the backend's node. |
 /// | `Established` | `Reset` | A valid RST. |
 /// | `Reset` | `Established` | Any segment but a RST from the end that received the RST. |
 /// | `Established` | `Closed` | The ACK of the second FIN. |
@@ -46,7 +47,7 @@ pub enum Phase {
 }
 
 bitflags! {
-    /// The flags of a [`State`]. Four of them store the connection's [`Mode`].
+    /// The flags of a [`State`]. Five of them store the connection's [`Mode`].
     #[derive(Clone, Copy, Debug, Eq, PartialEq)]
     pub struct StateFlags: u32 {
         /// The client has sent a FIN.
@@ -62,6 +63,7 @@ bitflags! {
         /// The slot is in the queue of reusable slots.
         const QUEUED = 1 << 7;
         /// The last segment was a new SYN from the client, which may have forgotten this connection.
+        /// In a handshake: an earlier one had direct return, and its SYN-ACK may yet reach the client.
         const REOPENING = 1 << 8;
         /// The backend answered the SYN with a challenge ACK, as it does from `TIME_WAIT`.
         const CHALLENGE_ACK_SEEN = 1 << 9;
@@ -75,6 +77,8 @@ bitflags! {
         const REPLICA = 1 << 13;
         /// The last valid RST came from the backend.
         const RESET_BY_BACKEND = 1 << 14;
+        /// Part of the mode: the connection has direct return.
+        const DIRECT = 1 << 15;
     }
 }
 
@@ -168,11 +172,24 @@ impl State {
         self.0 & Self::PHASE == Phase::Established as u32
     }
 
+    /// Whether the mode is [`Mode::Direct`], at less cost than [`mode`](Self::mode).
+    #[inline]
+    pub const fn hands_over(self) -> bool {
+        self.0 & Mode::DirectLocal as u32 == Mode::Direct as u32
+    }
+
     /// Whether the connection is established between two other hosts, and data would not change its state.
     pub const fn allows_fast_path(self) -> bool {
-        const HARMLESS: StateFlags =
-            StateFlags::QUEUED.union(StateFlags::CHALLENGE_ACK_SEEN).union(StateFlags::SNAT_TO_VIP);
+        const HARMLESS: StateFlags = StateFlags::QUEUED
+            .union(StateFlags::CHALLENGE_ACK_SEEN)
+            .union(StateFlags::SNAT_TO_VIP)
+            .union(StateFlags::DIRECT);
         self.0 & ((1 << Self::GENERATION_SHIFT) - 1) & !HARMLESS.bits() == Phase::Established as u32
+    }
+
+    /// The same for a connection between another host and a backend on this one.
+    pub const fn allows_local_fast_path(self) -> bool {
+        Self(self.0 ^ StateFlags::LOCAL_BACKEND.bits()).allows_fast_path()
     }
 
     /// Whether the connection has ended, so that its slot and SNAT port may be taken when needed.

@@ -34,11 +34,19 @@ impl Observer {
         this
     }
 
+    /// The same observer, at an entry node that hands the connection over.
+    fn handing_over(self) -> Self {
+        Self { state: self.state | Mode::Direct.flags(), ..self }
+    }
+
     fn see(&mut self, side: Side, flags: TcpFlags, seq: u32, ack: u32, payload_len: u32) -> bool {
+        self.see_at(side, &TcpFields::new(seq, ack, payload_len, flags), Instant(1))
+    }
+
+    fn see_at(&mut self, side: Side, segment: &TcpFields, now: Instant) -> bool {
         let (sender, receiver) = (self.seq[side as usize], self.seq[side.opposite() as usize]);
         let mut tracker = Tracker { state: self.state, sender, receiver };
-        let segment = TcpFields::new(seq, ack, payload_len, flags);
-        let forwarded = tracker.on_segment(side, &segment, Instant(1));
+        let forwarded = tracker.on_segment(side, segment, now);
         (self.state, self.seq[side as usize]) = (tracker.state, tracker.sender);
         self.seq[side.opposite() as usize] = tracker.receiver;
         forwarded
@@ -214,4 +222,37 @@ fn flags_without_a_name_change_no_classification() {
     let push_and_ecn = TcpFlags::from_bits_retain(0xc8);
     assert!((SYN | push_and_ecn).is_initial_syn() && !(SYN | ACK).is_initial_syn());
     assert!((ACK | push_and_ecn).is_data_or_ack() && !(FIN | ACK).is_data_or_ack());
+}
+
+#[test]
+fn with_direct_return_an_early_ack_passes_and_only_a_confirmation_establishes() {
+    let mut tcp = Observer::opening().handing_over();
+    assert!(tcp.see(Client, ACK, 101, 501, 20));
+    assert_eq!(tcp.state.phase(), Phase::SynSent);
+    tcp.see_at(Backend, &TcpFields::new(101, 501, 20, ACK).confirmation(), Instant(1));
+    assert_eq!(tcp.state.phase(), Phase::Established);
+    assert_eq!(tcp.seq.map(|it| (it.next_seq, it.last_ack)), [(121, 501), (501, 101)]);
+}
+
+#[test]
+fn with_direct_return_only_an_ack_that_advances_shows_that_the_backend_lives() {
+    let backend_after = |mut tcp: Observer, ack| {
+        tcp.see_at(Client, &TcpFields::new(101, ack, 0, ACK), Instant(9));
+        (tcp.seq[Backend as usize].next_seq, tcp.seq[Backend as usize].last_seen)
+    };
+    assert_eq!(backend_after(Observer::established().handing_over(), 900), (900, Instant(9)));
+    assert_eq!(backend_after(Observer::established().handing_over(), 501), (501, Instant(1)));
+    assert_eq!(backend_after(Observer::established(), 900), (501, Instant(1)));
+}
+
+#[test]
+fn data_and_acks_of_data_need_no_report() {
+    let state = Observer::established().state;
+    let needs_report = |state, flags, ack, length| {
+        TcpFields::new(501, ack, length, flags).needs_report(state, 101)
+    };
+    assert!(!needs_report(state, ACK, 101, 20) && !needs_report(state, ACK, 121, 0));
+    assert!(needs_report(state, ACK, 101, 0), "the answer to a keep-alive");
+    assert!(needs_report(state | StateFlags::CLIENT_FIN, ACK, 102, 0));
+    assert!([SYN | ACK, FIN | ACK, RST].iter().all(|&flags| needs_report(state, flags, 121, 0)));
 }

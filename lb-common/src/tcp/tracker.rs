@@ -10,7 +10,8 @@ const MAX_IN_FLIGHT: u32 = 1 << 24;
 
 /// What one end of a connection sent last.
 ///
-/// Once the connection is established, only that end's segments write it, so it needs no lock.
+/// Once the connection is established, only that end's segments write it, so it needs no lock. With
+/// direct return the client's also write the backend's, and a lost write only leaves an older value.
 #[derive(Clone, Copy, Debug, Eq, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct SeqState {
@@ -28,6 +29,14 @@ impl SeqState {
     #[inline]
     pub fn after(segment: &TcpFields, now: Instant) -> Self {
         Self { next_seq: segment.next_seq(), last_ack: segment.ack, last_seen: now }
+    }
+
+    /// Whether this end is known, and `ack` acknowledges more than it has so far.
+    ///
+    /// With direct return, such an ACK of the client's stands for the backend's unseen segments.
+    #[inline]
+    pub const fn is_advanced_by(&self, ack: u32) -> bool {
+        self.last_ack != 0 && ack.wrapping_sub(self.last_ack).cast_signed() > 0
     }
 }
 
@@ -49,12 +58,18 @@ impl Tracker {
     #[inline]
     pub fn on_segment(&mut self, side: Side, segment: &TcpFields, now: Instant) -> bool {
         match self.state.phase() {
+            _ if segment.is_confirmation() => self.on_confirmation(segment),
             // Only the backend knows whether the old connection lives, so the SYN renews no timeout.
             Phase::Established if side == Side::Client && segment.flags.is_initial_syn() => {
                 self.state = self.state | StateFlags::REOPENING;
                 return true;
             }
-            Phase::Established => self.on_established(side, segment),
+            Phase::Established => {
+                if side == Side::Client && self.state.hands_over() {
+                    self.infer_backend(segment, now);
+                }
+                self.on_established(side, segment);
+            }
             // A dead endpoint answers this segment with another RST, which ends the connection
             // again. Its own last segment, which the RST may have overtaken, could go unanswered.
             Phase::Reset
@@ -83,6 +98,30 @@ impl Tracker {
         true
     }
 
+    /// Completes a handshake whose SYN-ACK was not reported before the client's ACK came.
+    #[inline]
+    fn on_confirmation(&mut self, segment: &TcpFields) {
+        if self.state.is_opening() {
+            self.state = self.state.with_phase(Phase::Established);
+            // Only the SYN is known to have arrived.
+            (self.sender.next_seq, self.sender.last_ack) = (segment.seq, self.receiver.next_seq);
+            (self.receiver.next_seq, self.receiver.last_ack) = (segment.ack, segment.seq);
+        }
+    }
+
+    /// Takes what a client acknowledges anew for a segment that the backend has sent it directly.
+    #[inline]
+    fn infer_backend(&mut self, segment: &TcpFields, now: Instant) {
+        if (segment.flags - TcpFlags::FIN).is_data_or_ack()
+            && self.sender.is_advanced_by(segment.ack)
+        {
+            self.receiver.last_seen = now;
+            if !self.state.contains(StateFlags::BACKEND_FIN) {
+                self.receiver.next_seq = segment.ack;
+            }
+        }
+    }
+
     /// Tracks a client's segment during the handshake, and returns whether it may be forwarded.
     #[inline]
     fn on_client_handshake(&mut self, segment: &TcpFields) -> bool {
@@ -103,7 +142,8 @@ impl Tracker {
             self.state = self.state.with_phase(Phase::Established);
             self.on_established(Side::Client, segment);
         } else {
-            return false;
+            // The report of the SYN-ACK may be late or lost. The backend's node judges the segment then.
+            return self.state.hands_over() && !segment.flags.contains(TcpFlags::SYN);
         }
         true
     }
@@ -135,8 +175,10 @@ impl Tracker {
     fn on_established(&mut self, side: Side, segment: &TcpFields) {
         if segment.flags.contains(TcpFlags::RST) {
             let from_backend = side == Side::Backend;
-            let refuses_new_syn = from_backend && self.state.contains(StateFlags::REOPENING);
-            self.state = if refuses_new_syn || self.rst_is_valid(segment.seq) {
+            // It refuses a new SYN, or it is a report, which no stranger can forge.
+            let is_certain = from_backend
+                && (self.state.contains(StateFlags::REOPENING) || self.state.hands_over());
+            self.state = if is_certain || self.rst_is_valid(segment.seq) {
                 let reset = self.state.with_phase(Phase::Reset);
                 reset
                     | if from_backend { StateFlags::RESET_BY_BACKEND } else { StateFlags::empty() }
@@ -145,8 +187,11 @@ impl Tracker {
             };
             return;
         }
-        self.state =
-            self.state - (StateFlags::RST_UNVERIFIED | StateFlags::REOPENING | StateFlags::REPLICA);
+        self.state = self.state - (StateFlags::RST_UNVERIFIED | StateFlags::REOPENING);
+        // A report also comes to a node that has only asked, and through which the client does not enter.
+        if side == Side::Client || !self.state.hands_over() {
+            self.state = self.state - StateFlags::REPLICA;
+        }
         if segment.flags.contains(TcpFlags::SYN) {
             if side == Side::Client {
                 return;

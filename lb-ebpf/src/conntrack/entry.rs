@@ -2,8 +2,10 @@
 
 use aya_ebpf::bindings::BPF_NOEXIST;
 use lb_common::{
-    layout::{ConntrackEntry, HalfOpen, IndexValue, Load, RoleFlags, SynCounts, Totals},
-    net::{Hop, Tuple},
+    layout::{
+        ConntrackEntry, DIRECT_PORTS, HalfOpen, IndexValue, Load, RoleFlags, SynCounts, Totals,
+    },
+    net::{Hop, Port, Tuple},
     tcp::{Phase, SeqState, Side, State, StateFlags},
     time::{Instant, Ticks},
 };
@@ -72,6 +74,44 @@ impl Entry {
     #[inline(always)]
     pub(crate) fn tuple(&self, side: Side) -> MapPtr<Tuple> {
         field!(self.value, ConntrackEntry.tuples).at(side as usize)
+    }
+
+    /// A copy of that tuple as it is on the wire. See [`ConntrackEntry::wire_tuple`].
+    #[inline(always)]
+    pub(crate) fn wire_tuple(&self, side: Side) -> Tuple {
+        let tuple = self.tuple(side).get();
+        if side == Side::Backend && self.state.hands_over() {
+            tuple.handed_over(self.tuple(Side::Client).as_ref())
+        } else {
+            tuple
+        }
+    }
+
+    /// The direct port of the backend's node, if the entry [hands over](State::hands_over).
+    #[inline(always)]
+    pub(crate) fn direct_port(&self) -> MapPtr<Port> {
+        field!(self.tuple(Side::Backend), Tuple.destination_port)
+    }
+
+    /// The direct port of this node at which the client's last segment came, or [`Port::ANY`].
+    #[inline(always)]
+    pub(crate) fn handed_over_to(&self) -> Port {
+        let port = Port::new(self.handshake().get());
+        if DIRECT_PORTS.contains(port) { port } else { Port::ANY }
+    }
+
+    /// Changes what [`handed_over_to`](Self::handed_over_to) returns.
+    #[inline(always)]
+    pub(crate) fn set_handed_over_to(&self, port: Port) {
+        if self.handed_over_to() != port {
+            self.handshake().set(port.number());
+        }
+    }
+
+    /// The time since the connection's first SYN.
+    #[inline(always)]
+    pub(crate) fn age(&self, now: Instant) -> Ticks {
+        now.since(field!(self.value, ConntrackEntry.opened).get())
     }
 
     /// The sequence numbers that `side` sent last.
@@ -156,7 +196,7 @@ impl Entry {
 
     /// Indexes the tuple that one side of a busy slot has. Fails if any entry has that tuple.
     #[inline(always)]
-    pub(super) fn index_tuple(&self, side: Side) -> bool {
+    pub(crate) fn index_tuple(&self, side: Side) -> bool {
         let value = IndexValue::new(self.slot, side);
         maps::INDEX.insert(self.tuple(side).as_ref(), value, BPF_NOEXIST.into()).is_ok()
     }
@@ -242,7 +282,12 @@ extern "C" fn conntrack_transition(slot: u32, state: u32, next: u32) -> bool {
             if !next.contains(StateFlags::LOCAL_CLIENT)
                 && let Some(counts) = maps::syn_counts(backend)
             {
-                field!(counts, SynCounts.completed).fetch_add(1);
+                if next.hands_over() {
+                    let completed = field!(counts, SynCounts.direct_completed);
+                    completed.set(completed.get().wrapping_add(1));
+                } else {
+                    field!(counts, SynCounts.completed).fetch_add(1);
+                }
             }
         }
     }
@@ -274,12 +319,14 @@ extern "C" fn conntrack_transition(slot: u32, state: u32, next: u32) -> bool {
 extern "C" fn conntrack_vacate(slot: u32, state: u32) -> bool {
     let Some(entry) = Entry::as_seen(slot, State(state)) else { return false };
     entry.remove_tuple(Side::Client);
-    entry.remove_tuple(Side::Backend);
+    if !entry.state.hands_over() {
+        entry.remove_tuple(Side::Backend);
+    }
     if entry.state.phase() == Phase::SynReceived
         && !entry.state.contains(StateFlags::PORT_RESERVATION)
     {
         maps::report_half_open(|report| {
-            field!(report, HalfOpen.reply).set(entry.tuple(Side::Backend).get());
+            field!(report, HalfOpen.reply).set(entry.wire_tuple(Side::Backend));
             field!(report, HalfOpen.next_seq).set(entry.client_isn_plus_one());
             field!(report, HalfOpen.backend).set(entry.backend());
         });

@@ -26,6 +26,8 @@ pub(crate) enum SocketClash {
     None,
     /// A socket that a local backend accepted.
     Server,
+    /// The same unless it is in `TIME_WAIT`, which the client gets past as it would with no balancer.
+    OpenServer,
     /// A socket that connects to the backend.
     Client,
 }
@@ -64,7 +66,12 @@ pub(crate) fn allocate(
     if mode.keeps_source() {
         let lacks_dnat =
             reply.source == original.destination && reply.source_port == original.destination_port;
-        if snat_evict_stale(slot) && claim(if lacks_dnat { SocketClash::None } else { clash }) {
+        let clash = match mode {
+            _ if lacks_dnat => SocketClash::None,
+            Mode::DirectLocal => SocketClash::OpenServer,
+            _ => clash,
+        };
+        if snat_evict_stale(slot) && claim(clash) {
             return Some(());
         }
     }
@@ -118,12 +125,14 @@ pub(crate) fn claim(packet: &impl Packet, slot: u32, clash: SocketClash) -> Opti
     let entry = Entry::at(slot)?;
     let reply = entry.tuple(Side::Backend);
     let reply = reply.as_ref();
-    let is_free = clash == SocketClash::None
-        || packet.find_socket(&if clash == SocketClash::Server {
-            reply.reversed()
-        } else {
-            *reply
-        }) != Socket::Connected;
+    let is_free = clash == SocketClash::None || {
+        let tuple = if clash == SocketClash::Client { *reply } else { reply.reversed() };
+        match packet.find_socket(&tuple) {
+            Socket::None | Socket::Listener => true,
+            Socket::TimeWait => clash == SocketClash::OpenServer,
+            Socket::Connected => false,
+        }
+    };
     (is_free && entry.index_tuple(Side::Backend)).then_some(())
 }
 

@@ -8,7 +8,7 @@ use lb_common::{
 };
 
 use super::Entry;
-use crate::sys::{self, field, maps, setting};
+use crate::sys::{self, MapPtr, field, maps, setting};
 
 /// Upper bound on the queued slots that one allocation tries. Only a revived or busy one is unusable.
 const SLOT_ATTEMPTS: u32 = 4;
@@ -19,12 +19,24 @@ const NO_SLOT: u32 = u32::MAX;
 ///
 /// Code that goes on with or without an entry should keep this, and not an `Option` of an [`Entry`].
 /// The compiler spills the unset fields of a `None`, which the verifier refuses.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, bytemuck::NoUninit)]
+#[repr(transparent)]
 pub(crate) struct Lookup(pub(crate) u64);
 
 impl Lookup {
     /// The result when no entry has the tuple.
     pub(crate) const NONE: Self = Self(0);
+
+    #[inline(always)]
+    pub(crate) fn new(value: IndexValue, state: State) -> Self {
+        Self(bytemuck::cast([value.0, state.0]))
+    }
+
+    /// The state of the entry, which is [`Phase::Free`] if there is none.
+    #[inline(always)]
+    pub(crate) fn state(self) -> State {
+        self.unpack().1
+    }
 
     #[inline(always)]
     fn unpack(self) -> (IndexValue, State) {
@@ -82,9 +94,9 @@ pub(crate) fn look_up(tuple: &Tuple) -> Lookup {
     // entry's own tuple is compared too.
     let found = maps::index(tuple).and_then(|value| Entry::indexed(value.get()));
     let found = found.filter(|(entry, side)| entry.tuple(*side).equals(tuple));
-    Lookup(found.map_or(0, |(entry, side)| {
-        bytemuck::cast([IndexValue::new(entry.slot(), side).0, entry.state().0])
-    }))
+    found.map_or(Lookup::NONE, |(entry, side)| {
+        Lookup::new(IndexValue::new(entry.slot(), side), entry.state())
+    })
 }
 
 /// Whether `max-connections` connections are established.
@@ -98,13 +110,13 @@ pub(crate) fn is_full() -> bool {
 /// Whether the agent is copying the table, so that nothing may change it.
 #[inline(always)]
 pub(crate) fn is_frozen() -> bool {
-    setting!(frozen_at).0 != 0 && is_frozen_at(sys::now())
+    setting!(frozen_at).0 != 0 && maps::settings().is_some_and(|it| is_frozen_at(it, sys::now()))
 }
 
-/// [`is_frozen`], for a caller that has read the clock already.
+/// [`is_frozen`], for a caller that has the settings and the time already.
 #[inline(always)]
-pub(crate) fn is_frozen_at(now: Instant) -> bool {
-    setting!(frozen_at).is_within(GlobalSettings::FREEZE_TIMEOUT, now)
+pub(crate) fn is_frozen_at(settings: MapPtr<GlobalSettings>, now: Instant) -> bool {
+    field!(settings, GlobalSettings.frozen_at).get().is_within(GlobalSettings::FREEZE_TIMEOUT, now)
 }
 
 /// Takes the slot that has been reusable for longest, and makes it busy.

@@ -16,6 +16,7 @@ pub(crate) fn count_verdict(verdict: Verdict, forwarded: Path) -> u32 {
         Ok(Outcome::Retried) => Path::Retried.into(),
         Ok(Outcome::Asked) => Path::PolicyAsked.into(),
         Ok(Outcome::Admitted) => Path::PolicyAdmitted.into(),
+        Ok(Outcome::Reporting | Outcome::Consumed) => Path::Report.into(),
         Ok(Outcome::Local) => Path::Local.into(),
         Ok(Outcome::Forwarded) => forwarded.into(),
         Err(reason) => reason.into(),

@@ -3,7 +3,9 @@
 //! The old packet must have no [IP options](Segment::has_ip_options): the TCP header has to stay where
 //! it is, since the kernel may have noted the place of its checksum.
 
-use lb_common::{checksum::Sum, counters::DropReason, layout::SavedSyn, net::Tuple};
+use lb_common::{
+    checksum::Sum, counters::DropReason, layout::SavedSyn, net::Tuple, tcp::TcpFields,
+};
 
 use super::{
     Packet, Segment, Window,
@@ -22,19 +24,34 @@ pub(crate) fn replace_with_reply(
     segment: &Segment,
     is_challenge: bool,
 ) -> Result<(), DropReason> {
-    let tuple = segment.tuple.reversed();
     let reply = if is_challenge { segment.fields.challenge() } else { segment.fields.rst_reply() };
-    let offset = start_packet(packet, &tuple, tcp::PROTOCOL, tcp::LEN, DEFAULT_TTL)?;
+    replace_with_segment(packet, &segment.tuple.reversed(), &reply, &[])
+}
+
+/// Replaces the packet with a segment that has no options, a closed window, and `payload`.
+#[inline(always)]
+pub(crate) fn replace_with_segment<const WORDS: usize>(
+    packet: &mut impl Packet,
+    tuple: &Tuple,
+    fields: &TcpFields,
+    payload: &[u32; WORDS],
+) -> Result<(), DropReason> {
+    let length = tcp::LEN + size_of_val(payload);
+    let offset = start_packet(packet, tuple, tcp::PROTOCOL, length, DEFAULT_TTL)?;
     let words = [
         tuple.ports(),
-        reply.seq.to_be(),
-        reply.ack.to_be(),
-        u32::from_ne_bytes([0x50, reply.flags.bits(), 0, 0]),
+        fields.seq.to_be(),
+        fields.ack.to_be(),
+        u32::from_ne_bytes([0x50, fields.flags.bits(), 0, 0]),
         0,
     ];
-    let sum = fill(header::<{ tcp::LEN }>(packet, offset)?, words);
+    let mut sum = fill(header::<{ tcp::LEN }>(packet, offset)?, words);
+    for (index, &word) in payload.iter().enumerate() {
+        header::<4>(packet, offset + tcp::LEN + 4 * index)?.set(0, word);
+        sum = sum.word(word);
+    }
     // Built as an update of the empty checksum, which tc does right with and without offload.
-    let pseudo_header = Sum::pseudo_header(&tuple, narrow(tcp::LEN));
+    let pseudo_header = Sum::pseudo_header(tuple, narrow(length));
     packet.update_checksum(offset + tcp::CHECKSUM, pseudo_header, sum)
 }
 

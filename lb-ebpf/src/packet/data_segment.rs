@@ -5,7 +5,7 @@
 use lb_common::{
     checksum::Sum,
     counters::DropReason,
-    net::{Address, Hop, Tuple},
+    net::{Address, Hop, Mac, Tuple},
     tcp::{TcpFields, TcpFlags},
 };
 
@@ -57,8 +57,21 @@ impl<'frame, const N: usize> DataSegment<'frame, N> {
         is_eligible.then_some(this)
     }
 
+    /// The segment that [`of`](Self::of) has found, for a caller that could not keep it.
     #[inline(always)]
-    fn end(self) -> u32 {
+    pub(crate) fn again(packet: &'frame impl Packet) -> Option<Self> {
+        packet.window(0).map(Self)
+    }
+
+    /// The length of the longest IP packet that the segment will leave as.
+    #[inline(always)]
+    pub(crate) fn wire_length(self, packet: &impl Packet) -> u32 {
+        self.end() - narrow(IP) - packet.split_off(self.fields().payload_len)
+    }
+
+    /// Where the IP packet ends.
+    #[inline(always)]
+    pub(crate) fn end(self) -> u32 {
         let (start, at) = if N == IPV4_HEADERS {
             (IP, ipv4::TOTAL_LENGTH)
         } else {
@@ -115,21 +128,31 @@ impl<'frame, const N: usize> DataSegment<'frame, N> {
         )
     }
 
-    /// Whether the frame's destination is the MAC address of `hop`'s interface.
+    /// Whether the frame's destination is this MAC address.
     #[inline(always)]
-    pub(crate) fn is_for(self, hop: MapPtr<Hop>) -> bool {
-        self.0.mac(ethernet::DESTINATION) == hop.as_ref().own
+    pub(crate) fn is_for(self, mac: Mac) -> bool {
+        self.0.mac(ethernet::DESTINATION) == mac
     }
 
-    /// Whether the frame's source is the MAC address of `hop`'s neighbour.
+    /// Whether the frame has come from `hop`.
     #[inline(always)]
-    pub(crate) fn is_from(self, hop: MapPtr<Hop>) -> bool {
-        self.0.mac(ethernet::SOURCE) == hop.as_ref().neighbour
+    pub(crate) fn is_from(self, packet: &impl Packet, hop: &Hop) -> bool {
+        self.0.mac(ethernet::SOURCE) == hop.neighbour
+            && self.is_for(hop.own)
+            && hop.interface == packet.interface()
     }
 
-    /// Decrements the TTL and applies NAT. `opposite` is the entry's tuple for the other direction.
+    /// Applies NAT, and decrements the TTL if the segment `is_forwarded`.
+    ///
+    /// The addresses come from `opposite`, the entry's tuple for the other direction. `ports` is the
+    /// new first word of the TCP header.
     #[inline(always)]
-    pub(crate) fn apply_nat(self, opposite: MapPtr<Tuple>) -> ChecksumDelta<N> {
+    pub(crate) fn apply_nat(
+        self,
+        opposite: MapPtr<Tuple>,
+        ports: u32,
+        is_forwarded: bool,
+    ) -> ChecksumDelta<N> {
         let mut addresses = Sum::ZERO;
         for (at, new) in [
             (Self::SOURCE, field!(opposite, Tuple.destination)),
@@ -141,14 +164,17 @@ impl<'frame, const N: usize> DataSegment<'frame, N> {
                 self.0.set(at + 4 * word, new);
             }
         }
-        let new = opposite.as_ref().ports().rotate_left(16);
+        let new = ports;
         let ports = Sum::ZERO.replace(self.0.get::<u32>(Self::TCP), new);
         self.0.set(Self::TCP, new);
 
-        let before: u16 = self.0.get(Self::TTL & !1);
-        let after = before - u16::from_ne_bytes(if Self::TTL % 2 == 0 { [1, 0] } else { [0, 1] });
-        self.0.set(Self::TTL & !1, after);
-        let header = addresses.replace(before, after);
+        let mut header = addresses;
+        if is_forwarded {
+            let before: u16 = self.0.get(Self::TTL & !1);
+            let one = u16::from_ne_bytes(if Self::TTL % 2 == 0 { [1, 0] } else { [0, 1] });
+            self.0.set(Self::TTL & !1, before - one);
+            header = header.replace(before, before - one);
+        }
         if N == IPV4_HEADERS {
             self.0.set(IP + ipv4::CHECKSUM, header.update(self.0.get(IP + ipv4::CHECKSUM)));
         }

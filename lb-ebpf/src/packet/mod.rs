@@ -9,23 +9,28 @@ mod icmp_error;
 mod offsets;
 mod parse;
 mod prefilter;
+mod report;
 mod rewrite;
 mod tc;
 mod window;
 mod xdp;
 
 pub(crate) use bare::Bare;
-pub(crate) use compose::{replace_with_reply, replace_with_syn, save_syn};
+pub(crate) use compose::{replace_with_reply, replace_with_segment, replace_with_syn, save_syn};
 pub(crate) use data_segment::{DataSegment, IPV4_HEADERS, IPV6_HEADERS};
 pub(crate) use icmp_error::{IcmpError, replace_with_too_big};
 use lb_common::{
     checksum::Sum,
     counters::{DropReason, Path},
+    layout::InterfaceInfo,
     net::{Hop, Tuple},
 };
 pub(crate) use parse::{Segment, return_hop};
 pub(crate) use prefilter::{FrameClass, has_our_port, prefilter};
-pub(crate) use rewrite::{apply_nat, clamp_mss, decrement_ttl, has_dscp, set_some_dscp};
+pub(crate) use report::{blank_report, read_report, replace_with_report, stand_for_reported};
+pub(crate) use rewrite::{
+    apply_nat, clamp_mss, decrement_ttl, has_dscp, restore_frontend, set_some_dscp,
+};
 pub(crate) use tc::Tc;
 use window::Window;
 pub(crate) use xdp::Xdp;
@@ -69,9 +74,15 @@ pub(crate) trait Packet: Frame {
     /// Whether tc comes after this hook, to take the frames that it cannot finish.
     const CAN_DEFER: bool;
 
+    /// How much of a payload of this length is split off into further packets when it leaves.
+    fn split_off(&self, _payload_len: u32) -> u32 {
+        0
+    }
+
     /// The length of the longest IP packet that the segment will leave as.
+    #[inline(always)]
     fn wire_length(&self, segment: &Segment) -> u32 {
-        segment.end - narrow(offsets::ethernet::LEN)
+        segment.end - narrow(offsets::ethernet::LEN) - self.split_off(segment.fields.payload_len)
     }
 
     /// The index of the interface that the frame is on.
@@ -97,6 +108,12 @@ pub(crate) trait Packet: Frame {
 
     /// Whether this hook can send the frame to `hop`.
     fn can_send_to(&self, hop: &Hop) -> bool;
+
+    /// Whether this hook can send the frame, whose IP packet ends at `end`, from its interface `own`
+    /// through `other`.
+    fn can_redirect(&self, _own: &InterfaceInfo, _other: &InterfaceInfo, _end: u32) -> bool {
+        true
+    }
 
     /// The host's socket that would receive `tuple`.
     fn find_socket(&self, tuple: &Tuple) -> Socket;
@@ -126,11 +143,16 @@ pub(crate) trait Packet: Frame {
     /// Has the frame leave for a `hop` that this hook [can send to](Self::can_send_to).
     fn send(&mut self, hop: &Hop) -> Result<(), DropReason>;
 
-    /// Notes that a global function sent the frame. At XDP, only back out of the same interface.
-    fn set_sent(&mut self);
+    /// Notes that a global function sent the frame, back out of the same interface unless it `is_redirected`.
+    fn set_sent(&mut self, is_redirected: bool);
 
     /// Whether the frame is to leave.
     fn is_sent(&self) -> bool;
+
+    /// Whether it is to leave by a redirect.
+    fn is_redirected(&self) -> bool {
+        self.is_sent()
+    }
 
     /// The action that sends the frame, or else passes it on to the next program and the host.
     fn action(&self) -> Self::Action;

@@ -29,8 +29,10 @@ pub(crate) struct Segment {
     pub(super) tcp: u32,
     /// Where the IP packet ends, by its header.
     pub(super) end: u32,
+    /// The port that the frame came to, if it was handed over and has been given the frontend's.
+    pub(super) direct_port: Port,
     defect: Defect,
-    padding: [u8; 3],
+    pub(super) is_report: bool,
 }
 
 /// Why a segment must be dropped, if it must.
@@ -50,7 +52,15 @@ impl Segment {
         let [seq, ack, payload_len, tcp, end] = sys::zeros();
         let fields = TcpFields::new(seq, ack, payload_len, TcpFlags::empty());
         let tuple = bytemuck::cast(sys::zeros::<9>());
-        Self { tuple, fields, tcp, end, defect: Defect(None), padding: [0; 3] }
+        Self {
+            tuple,
+            fields,
+            tcp,
+            end,
+            direct_port: Port::ANY,
+            defect: Defect(None),
+            is_report: false,
+        }
     }
 
     /// The segment's tuple. The ports are [`Port::ANY`] if the TCP header is out of reach.
@@ -68,6 +78,23 @@ impl Segment {
     #[inline(always)]
     pub(crate) fn flags(&self) -> TcpFlags {
         self.fields.flags
+    }
+
+    /// The port at which an entry node has handed the segment over, or [`Port::ANY`].
+    #[inline(always)]
+    pub(crate) fn direct_port(&self) -> Port {
+        self.direct_port
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_handed_over(&self) -> bool {
+        self.direct_port != Port::ANY
+    }
+
+    /// Whether this is the segment that the frame reports, and not the one that it has.
+    #[inline(always)]
+    pub(crate) fn is_report(&self) -> bool {
+        self.is_report
     }
 
     /// Why the segment must be dropped, if it is ours.

@@ -10,7 +10,7 @@ use super::{
     Packet, Segment, Window,
     offsets::{ethernet, ipv4, ipv6, tcp},
 };
-use crate::sys::{low_half, narrow};
+use crate::sys::{low_half, narrow, opaque};
 
 /// A window on a header that the parser has found to exist.
 #[inline(always)]
@@ -45,6 +45,21 @@ pub(crate) fn apply_nat(
         packet.update_frame_sum(addresses);
     }
     packet.update_checksum(segment.tcp as usize + tcp::CHECKSUM, addresses, ports)
+}
+
+/// Undoes an entry node's DNAT, in the frame and in `segment`. `original` is what the client sent.
+#[inline(always)]
+pub(crate) fn restore_frontend(
+    packet: &mut impl Packet,
+    segment: &mut Segment,
+    original: &Tuple,
+) -> Result<(), DropReason> {
+    apply_nat(packet, segment, original)?;
+    segment.direct_port = segment.tuple.destination_port;
+    segment.tuple.destination =
+        Address(original.destination.0.map(|word| narrow(opaque(word as usize))));
+    segment.tuple.destination_port = original.destination_port;
+    Ok(())
 }
 
 /// Changes the addresses of the IP header at `offset`, and returns the change in their sum.

@@ -8,7 +8,7 @@ use aya_ebpf::{
         TC_ACT_UNSPEC, bpf_adj_room_mode::BPF_ADJ_ROOM_MAC,
     },
     helpers::{
-        bpf_csum_update, bpf_l4_csum_replace, bpf_redirect, bpf_redirect_neigh,
+        bpf_clone_redirect, bpf_csum_update, bpf_l4_csum_replace, bpf_redirect, bpf_redirect_neigh,
         bpf_skb_adjust_room, bpf_skb_ancestor_cgroup_id, bpf_skb_change_head, bpf_skb_change_tail,
         bpf_skb_pull_data,
     },
@@ -21,9 +21,7 @@ use lb_common::{
     net::{Hop, Mac, Tuple},
 };
 
-use super::{
-    Frame, Packet, Segment, Window, offsets::ethernet, parse::has_our_mac, rewrite::address_frame,
-};
+use super::{Frame, Packet, Window, parse::has_our_mac, rewrite::address_frame};
 use crate::sys::{
     self, context, narrow, setting,
     sockets::{self, Socket},
@@ -38,6 +36,8 @@ const VLAN_ID: usize = 0x0fff;
 /// of retries added instead. The mark is in `skb->tc_index`, which outlasts a redirect.
 /// Cilium keeps flags there, so the next hook, where we run first, clears it.
 const SENT: usize = 15;
+/// What is added to the mark on a copy that egress is to rebuild. It is above any count of retries.
+const COPY: usize = 14;
 /// Upper bound on the depth of the cgroup tree.
 const CGROUP_LEVELS: i32 = 32;
 
@@ -117,6 +117,32 @@ impl Tc {
         is_ours
     }
 
+    /// Hands a copy of the frame to egress on `interface`, where [`take_copy`](Self::take_copy)
+    /// returns `note`. It has left when this returns.
+    #[inline(always)]
+    pub(crate) fn send_copy(&mut self, interface: u32, note: u32) -> Option<()> {
+        let index = context!(self.context, __sk_buff.tc_index);
+        context!(self.context, __sk_buff.cb[0] = note as usize);
+        self.set_mark(COPY);
+        // SAFETY: the context is the running program's, and `&mut self` ends every window.
+        let status = unsafe { bpf_clone_redirect(self.context, interface, 0) };
+        context!(self.context, __sk_buff.tc_index = index);
+        (status == 0).then_some(())
+    }
+
+    /// Whether the frame is a copy from [`send_copy`](Self::send_copy).
+    #[inline(always)]
+    pub(crate) fn is_copy(&self) -> bool {
+        self.mark() == COPY
+    }
+
+    /// Clears the mark of such a copy, and returns its note.
+    #[inline(always)]
+    pub(crate) fn take_copy(&mut self) -> u32 {
+        context!(self.context, __sk_buff.tc_index = 0);
+        narrow(context!(self.context, __sk_buff.cb[0]))
+    }
+
     /// Clears the mark of a frame that was recirculated, and that is handed on.
     #[inline(always)]
     pub(crate) fn clear_mark(&mut self) {
@@ -188,11 +214,9 @@ impl Packet for Tc {
 
     /// GRO may have merged segments, or GSO may be about to split one.
     #[inline(always)]
-    fn wire_length(&self, segment: &Segment) -> u32 {
+    fn split_off(&self, payload_len: u32) -> u32 {
         let piece = narrow(context!(self.context, __sk_buff.gso_size));
-        let split_off =
-            if piece == 0 { 0 } else { segment.fields.payload_len.saturating_sub(piece) };
-        segment.end - narrow(ethernet::LEN) - split_off
+        if piece == 0 { 0 } else { payload_len.saturating_sub(piece) }
     }
 
     #[inline(always)]
@@ -304,7 +328,7 @@ impl Packet for Tc {
     }
 
     #[inline(always)]
-    fn set_sent(&mut self) {
+    fn set_sent(&mut self, _: bool) {
         self.action = TC_ACT_REDIRECT;
     }
 

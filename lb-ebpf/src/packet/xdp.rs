@@ -20,7 +20,7 @@ use lb_common::{
 
 use super::{Frame, Packet, Window, offsets::ethernet, parse::has_our_mac, rewrite::address_frame};
 use crate::sys::{
-    MapPtr, context, field, maps, narrow,
+    context, maps, narrow,
     sockets::{self, Socket},
 };
 
@@ -97,19 +97,24 @@ impl Packet for Xdp {
 
     #[inline(always)]
     fn can_send_to(&self, hop: &Hop) -> bool {
-        // A driver sends redirected frames only while it runs XDP itself, and perhaps only those
-        // in one buffer. It loses the others silently.
-        let takes = |other: MapPtr<InterfaceInfo>| {
-            let length = self.len();
-            field!(other, InterfaceInfo.xdp).get() != 0
-                && length == self.first_buffer()
-                && length <= ethernet::LEN + field!(other, InterfaceInfo.mtu).get() as usize
+        let redirects = || {
+            let (own, other) =
+                (maps::interface(self.interface())?, maps::interface(hop.interface)?);
+            self.can_redirect(own.as_ref(), other.as_ref(), narrow(self.len())).then_some(())
         };
-        let redirects = |own: MapPtr<InterfaceInfo>| field!(own, InterfaceInfo.xdp).get() != 0;
         hop.neighbour != Mac::UNKNOWN
-            && (hop.interface == self.interface()
-                || (maps::interface(hop.interface).is_some_and(takes)
-                    && maps::interface(self.interface()).is_some_and(redirects)))
+            && (hop.interface == self.interface() || redirects().is_some())
+    }
+
+    /// A driver sends redirected frames only while it runs XDP itself, and perhaps only those in one
+    /// buffer. It loses the others silently.
+    #[inline(always)]
+    fn can_redirect(&self, own: &InterfaceInfo, other: &InterfaceInfo, end: u32) -> bool {
+        let length = self.first_buffer();
+        own.xdp != 0
+            && other.xdp != 0
+            && end as usize <= length
+            && length <= ethernet::LEN + other.mtu as usize
     }
 
     #[inline(always)]
@@ -157,13 +162,18 @@ impl Packet for Xdp {
     }
 
     #[inline(always)]
-    fn set_sent(&mut self) {
-        self.action = XDP_TX;
+    fn set_sent(&mut self, is_redirected: bool) {
+        self.action = if is_redirected { XDP_REDIRECT } else { XDP_TX };
     }
 
     #[inline(always)]
     fn is_sent(&self) -> bool {
         self.action != XDP_PASS
+    }
+
+    #[inline(always)]
+    fn is_redirected(&self) -> bool {
+        self.action == XDP_REDIRECT
     }
 
     #[inline(always)]

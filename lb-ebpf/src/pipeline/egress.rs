@@ -5,12 +5,15 @@
 
 use lb_common::{
     counters::{DropReason, Hook},
-    layout::RoleFlags,
+    layout::{IndexValue, RoleFlags},
     net::{Hop, Mac, Port, Tuple},
-    tcp::{Mode, Side, StateFlags},
+    tcp::{Mode, Phase, Side, StateFlags, TcpFlags},
 };
 
-use super::{Steps as _, TcSteps as _, admit, forward, local, mtu, next_hop, policy, retry};
+use super::{
+    Steps as _, TcSteps as _, admit, fast_path, forward, handed_over, local, mtu, next_hop, policy,
+    retry,
+};
 use crate::{
     conntrack::{Entry, table},
     observe::trace,
@@ -27,12 +30,15 @@ pub(crate) fn run(packet: &mut Tc) -> Verdict {
         packet.end_chain();
         return Ok(Outcome::Foreign);
     }
+    if packet.is_copy() {
+        return handed_over::on_copy(packet);
+    }
     let is_bare = Bare::is(packet);
     if is_bare && !packet.adopt_segment(true) {
         return Ok(Outcome::Foreign);
     }
     let outcome = handle(packet)?;
-    if is_bare && !packet.is_sent() {
+    if is_bare && !packet.is_sent() && !matches!(outcome, Outcome::Consumed) {
         // Only a redirect takes the header off again.
         let interface = packet.interface();
         packet.send(&Hop { interface, neighbour: Mac::UNKNOWN, own: Mac::UNKNOWN })?;
@@ -51,10 +57,16 @@ pub(super) fn may_be_ours(segment: &Segment) -> bool {
 
 #[inline(always)]
 fn handle(packet: &mut Tc) -> Verdict {
-    if matches!(packet::prefilter(packet), FrameClass::Foreign | FrameClass::Icmp)
-        || packet.has_vlan_tag()
-    {
+    let class = packet::prefilter(packet);
+    if matches!(class, FrameClass::Foreign | FrameClass::Icmp) || packet.has_vlan_tag() {
         return Ok(Outcome::Foreign);
+    }
+    if class != FrameClass::Unusual && !packet.is_on_loopback() {
+        let attempt = packet.fast_path_from_local(class == FrameClass::TcpIpv4);
+        if let Some(verdict) = fast_path::verdict(attempt, Outcome::Local) {
+            packet.end_chain();
+            return verdict;
+        }
     }
     let mut segment = Segment::blank();
     if !packet.parse(&mut segment) {
@@ -63,7 +75,7 @@ fn handle(packet: &mut Tc) -> Verdict {
     if policy::may_show_consent(packet, &segment) {
         match packet.resume_pod_syn(&segment) {
             Attempt::Declined => {}
-            Attempt::Sent => return Ok(Outcome::Admitted),
+            Attempt::Sent | Attempt::Redirected => return Ok(Outcome::Admitted),
             Attempt::Failed => return Err(DropReason::Contended),
         }
     }
@@ -94,7 +106,8 @@ fn handle(packet: &mut Tc) -> Verdict {
 #[inline(always)]
 fn reserve_port(packet: &mut Tc, segment: &Segment) -> Verdict {
     trace_and_check(packet, segment)?;
-    match admit::create_entry(packet, segment, NO_BACKEND, Mode::PortReservation) {
+    match admit::create_entry(packet, segment, NO_BACKEND, Mode::PortReservation.flags(), Port::ANY)
+    {
         Ok(entry) => nat_in_place(packet, segment, entry, Side::Client),
         // The connection can do without an entry, unless its replies would match another's.
         Err(_) if !table::look_up(&segment.tuple().reversed()).is_found() => Ok(Outcome::Foreign),
@@ -121,17 +134,28 @@ fn nat_in_place(packet: &mut Tc, segment: &Segment, entry: Entry, side: Side) ->
     if let Some(verdict) = retry::if_rejected(packet, segment, &entry) {
         return verdict;
     }
-    if entry.tuple(Side::Client).equals(&segment.tuple().reversed()) {
-        return forward::track_and_nat(packet, segment, entry, side).map(|()| Outcome::Local);
+    let has_nat = !entry.tuple(Side::Client).equals(&segment.tuple().reversed());
+    if has_nat {
+        // Later programs saw the client's segments after NAT, and would not know the reply.
+        packet.end_chain();
+        if entry.state().allows_local_fast_path() {
+            forward::fill_flow_cache(segment.tuple(), IndexValue::new(entry.slot(), side).0);
+        }
     }
-    // Later programs saw the client's segments after NAT, and would not know the reply.
-    packet.end_chain();
     let is_remote = !entry.state().contains(StateFlags::LOCAL_CLIENT);
-    let hop = if is_remote { next_hop::by_rule(&entry) } else { None };
+    let hop = if has_nat && is_remote { next_hop::by_rule(&entry) } else { None };
     if let Some(hop) = &hop {
         mtu::enforce_for_host(packet, segment, hop.interface)?;
     }
+    let needs_report = handed_over::on_backend_segment(packet, segment, &entry);
     forward::track_and_nat(packet, segment, entry, side)?;
+    if needs_report {
+        packet.report_reply(entry.slot());
+        if entry.state().phase() == Phase::SynSent && segment.flags().contains(TcpFlags::RST) {
+            // The entry node gives the client another backend.
+            return Ok(Outcome::Consumed);
+        }
+    }
     hop.map_or(Ok(()), |hop| packet.send(&hop)).map(|()| Outcome::Local)
 }
 

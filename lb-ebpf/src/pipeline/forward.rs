@@ -4,27 +4,26 @@ use lb_common::{
     counters::{DropReason, Path},
     layout::{IndexValue, InterfaceInfo, SynCounts},
     net::{Hop, Tuple},
-    tcp::{Phase, Side, StateFlags, TcpFlags},
+    tcp::{Phase, SeqState, Side, StateFlags, TcpFlags},
 };
 
-use super::{Steps, mtu, next_hop, retry};
+use super::{Steps, direct, handed_over, interface_cache, mtu, next_hop};
 use crate::{
-    conntrack::{self, Entry, clients, flow_cache, table},
+    conntrack::{
+        self, Entry, clients, flow_cache,
+        table::{self, Lookup},
+    },
     observe::counters,
     packet::{self, Segment},
     sys::{self, Outcome, Verdict, field, maps},
 };
 
-/// Handles a segment that arrived from `side`.
+/// Handles a segment that arrived, by the entry that was `found`.
 ///
 /// XDP defers before it changes the frame or the connection's state, so tc starts from scratch.
 #[inline(always)]
-pub(super) fn forward<P: Steps>(
-    packet: &mut P,
-    segment: &Segment,
-    entry: Entry,
-    side: Side,
-) -> Verdict {
+pub(crate) fn run<P: Steps>(packet: &mut P, segment: &Segment, found: Lookup) -> Verdict {
+    let (entry, side) = found.entry().ok_or(DropReason::Internal)?;
     if entry.is_standby() {
         // A pod's connection through the peer that has the VIP must get there, also across a bridge.
         let is_pod = !packet.is_on_loopback()
@@ -33,15 +32,10 @@ pub(super) fn forward<P: Steps>(
     }
     if !entry.state().is_established() {
         check_phase(segment, &entry, side)?;
-        if side == Side::Backend
-            && let Some(verdict) = retry::if_rejected(packet, segment, &entry)
-        {
-            return verdict;
-        }
     }
     if side == Side::Client {
         if !entry.state().contains(StateFlags::LOCAL_CLIENT) {
-            next_hop::follow_client(packet, &entry);
+            next_hop::follow_client(packet, &entry, !P::CAN_DEFER && segment.is_handed_over());
         } else if field!(entry.client_hop(), Hop.interface).get() != packet.interface() {
             return Err(DropReason::OutOfState);
         }
@@ -51,19 +45,34 @@ pub(super) fn forward<P: Steps>(
         if P::CAN_DEFER {
             return Ok(Outcome::Deferred);
         }
+        if entry.state().contains(StateFlags::DIRECT) {
+            handed_over::on_client_segment(packet, segment, &entry);
+        }
         track_and_nat(packet, segment, entry, side)?;
+        if entry.state().allows_local_fast_path() {
+            fill_flow_cache(segment.tuple(), IndexValue::new(entry.slot(), side).0);
+        }
         return Ok(Outcome::Local);
     }
 
     let hop = next_hop::to(&entry, side.opposite())?;
-    if !packet.can_send_to(&hop) {
+    let direct_mtu = direct::mtu(&entry).unwrap_or(mtu::NO_LIMIT);
+    if !packet.can_send_to(&hop) || (P::CAN_DEFER && packet.wire_length(segment) > direct_mtu) {
         return Ok(Outcome::Deferred);
     }
-    mtu::enforce(packet, segment, hop.interface)?;
+    mtu::enforce(packet, segment, hop.interface, direct_mtu)?;
+    direct::ensure_port(&entry)?;
     packet::decrement_ttl(packet, segment.tuple().source.is_ipv4())?;
     track_and_nat(packet, segment, entry, side)?;
     packet.send(&hop)?;
-    if entry.state().allows_fast_path() && hop.interface == packet.interface() {
+    if entry.state().hands_over() {
+        counters::count(Path::Direct);
+    }
+    if entry.state().allows_fast_path() {
+        if hop.interface != packet.interface() {
+            interface_cache::cache_interface(hop.interface);
+            interface_cache::cache_interface(packet.interface());
+        }
         fill_flow_cache(segment.tuple(), IndexValue::new(entry.slot(), side).0);
     }
     Ok(Outcome::Forwarded)
@@ -73,7 +82,7 @@ pub(super) fn forward<P: Steps>(
 #[expect(unsafe_code, reason = "a global function")]
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn fill_flow_cache(tuple: &Tuple, index_value: u32) -> bool {
+pub(super) extern "C" fn fill_flow_cache(tuple: &Tuple, index_value: u32) -> bool {
     let is_miss =
         sys::checked(tuple).is_some_and(|tuple| flow_cache::fill(tuple, IndexValue(index_value)));
     if is_miss {
@@ -87,10 +96,14 @@ extern "C" fn fill_flow_cache(tuple: &Tuple, index_value: u32) -> bool {
 #[inline(always)]
 fn check_phase(segment: &Segment, entry: &Entry, side: Side) -> Result<(), DropReason> {
     let (phase, flags) = (entry.state().phase(), segment.flags());
-    if phase == Phase::SynReceived
-        && side == Side::Client
-        && (flags - TcpFlags::FIN).is_data_or_ack()
-    {
+    let may_complete = phase == Phase::SynReceived
+        || (phase == Phase::SynSent
+            && entry.state().intersects(StateFlags::DIRECT | StateFlags::REOPENING));
+    if may_complete && side == Side::Client && (flags - TcpFlags::FIN).is_data_or_ack() {
+        if entry.state().contains(StateFlags::REOPENING) && !acks_syn_ack(segment, entry) {
+            // The client has taken a late SYN-ACK of its first try, whose entry is gone.
+            return Err(DropReason::NoConnection);
+        }
         // Other handshakes may have reached a limit while this one was under way.
         let is_full = table::is_full();
         if is_full || clients::is_at_limit(entry.backend(), segment.tuple()) {
@@ -110,6 +123,14 @@ fn check_phase(segment: &Segment, entry: &Entry, side: Side) -> Result<(), DropR
         return Err(DropReason::BackendLost);
     }
     Ok(())
+}
+
+/// Whether a client's segment acknowledges one of the last two SYN-ACKs that have passed.
+#[inline(always)]
+fn acks_syn_ack(segment: &Segment, entry: &Entry) -> bool {
+    let ack = segment.fields().ack;
+    ack == field!(entry.seq(Side::Backend), SeqState.next_seq).get()
+        || ack == field!(entry.seq(Side::Client), SeqState.last_ack).get()
 }
 
 /// Tracks a segment from `side`, and applies SNAT and DNAT to it.

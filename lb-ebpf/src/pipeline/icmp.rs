@@ -2,10 +2,10 @@
 
 use lb_common::{
     counters::{DropReason, Hook},
-    tcp::Side,
+    tcp::{Mode, Side},
 };
 
-use super::{TcSteps as _, next_hop, retry};
+use super::{TcSteps as _, direct, handed_over, next_hop, retry};
 use crate::{
     conntrack::{
         Entry,
@@ -33,6 +33,7 @@ pub(crate) fn relay(packet: &mut Tc) -> Verdict {
     {
         return verdict;
     }
+    direct::ensure_port(&entry)?;
     let is_for_stack = entry.ends_on_host();
     let hop = if is_for_stack { None } else { Some(next_hop::to(&entry, side.opposite())?) };
     if !packet.apply_icmp_nat(entry.slot(), side.opposite() == Side::Client, !is_for_stack) {
@@ -48,9 +49,23 @@ pub(crate) fn relay(packet: &mut Tc) -> Verdict {
 pub(crate) fn find_quoted(packet: &mut Tc, only_refusal: bool) -> Option<Lookup> {
     let mut error = IcmpError::blank();
     error.parse(packet)?;
-    let found = table::look_up(error.reverse_tuple());
+    let found = look_up(&error);
     let isn_plus_one = found.entry()?.0.client_isn_plus_one();
     (!only_refusal || error.refuses_syn(isn_plus_one)).then_some(found)
+}
+
+/// The entry of the segment that the error quotes. An entry node's error quotes one from a direct port.
+#[inline(always)]
+pub(super) fn look_up(error: &IcmpError) -> Lookup {
+    let tuple = error.reverse_tuple();
+    let found = table::look_up(tuple);
+    match handed_over::direct_port(tuple) {
+        Some(port) if !found.is_found() => {
+            let found = table::look_up(&handed_over::original(tuple, port));
+            if found.state().mode() == Mode::DirectLocal { found } else { Lookup::NONE }
+        }
+        _ => found,
+    }
 }
 
 /// Rewrites the error for the client, or else for the backend. `is_forwarded` if it leaves this host.
@@ -66,6 +81,7 @@ pub(crate) fn apply_nat(
     if is_forwarded {
         packet::decrement_ttl(packet, error.reverse_tuple().source.is_ipv4()).ok()?;
     }
-    let as_sent = Entry::at(slot)?.tuple(if for_client { Side::Client } else { Side::Backend });
-    error.apply_nat(packet, as_sent.as_ref(), is_forwarded).ok()
+    let as_sent =
+        Entry::at(slot)?.wire_tuple(if for_client { Side::Client } else { Side::Backend });
+    error.apply_nat(packet, &as_sent, is_forwarded).ok()
 }

@@ -1,27 +1,23 @@
 //! The path of a frame that arrives, at XDP or at tc ingress.
 
 use lb_common::{
-    counters::{DropReason, Hook, Path},
-    layout::{InterfaceInfo, SynCounts},
+    counters::{DropReason, Hook},
+    layout::InterfaceInfo,
     net::Hop,
-    tcp::{Phase, Side, StateFlags, TcpFlags},
-    time::Ticks,
+    tcp::{Phase, Side, TcpFlags},
 };
 
-use super::{Steps, TcSteps as _, admit, forward, next_hop};
+use super::{
+    Steps, TcSteps as _, admit, direct, fast_path,
+    handed_over::{self, About},
+    next_hop, retry,
+};
 use crate::{
-    conntrack::{
-        Entry,
-        table::{self, Lookup},
-    },
-    observe::{counters, log, trace},
+    conntrack::table::{self, Lookup},
+    observe::{log, trace},
     packet::{self, Bare, FrameClass, Packet, Segment, Tc},
-    select::NO_BACKEND,
-    sys::{self, Attempt, Outcome, Verdict, field, maps},
+    sys::{Outcome, Verdict, maps},
 };
-
-/// A second SYN within this time is a duplicate that the network made, not a retransmission.
-const DUPLICATE_SYN: Ticks = Ticks::milliseconds(150);
 
 /// Handles a frame that arrived at tc, perhaps from a tunnel.
 #[inline(always)]
@@ -53,22 +49,46 @@ pub(crate) fn run<P: Steps>(packet: &mut P, hook: Hook) -> Verdict {
         FrameClass::Foreign => return Ok(Outcome::Foreign),
         FrameClass::Icmp => return packet.relay_icmp(),
         FrameClass::Unusual => {}
-        class => match packet.fast_path(class == FrameClass::TcpIpv4) {
-            Attempt::Sent => {
-                counters::count(Path::FastPath);
-                return Ok(Outcome::Forwarded);
+        class => {
+            let is_ipv4 = class == FrameClass::TcpIpv4;
+            if let Some(verdict) = fast_path::verdict(packet.fast_path(is_ipv4), Outcome::Forwarded)
+                .or_else(|| fast_path::verdict(packet.fast_path_to_local(is_ipv4), Outcome::Local))
+            {
+                return verdict;
             }
-            Attempt::Failed => return Err(DropReason::Contended),
-            Attempt::Declined => {}
-        },
+        }
     }
     let mut segment = Segment::blank();
     if !packet.parse(&mut segment) {
         return Ok(Outcome::Foreign);
     }
-    let Some(found) = look_up(packet, &segment).filter(|_| packet.is_for_host()) else {
-        return Ok(Outcome::Foreign);
+    let is_to_direct_port = |segment: &Segment| handed_over::direct_port(segment.tuple()).is_some();
+    let found = 'found: {
+        if direct::may_be_report(&segment) && packet.is_for_host() {
+            let found = packet.take_report(&mut segment);
+            if segment.is_report() {
+                break 'found found;
+            }
+        }
+        if P::CAN_DEFER && is_to_direct_port(&segment) {
+            return Ok(Outcome::Deferred);
+        }
+        match look_up(packet, &segment) {
+            Some(found) if packet.is_for_host() => found,
+            None if !P::CAN_DEFER && is_to_direct_port(&segment) && packet.is_for_host() => {
+                let found = packet.take_handed_over(&mut segment);
+                if !segment.is_handed_over() {
+                    let is_test = handed_over::is_test(&segment);
+                    return Ok(if is_test { Outcome::Consumed } else { Outcome::Foreign });
+                }
+                found
+            }
+            _ => return Ok(Outcome::Foreign),
+        }
     };
+    if segment.is_report() && !found.is_found() {
+        return Ok(Outcome::Consumed);
+    }
     trace::begin(packet, hook);
     if let Some(defect) = segment.defect() {
         return Err(defect);
@@ -76,12 +96,12 @@ pub(crate) fn run<P: Steps>(packet: &mut P, hook: Hook) -> Verdict {
     if table::is_frozen() {
         return Err(DropReason::Resizing);
     }
-    if P::CAN_DEFER && segment.has_partial_checksum(packet) {
+    if P::CAN_DEFER && !segment.is_report() && segment.has_partial_checksum(packet) {
         return Ok(Outcome::Deferred);
     }
     match slow_path(packet, &segment, found) {
         Err(reason) if reason.is_refusal() || reason == DropReason::Challenged => {
-            Err(refuse(packet, &segment, reason))
+            packet.refuse(&segment, reason)
         }
         // A packet from the host has lost its route in the redirect from egress.
         Ok(outcome @ (Outcome::Foreign | Outcome::Local)) if packet.is_on_loopback() => {
@@ -102,7 +122,7 @@ pub(super) fn look_up(packet: &impl Packet, segment: &Segment) -> Option<Lookup>
     // A transit interface carries only what is open. A pod's bridge gets what its veth has handed on.
     let is_open = found.is_found() && !found.is_local_client() && !segment.flags().is_initial_syn();
     let is_ours = is_open
-        || ((found.is_found() || admit::is_ours(segment))
+        || ((found.is_found() || admit::is_to_admit(segment))
             && (packet.is_recirculated()
                 || maps::interface_role(packet.interface()) != InterfaceInfo::TRANSIT));
     is_ours.then_some(found)
@@ -111,65 +131,53 @@ pub(super) fn look_up(packet: &impl Packet, segment: &Segment) -> Option<Lookup>
 /// Forwards a segment of ours by its conntrack entry, which a SYN may first create or replace.
 #[inline(always)]
 fn slow_path(packet: &mut impl Steps, segment: &Segment, found: Lookup) -> Verdict {
-    let (entry, side, is_new) = 'entry: {
-        let mut avoided = NO_BACKEND;
-        if let Some((entry, side)) = found.entry() {
-            if side == Side::Client && is_unanswered(&entry, segment) {
-                avoided = entry.backend();
-                if let Some(counts) = maps::syn_counts(avoided) {
-                    field!(counts, SynCounts.unanswered).increment();
-                }
-            }
-            if !evict_stale(&entry, segment, avoided != NO_BACKEND) {
-                if segment.flags().is_initial_syn() {
-                    admit::readmit(packet, segment)?;
-                }
-                break 'entry (entry, side, false);
-            }
+    let mut admitted = found;
+    let is_open = found.is_found() && !found.state().is_over();
+    if !segment.is_report() && (!is_open || segment.flags().is_initial_syn()) {
+        let outcome = packet.admit(segment, &mut admitted)?;
+        if !admitted.is_found() {
+            return Ok(outcome);
         }
-        let mut has_asked = false;
-        let Some(entry) = admit::admit(packet, segment, avoided, &mut has_asked)? else {
-            return Ok(if has_asked { Outcome::Asked } else { Outcome::Foreign });
-        };
-        (entry, Side::Client, true)
-    };
-    let verdict = forward::forward(packet, segment, entry, side);
-    if is_new && verdict.is_err() {
-        entry.release();
+    }
+    if admitted.state().phase() == Phase::SynSent
+        && let Some((entry, Side::Backend)) = admitted.entry()
+        && !entry.is_standby()
+        && let Some(verdict) = retry::if_rejected(packet, segment, &entry)
+    {
+        return verdict;
+    }
+    if segment.is_report() {
+        return packet.on_report(segment, &admitted);
+    }
+    let verdict = packet.forward(segment, &admitted);
+    if verdict.is_err()
+        && admitted != found
+        && let Some((new, _)) = admitted.entry()
+    {
+        new.release();
     }
     verdict
 }
 
-/// Whether the segment is another SYN from a client whose last SYN the backend left unanswered.
-#[inline(always)]
-fn is_unanswered(entry: &Entry, segment: &Segment) -> bool {
-    if entry.state().phase() != Phase::SynSent || !segment.flags().is_initial_syn() {
-        return false;
-    }
-    entry.client_isn_plus_one() != segment.fields().seq.wrapping_add(1)
-        || (!entry.state().contains(StateFlags::CHALLENGE_ACK_SEEN)
-            && entry.idle(sys::now()) > DUPLICATE_SYN)
-}
-
-/// Evicts an entry that the segment should not follow. Returns whether the segment now has no entry.
-#[inline(always)]
-fn evict_stale(entry: &Entry, segment: &Segment, is_unanswered: bool) -> bool {
-    let is_stale = entry.state().is_over()
-        && (segment.flags().is_initial_syn() || entry.has_timed_out(sys::now()));
-    let is_released = (is_stale || is_unanswered) && entry.release();
-    // The backend's SYN-ACK may change the state of an unanswered entry on another CPU first. The
-    // release then fails, and the SYN follows the entry as a retransmission.
-    is_released || is_stale
-}
-
 /// Sends a RST or a challenge to the segment's sender. Returns `reason`, or else why none was sent.
 #[inline(always)]
-fn refuse(packet: &mut impl Steps, segment: &Segment, reason: DropReason) -> DropReason {
-    if segment.flags().contains(TcpFlags::RST) {
+pub(crate) fn refuse<P: Steps>(
+    packet: &mut P,
+    segment: &Segment,
+    reason: DropReason,
+) -> DropReason {
+    if segment.flags().contains(TcpFlags::RST) || segment.is_report() {
         return DropReason::OutOfState;
     }
     if segment.has_ip_options() {
         return DropReason::IpOptions;
+    }
+    if !P::CAN_DEFER && segment.is_handed_over() {
+        // The entry node answers the client, or gives it another backend.
+        if reason.is_refusal() {
+            packet.report_to_sender(segment.direct_port().0.into(), About::Refusal);
+        }
+        return reason;
     }
     if !packet.replace_with_reply(segment, reason == DropReason::Challenged)
         || next_hop::answer(packet, segment.tuple()).is_err()

@@ -19,12 +19,15 @@ use crate::{
 };
 
 /// Chooses the next hop of replies anew if the routes have changed, or the client has moved.
+///
+/// A connection that is handed over keeps the hop that it comes from, for its reports.
 #[inline(always)]
-pub(super) fn follow_client(packet: &mut impl Steps, entry: &Entry) {
+pub(super) fn follow_client(packet: &mut impl Steps, entry: &Entry, is_handed_over: bool) {
     let (epoch, current) = (entry.hop_epoch().get(), setting!(hop_epoch));
     let has_stayed = || packet::return_hop(packet).is_ok_and(|hop| entry.client_hop().equals(&hop));
-    if epoch != current | ConntrackEntry::ASYMMETRIC && !(epoch == current && has_stayed()) {
-        packet.choose_client_hop(entry.slot(), true);
+    let is_routed = epoch == current | ConntrackEntry::ASYMMETRIC && !is_handed_over;
+    if !(is_routed || (epoch == current && has_stayed())) {
+        packet.choose_client_hop(entry.slot(), !is_handed_over);
     }
 }
 

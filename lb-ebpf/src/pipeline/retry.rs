@@ -6,7 +6,7 @@
 use lb_common::{
     counters::DropReason,
     layout::{SavedSyn, SynCounts},
-    net::Hop,
+    net::{Hop, Port},
     tcp::{Phase, Side, State, StateFlags, SynReply},
 };
 
@@ -21,6 +21,8 @@ use crate::{
 /// Upper bound on the retries of one SYN. The client then gets the last reply. It answers a
 /// challenge ACK with a RST, which clears the backend's `TIME_WAIT`.
 const MAX_RETRIES: u16 = 8;
+/// With either of these, the backend sees the client's own address and port.
+const KEEPS_SOURCE: StateFlags = StateFlags::LOCAL_BACKEND.union(StateFlags::DIRECT);
 
 /// Retries if a backend's segment rejects the SYN. `None` if the segment should be forwarded.
 #[inline(always)]
@@ -34,17 +36,19 @@ pub(super) fn if_rejected<P: Steps>(
     }
     let refused = match segment.fields().as_syn_reply(entry.client_isn_plus_one()) {
         SynReply::Refused => true,
-        // A local backend sees the client's own port, so a retry would draw another challenge ACK.
-        SynReply::ChallengeAck if !entry.state().contains(StateFlags::LOCAL_BACKEND) => false,
+        // From the same port, a retry would draw another challenge ACK.
+        SynReply::ChallengeAck if !entry.state().intersects(KEEPS_SOURCE) => false,
         _ => return None,
     };
     if P::CAN_DEFER { Some(Ok(Outcome::Deferred)) } else { attempt(packet, entry, refused) }
 }
 
-/// Whether the connection is balanced, and no backend has accepted its SYN yet.
+/// Whether this node has balanced the connection, and no backend has accepted its SYN yet.
 #[inline(always)]
 pub(super) fn may_retry(entry: &Entry) -> bool {
-    entry.state().phase() == Phase::SynSent && !entry.state().contains(StateFlags::PORT_RESERVATION)
+    entry.state().phase() == Phase::SynSent
+        && !entry.state().contains(StateFlags::PORT_RESERVATION)
+        && entry.handed_over_to() == Port::ANY
 }
 
 /// Runs [`resend_syn`]. `None` if no retry is left, and the frame is untouched.
@@ -52,7 +56,7 @@ pub(super) fn may_retry(entry: &Entry) -> bool {
 pub(super) fn attempt(packet: &mut impl Steps, entry: &Entry, refused: bool) -> Option<Verdict> {
     match packet.resend_syn(entry.slot(), entry.state(), refused) {
         Attempt::Declined => None,
-        Attempt::Sent => Some(Ok(Outcome::Retried)),
+        Attempt::Sent | Attempt::Redirected => Some(Ok(Outcome::Retried)),
         Attempt::Failed => Some(Err(DropReason::Contended)),
     }
 }
@@ -72,11 +76,12 @@ pub(crate) fn resend_syn(packet: &mut Tc, slot: u32, state: State, refused: bool
     let Some(counts) = maps::syn_counts(entry.backend()) else { return Attempt::Declined };
     if refused {
         select::penalize(entry.backend());
-        if !state.intersects(StateFlags::LOCAL_CLIENT | StateFlags::LOCAL_BACKEND) {
+        if !state.intersects(StateFlags::LOCAL_CLIENT | KEEPS_SOURCE) {
             field!(counts, SynCounts.refused).fetch_add(1);
         }
     }
-    if (refused && !has_other_backend(&entry)) || retries >= limit {
+    // With direct return it may be the backend's node that refuses, and the retry gets NAT.
+    if (refused && !state.hands_over() && !has_other_backend(&entry)) || retries >= limit {
         return Attempt::Declined;
     }
     field!(counts, SynCounts.retried).increment();

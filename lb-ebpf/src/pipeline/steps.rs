@@ -5,10 +5,12 @@
 //! `bool` returns whether the function that it runs succeeded.
 
 use lb_common::{
+    counters::DropReason,
     net::Tuple,
     tcp::{Mode, State},
 };
 
+use super::handed_over::About;
 use crate::{
     conntrack::{nat_ports::SocketClash, table::Lookup},
     observe::trace::Traceable,
@@ -17,9 +19,22 @@ use crate::{
 };
 
 /// The steps that are the same at every hook.
+#[expect(clippy::trivially_copy_pass_by_ref, reason = "Linux 6.1 takes no struct by value")]
 pub(crate) trait Steps: HookSteps + Traceable {
     /// Runs [`Segment::parse`].
     fn parse(&mut self, segment: &mut Segment) -> bool;
+
+    /// Runs [`admit::run`](super::admit::run).
+    fn admit(&mut self, segment: &Segment, found: &mut Lookup) -> Verdict;
+
+    /// Runs [`forward::run`](super::forward::run).
+    fn forward(&mut self, segment: &Segment, found: &Lookup) -> Verdict;
+
+    /// Runs [`direct::on_report`](super::direct::on_report).
+    fn on_report(&mut self, segment: &Segment, found: &Lookup) -> Verdict;
+
+    /// Runs [`ingress::refuse`](super::ingress::refuse), and returns its reason.
+    fn refuse(&mut self, segment: &Segment, reason: DropReason) -> Verdict;
 
     /// Runs [`nat_ports::allocate`](crate::conntrack::nat_ports::allocate).
     fn allocate_snat(&mut self, slot: u32, backend: u32, mode: Mode) -> bool;
@@ -51,6 +66,29 @@ pub(crate) trait HookSteps {
     /// Runs [`fast_path::run`](super::fast_path::run).
     fn fast_path(&mut self, is_ipv4: bool) -> Attempt;
 
+    /// Runs [`fast_path::run_to_local`](super::fast_path::run_to_local).
+    fn fast_path_to_local(&mut self, _is_ipv4: bool) -> Attempt {
+        Attempt::Declined
+    }
+
+    /// Runs [`direct::take_report`](super::direct::take_report).
+    fn take_report(&mut self, segment: &mut Segment) -> Lookup;
+
+    /// Runs [`direct::replace_with_rst`](super::direct::replace_with_rst).
+    fn replace_with_rst(&mut self, _tuple: &Tuple, _segment: &Segment) -> bool {
+        false
+    }
+
+    /// Runs [`handed_over::take`](super::handed_over::take).
+    fn take_handed_over(&mut self, _segment: &mut Segment) -> Lookup {
+        Lookup::NONE
+    }
+
+    /// Runs [`handed_over::report_to_sender`](super::handed_over::report_to_sender).
+    fn report_to_sender(&mut self, _port: u32, _about: About) -> bool {
+        false
+    }
+
     /// Runs [`retry::resend_syn`](super::retry::resend_syn).
     fn resend_syn(&mut self, _slot: u32, _state: State, _refused: bool) -> Attempt {
         Attempt::Declined
@@ -74,6 +112,15 @@ pub(crate) trait HookSteps {
 
 /// The steps that only tc runs.
 pub(crate) trait TcSteps {
+    /// Runs [`fast_path::run_from_local`](super::fast_path::run_from_local).
+    fn fast_path_from_local(&mut self, is_ipv4: bool) -> Attempt;
+
+    /// Runs [`handed_over::report_reply`](super::handed_over::report_reply).
+    fn report_reply(&mut self, slot: u32) -> bool;
+
+    /// Runs [`handed_over::build_report`](super::handed_over::build_report).
+    fn build_report(&mut self, note: u32) -> bool;
+
     /// Runs [`tunnel::adopt_segment`](super::tunnel::adopt_segment).
     fn adopt_segment(&mut self, is_egress: bool) -> bool;
 

@@ -3,11 +3,8 @@
 //! A packet of ours gets a blank header, and any other stays untouched. So which it is must be
 //! decided first.
 
-use super::{egress, ingress};
-use crate::{
-    conntrack::table,
-    packet::{self, Bare, IcmpError, Segment, Tc},
-};
+use super::{direct, egress, handed_over, icmp, ingress};
+use crate::packet::{self, Bare, IcmpError, Segment, Tc};
 
 /// Gives a segment a header if it is ours. `None` leaves it untouched.
 #[inline(always)]
@@ -18,7 +15,9 @@ pub(crate) fn adopt_segment(packet: &mut Tc, is_egress: bool) -> Option<()> {
         && if is_egress {
             egress::may_be_ours(&segment)
         } else {
-            ingress::look_up(packet, &segment).is_some()
+            direct::may_be_report(&segment)
+                || handed_over::direct_port(segment.tuple()).is_some()
+                || ingress::look_up(packet, &segment).is_some()
         };
     is_ours.then(|| Bare(packet).add_header())?
 }
@@ -28,5 +27,5 @@ pub(crate) fn adopt_segment(packet: &mut Tc, is_egress: bool) -> Option<()> {
 pub(crate) fn adopt_icmp(packet: &mut Tc) -> Option<()> {
     let mut error = IcmpError::blank();
     error.parse(&mut Bare(packet))?;
-    table::look_up(error.reverse_tuple()).is_found().then(|| Bare(packet).add_header())?
+    icmp::look_up(&error).is_found().then(|| Bare(packet).add_header())?
 }

@@ -5,6 +5,7 @@ use core::mem::MaybeUninit;
 use aya_ebpf::programs::TcContext;
 use lb_common::{
     layout::{AgentCommand, COMMAND_OFFSET, ConntrackEntry, Verb},
+    net::Port,
     tcp::{Phase, SeqState, Side, StateFlags},
 };
 
@@ -60,7 +61,8 @@ fn insert(template: &ConntrackEntry) -> Option<bool> {
     }
     let mut entry = table::allocate()?;
     let has_original = entry.insert_tuple(Side::Client, &template.tuples[0]);
-    if !has_original || !entry.insert_tuple(Side::Backend, &template.tuples[1]) {
+    entry.tuple(Side::Backend).set(template.tuples[1]);
+    if !has_original || !(template.state.hands_over() || entry.index_tuple(Side::Backend)) {
         if has_original {
             entry.remove_tuple(Side::Client);
         }
@@ -68,6 +70,7 @@ fn insert(template: &ConntrackEntry) -> Option<bool> {
         return None;
     }
     entry.init(template.backend.into(), template.opened);
+    entry.set_handed_over_to(Port::ANY);
     entry.seq(Side::Client).set(template.seq[0]);
     entry.seq(Side::Backend).set(template.seq[1]);
     entry.guess_client_hop(template.client_hop);

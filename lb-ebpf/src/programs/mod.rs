@@ -3,6 +3,7 @@
 #![expect(clippy::needless_pass_by_value, reason = "aya fixes the signature of an entry point")]
 
 mod command;
+mod handled;
 mod steps;
 
 use aya_ebpf::{
@@ -20,7 +21,7 @@ use crate::{
     },
     packet::{Tc, Xdp},
     pipeline::{egress, ingress, policy},
-    sys::{Verdict, sockets},
+    sys::{Outcome, Verdict, sockets},
 };
 
 /// Balances in the NIC's driver.
@@ -86,5 +87,6 @@ fn finish<P: Traceable>(packet: &mut P, hook: Hook, verdict: Verdict) -> P::Acti
     let counter = counters::count_verdict(verdict, P::PATH);
     trace::end(packet, hook, counter);
     // A frame that was refused has become the answer to its sender.
-    if verdict.is_err() && !packet.is_sent() { P::DROP } else { packet.action() }
+    let is_done_with = matches!(verdict, Err(_) | Ok(Outcome::Consumed));
+    if is_done_with && !packet.is_sent() { P::DROP } else { packet.action() }
 }

@@ -8,10 +8,12 @@ use aya_ebpf::{
     programs::{TcContext, XdpContext},
 };
 use lb_common::{
-    net::Tuple,
+    counters::DropReason,
+    net::{Port, Tuple},
     tcp::{Mode, State},
 };
 
+use super::handled::Handled;
 use crate::{
     conntrack::{
         Entry, handshakes,
@@ -21,18 +23,33 @@ use crate::{
     observe::trace::{self, Traceable},
     packet::{self, Packet, Segment, Tc, Xdp},
     pipeline::{
-        HookSteps, Steps, TcSteps, fast_path, icmp, local, next_hop, policy, retry, tunnel,
+        HookSteps, Steps, TcSteps, admit, direct, fast_path, forward,
+        handed_over::{self, About},
+        icmp, ingress, local, next_hop, policy, retry, tunnel,
     },
-    sys::{Attempt, Verdict, checked, checked_mut},
+    sys::{self, Attempt, Verdict, checked, checked_mut},
 };
 
 /// Implements [`Steps`] and [`Traceable`] for one hook. Each `@step` becomes a method that calls a
-/// global function named `HOOK_STEP`, which returns whether the body gave `Some`.
+/// global function named `HOOK_STEP`, which returns whether the body gave `Some`. A `@stage`
+/// is the same for a body that gives a [`Verdict`], and may send the frame.
 macro_rules! steps {
     ($hook:literal, $packet:ident, $context:ident, $raw:ty) => {
         impl Steps for $packet {
             steps!(@step $hook, $context, $raw, $packet, parse(packet, segment: &mut Segment) {
                 checked_mut(segment)?.parse(packet)
+            });
+            steps!(@stage $hook, $context, $raw, $packet, admit(packet, segment: &Segment, found: &mut Lookup) {
+                admit::run(packet, given(segment)?, checked_mut(found).ok_or(DropReason::Internal)?)
+            });
+            steps!(@stage $hook, $context, $raw, $packet, forward(packet, segment: &Segment, found: &Lookup) {
+                forward::run(packet, given(segment)?, *given(found)?)
+            });
+            steps!(@stage $hook, $context, $raw, $packet, on_report(packet, segment: &Segment, found: &Lookup) {
+                direct::on_report(packet, given(segment)?, *given(found)?)
+            });
+            steps!(@stage $hook, $context, $raw, $packet, refuse(packet, segment: &Segment, reason: DropReason) {
+                Err(ingress::refuse(packet, given(segment)?, reason))
             });
             steps!(@step $hook, $context, $raw, $packet, allocate_snat(packet, slot: u32, backend: u32, mode: Mode) {
                 nat_ports::allocate(slot, backend, mode, |clash| packet.claim_snat(slot, clash))
@@ -82,6 +99,32 @@ macro_rules! steps {
             $name(self.context() $(, $argument)*)
         }
     };
+    (@stage $hook:literal, $context:ident, $raw:ty, $packet:ident,
+     $name:ident($this:ident $(, $argument:ident: $type:ty)*) $body:block) => {
+        #[inline(always)]
+        fn $name(&mut self $(, $argument: $type)*) -> Verdict {
+            #[inline(always)]
+            fn body($this: &mut $packet $(, $argument: $type)*) -> Verdict $body
+
+            #[unsafe(export_name = concat!($hook, "_", stringify!($name)))]
+            #[inline(never)]
+            extern "C" fn $name(context: *mut $raw $(, $argument: $type)*) -> u32 {
+                // For an argument that is not used, the compiler would pass what the verifier refuses.
+                sys::opaque(context as usize);
+                let mut packet = $packet::new(&$context::new(context));
+                let verdict = body(&mut packet $(, $argument)*);
+                Handled::pack(&mut packet, verdict)
+            }
+            let packed = $name(self.context() $(, $argument)*);
+            // SAFETY: it comes from `pack`.
+            unsafe { Handled::unpack(self, packed) }
+        }
+    };
+}
+
+#[inline(always)]
+fn given<T: bytemuck::NoUninit>(argument: &T) -> Result<&T, DropReason> {
+    checked(argument).ok_or(DropReason::Internal)
 }
 
 steps!("xdp", Xdp, XdpContext, xdp_md);
@@ -93,12 +136,39 @@ impl HookSteps for Xdp {
         let attempt = xdp_fast_path(self.context(), is_ipv4);
         adopt(self, attempt)
     }
+
+    #[inline(always)]
+    fn take_report(&mut self, segment: &mut Segment) -> Lookup {
+        Lookup(xdp_take_report(self.context(), segment))
+    }
 }
 
 impl HookSteps for Tc {
+    steps!(@stage "tc", TcContext, __sk_buff, Tc, relay_icmp(packet) { icmp::relay(packet) });
     steps!(@step "tc", TcContext, __sk_buff, Tc, ask_policy(packet, segment: &Segment) {
         policy::ask(packet, checked(segment)?)
     });
+    steps!(@step "tc", TcContext, __sk_buff, Tc, replace_with_rst(packet, tuple: &Tuple, segment: &Segment) {
+        direct::replace_with_rst(packet, checked(tuple)?, checked(segment)?)
+    });
+    steps!(@step "tc", TcContext, __sk_buff, Tc, report_to_sender(packet, port: u32, about: About) {
+        handed_over::report_to_sender(packet, Port(sys::low_half(port)), about)
+    });
+
+    #[inline(always)]
+    fn fast_path_to_local(&mut self, is_ipv4: bool) -> Attempt {
+        tc_fast_path_to_local(self.context(), is_ipv4)
+    }
+
+    #[inline(always)]
+    fn take_report(&mut self, segment: &mut Segment) -> Lookup {
+        Lookup(tc_take_report(self.context(), segment))
+    }
+
+    #[inline(always)]
+    fn take_handed_over(&mut self, segment: &mut Segment) -> Lookup {
+        Lookup(tc_take_handed_over(self.context(), segment))
+    }
 
     #[inline(always)]
     fn fast_path(&mut self, is_ipv4: bool) -> Attempt {
@@ -113,11 +183,6 @@ impl HookSteps for Tc {
     }
 
     #[inline(always)]
-    fn relay_icmp(&mut self) -> Verdict {
-        icmp::relay(self)
-    }
-
-    #[inline(always)]
     fn replace_with_too_big(&mut self, segment: &Segment, mtu: u32) -> bool {
         tc_replace_with_too_big(self.context(), segment, mtu)
     }
@@ -128,6 +193,17 @@ impl TcSteps for Tc {
         tunnel::adopt_segment(packet, is_egress)
     });
     steps!(@step "tc", TcContext, __sk_buff, Tc, adopt_icmp(packet) { tunnel::adopt_icmp(packet) });
+    steps!(@step "tc", TcContext, __sk_buff, Tc, report_reply(packet, slot: u32) {
+        handed_over::report_reply(packet, slot)
+    });
+    steps!(@step "tc", TcContext, __sk_buff, Tc, build_report(packet, note: u32) {
+        handed_over::build_report(packet, note)
+    });
+
+    #[inline(always)]
+    fn fast_path_from_local(&mut self, is_ipv4: bool) -> Attempt {
+        tc_fast_path_from_local(self.context(), is_ipv4)
+    }
 
     #[inline(always)]
     fn resume_pod_syn(&mut self, segment: &Segment) -> Attempt {
@@ -149,8 +225,8 @@ impl TcSteps for Tc {
 /// Tells the caller's `packet` if a global function, which has a [`Packet`] of its own, sent the frame.
 #[inline(always)]
 fn adopt(packet: &mut impl Packet, attempt: Attempt) -> Attempt {
-    if attempt == Attempt::Sent {
-        packet.set_sent();
+    if matches!(attempt, Attempt::Sent | Attempt::Redirected) {
+        packet.set_sent(attempt == Attempt::Redirected);
     }
     attempt
 }
@@ -165,6 +241,39 @@ extern "C" fn xdp_fast_path(context: *mut xdp_md, is_ipv4: bool) -> Attempt {
 #[inline(never)]
 extern "C" fn tc_fast_path(context: *mut __sk_buff, is_ipv4: bool) -> Attempt {
     fast_path::run(&mut Tc::new(&TcContext::new(context)), is_ipv4)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn tc_fast_path_to_local(context: *mut __sk_buff, is_ipv4: bool) -> Attempt {
+    fast_path::run_to_local(&mut Tc::new(&TcContext::new(context)), is_ipv4)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn tc_fast_path_from_local(context: *mut __sk_buff, is_ipv4: bool) -> Attempt {
+    fast_path::run_from_local(&mut Tc::new(&TcContext::new(context)), is_ipv4)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn xdp_take_report(context: *mut xdp_md, segment: &mut Segment) -> u64 {
+    let mut packet = Xdp::new(&XdpContext::new(context));
+    checked_mut(segment).and_then(|it| direct::take_report(&mut packet, it)).map_or(0, |it| it.0)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn tc_take_report(context: *mut __sk_buff, segment: &mut Segment) -> u64 {
+    let mut packet = Tc::new(&TcContext::new(context));
+    checked_mut(segment).and_then(|it| direct::take_report(&mut packet, it)).map_or(0, |it| it.0)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn tc_take_handed_over(context: *mut __sk_buff, segment: &mut Segment) -> u64 {
+    let mut packet = Tc::new(&TcContext::new(context));
+    checked_mut(segment).and_then(|it| handed_over::take(&mut packet, it)).map_or(0, |it| it.0)
 }
 
 #[unsafe(no_mangle)]

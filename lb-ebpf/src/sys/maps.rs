@@ -19,8 +19,9 @@ use aya_ebpf::{
 use lb_common::{
     counters,
     layout::{
-        self, Backend, ConntrackEntry, GlobalSettings, HalfOpen, IndexValue, InterfaceInfo, Load,
-        Pool, PortFilter, RoleFlags, Route, RouteKey, SavedSyn, ScopedAddress, SynCounts, Totals,
+        self, Backend, ConntrackEntry, DirectPort, DirectRoute, DirectRouteKey, ExtraSettings,
+        GlobalSettings, HalfOpen, IndexValue, InterfaceInfo, Load, Pool, PortFilter, RoleFlags,
+        Route, RouteKey, SavedSyn, ScopedAddress, SynCounts, TestAnswer, Totals,
     },
     net::{Address, Endpoint, Hop, Port, Tuple},
     time::Instant,
@@ -31,7 +32,7 @@ use super::{MapPtr, field};
 const SIZED_AT_LOAD: usize = 1;
 
 /// A bucket of the flow cache.
-pub(crate) type FlowBucket = [u32; 4];
+pub(crate) type FlowBucket = [u32; 8];
 
 /// What `conntrack::flood` remembers.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -47,6 +48,28 @@ pub(crate) struct Flood {
     /// The same for the SYNs that were challenged.
     pub challenged: [u16; 1 << 16],
 }
+
+/// A recent copy of an element of `INTERFACES`. See `pipeline::interface_cache`.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct CachedInterface {
+    pub index: u32,
+    pub copied: Instant,
+    pub info: InterfaceInfo,
+}
+
+/// A client that did not get its backend's SYN-ACK with direct return. See `pipeline::direct`.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct NatClient {
+    /// A part of the hash of its address. Another part is its place in the map.
+    pub fingerprint: u32,
+    pub since: Instant,
+}
+
+/// The lengths of `INTERFACE_CACHE` and `NAT_CLIENTS`.
+pub(crate) const CACHED_INTERFACES: u32 = 256;
+pub(crate) const NAT_CLIENT_PLACES: u32 = 4096;
 
 /// A pod's SYN that the node's policy is judging. See `pipeline::policy`.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -86,6 +109,8 @@ struct PoolArray {
 #[btf_map]
 static SETTINGS: Array<GlobalSettings, 1> = Array::new();
 #[btf_map]
+static EXTRA_SETTINGS: Array<ExtraSettings, 1> = Array::new();
+#[btf_map]
 static INTERFACES: HashMap<u32, InterfaceInfo, { layout::MAX_INTERFACES as usize }> =
     HashMap::new();
 /// Each frontend's number. Each frontend address also has a key with `Port::ANY`.
@@ -116,6 +141,24 @@ static NAT_ADDRESSES: Array<Address, { 2 * layout::MAX_NAT_ADDRESSES }> = Array:
 #[btf_map]
 static ROUTES: LpmTrie<RouteKey, Route, { 2 * layout::MAX_ROUTES as usize }> = LpmTrie::new();
 
+#[btf_map]
+static DIRECT_PORTS: Array<DirectPort, { layout::MAX_DIRECT_PORTS as usize }> = Array::new();
+#[btf_map]
+static DIRECT_ROUTES: HashMap<
+    DirectRouteKey,
+    DirectRoute,
+    { layout::MAX_DIRECT_ROUTES as usize },
+    { BPF_F_NO_PREALLOC as usize },
+> = HashMap::new();
+/// The agent adds a test's number, and the programs note its answer.
+#[btf_map]
+static DIRECT_TESTS: HashMap<
+    u32,
+    TestAnswer,
+    { layout::MAX_DIRECT_TESTS as usize },
+    { BPF_F_NO_PREALLOC as usize },
+> = HashMap::new();
+
 /// Where `Verb::CopyPool` leaves a pool for the agent. Not pinned.
 #[btf_map]
 pub(crate) static POOL_COPY: Array<Pool, 1> = Array::new();
@@ -141,11 +184,17 @@ static CONNECTIONS: Array<ConntrackEntry, SIZED_AT_LOAD, { BPF_F_MMAPABLE as usi
 #[btf_map]
 pub(crate) static INDEX: HashMap<Tuple, IndexValue, SIZED_AT_LOAD> = HashMap::new();
 /// The flow cache. New programs start with an empty one, which the slow path fills again.
+/// The flag keeps each bucket within a cache line.
 #[btf_map]
-static FLOW_CACHE: Array<FlowBucket, SIZED_AT_LOAD> = Array::new();
+static FLOW_CACHE: Array<FlowBucket, SIZED_AT_LOAD, { BPF_F_MMAPABLE as usize }> = Array::new();
 /// New programs start with an empty one: a client that is forgotten only has to repeat one SYN.
 #[btf_map]
 static FLOOD: Array<Flood, 1> = Array::new();
+/// New programs start with an empty one, which the slow path fills again.
+#[btf_map]
+static INTERFACE_CACHE: Array<CachedInterface, { CACHED_INTERFACES as usize }> = Array::new();
+#[btf_map]
+static NAT_CLIENTS: Array<NatClient, { NAT_CLIENT_PLACES as usize }> = Array::new();
 /// Slots that are free or whose connection is over, oldest first.
 #[btf_map]
 pub(crate) static REUSABLE: Queue<u32, SIZED_AT_LOAD> = Queue::new();
@@ -193,6 +242,12 @@ macro_rules! lookups {
 
 lookups! {
     settings() -> GlobalSettings = SETTINGS.get_ptr_mut(0);
+    extra_settings() -> ExtraSettings = EXTRA_SETTINGS.get_ptr_mut(0);
+    direct_port(port: Port) -> DirectPort = DIRECT_PORTS.get_ptr_mut(DirectPort::index(port));
+    direct_route(key: &DirectRouteKey) -> DirectRoute = DIRECT_ROUTES.get_ptr_mut(key);
+    direct_test(number: u32) -> TestAnswer = DIRECT_TESTS.get_ptr_mut(number);
+    nat_client(place: u32) -> NatClient = NAT_CLIENTS.get_ptr_mut(place % NAT_CLIENT_PLACES);
+    cached_interface(index: u32) -> CachedInterface = INTERFACE_CACHE.get_ptr_mut(index % CACHED_INTERFACES);
     interface(index: u32) -> InterfaceInfo = INTERFACES.get_ptr_mut(index);
     frontend(endpoint: &Endpoint) -> u32 = FRONTENDS.get_ptr_mut(endpoint);
     pool(frontend: u32) -> Pool = POOLS.get(0).map(|pools| {

@@ -3,7 +3,9 @@
 #![expect(unsafe_code, reason = "socket look-up helpers")]
 
 use aya_ebpf::{
-    bindings::{BPF_F_CURRENT_NETNS, BPF_TCP_LISTEN, bpf_sk_lookup, bpf_sock_tuple},
+    bindings::{
+        BPF_F_CURRENT_NETNS, BPF_TCP_LISTEN, BPF_TCP_TIME_WAIT, bpf_sk_lookup, bpf_sock_tuple,
+    },
     cty::c_void,
     helpers::{bpf_sk_release, bpf_skc_lookup_tcp},
     programs::SkLookupContext,
@@ -21,6 +23,7 @@ pub(crate) enum Socket {
     None,
     Listener,
     Connected,
+    TimeWait,
 }
 
 /// Looks for the socket that would receive `tuple`.
@@ -52,9 +55,13 @@ pub(crate) unsafe fn find(context: *mut c_void, tuple: &Tuple) -> Socket {
         if socket.is_null() {
             return Socket::None;
         }
-        let connected = (*socket).state != BPF_TCP_LISTEN;
+        let state = (*socket).state;
         bpf_sk_release(socket.cast());
-        if connected { Socket::Connected } else { Socket::Listener }
+        match state {
+            BPF_TCP_LISTEN => Socket::Listener,
+            BPF_TCP_TIME_WAIT => Socket::TimeWait,
+            _ => Socket::Connected,
+        }
     }
 }
 

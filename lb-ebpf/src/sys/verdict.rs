@@ -29,6 +29,10 @@ pub(crate) enum Outcome {
     Asked,
     /// The frame showed that the policy admits a pod's SYN. It was rebuilt into that, and is recirculated.
     Admitted,
+    /// The frame is a copy that was rebuilt into a report, and goes on to the entry node.
+    Reporting,
+    /// The frame is a report, a test, or a refusal that was reported instead. It has done its work.
+    Consumed,
 }
 
 /// The result of a step that may either take a frame over or leave it to the caller.
@@ -39,6 +43,8 @@ pub(crate) enum Attempt {
     Declined,
     /// The frame is rewritten and sent.
     Sent,
+    /// The frame is rewritten, and sent through another interface than it came in on.
+    Redirected,
     /// The frame may be half rewritten, and must be dropped.
     Failed,
 }

@@ -24,7 +24,7 @@ use crate::{
     datapath::{Conntrack, Effort},
     error,
     host::NETLINK_WAIT,
-    plan::{self, Interfaces},
+    plan::{self, Interfaces, direct::Knowledge},
     store::StateDir,
     worker::{self, Worker},
 };
@@ -236,8 +236,14 @@ impl Change {
             resolved: resolved.clone(),
             host: network.host().clone(),
         };
-        let plan =
-            basis(proposed).plan(&Findings::new(), &PathFindings::new(), installed, attached, now);
+        let plan = basis(proposed).plan(
+            &Findings::new(),
+            &PathFindings::new(),
+            &Knowledge::default(),
+            installed,
+            attached,
+            now,
+        );
         plan.check_limits()?;
         // At a start, the interfaces may be yet to come.
         let is_listed = self.kind == Kind::Reload && self.desired.settings.interfaces.is_some();

@@ -86,7 +86,7 @@ impl Log {
             names.get(&plan.frontends.get(&entry.frontend())?.service).copied().cloned()
         };
         let (own, now) =
-            (entries.iter().filter(|entry| !plan.is_standby_for(entry)), datapath::now());
+            (entries.iter().filter(|entry| !plan.enters_elsewhere(entry)), datapath::now());
         let rows: Vec<_> = own.map(|entry| Row::new(entry, name(entry), now)).collect();
         let lines = rows.len() as u64;
         if lines > 0 && self.batches.try_send((path.clone(), rows)).is_err() {

@@ -2,14 +2,21 @@
 
 use std::{
     collections::BTreeMap,
+    net::SocketAddr,
     sync::{Arc, Condvar, Mutex, PoisonError},
     thread::{self, Thread},
     time::Duration,
 };
 
+use lb_common::{
+    layout::ConntrackEntry,
+    net::{Port, Tuple},
+    tcp::Side,
+};
+
 use super::{probes::Probed, view::View};
 use crate::{
-    datapath::{Installed, Table},
+    datapath::{Installed, Table, segments::End},
     model::BackendKey,
     plan::Reach,
     worker::lock,
@@ -48,6 +55,28 @@ impl Context {
         backend.map_or(Reach::Unreachable, |backend| backend.reach)
     }
 
+    /// The backend's end of a connection.
+    pub(super) fn backend_end(&self, entry: &ConntrackEntry) -> End {
+        let mut entry = *entry;
+        // A replica has no direct port yet, and a node that has booted may have changed it.
+        if entry.state.hands_over()
+            && let Some(key) = self.key(entry.backend)
+            && let Some(route) = self.view.plan.direct.routes.get(&(key, entry.frontend()))
+        {
+            entry.tuples[Side::Backend as usize].destination_port = Port::new(route.offer.port);
+        }
+        End::backend(&entry, self.reach(entry.backend))
+    }
+
+    /// The tuple that the client sends, if `reply` is one from another node's direct port.
+    pub(super) fn handed_over_as(&self, reply: &Tuple) -> Option<Tuple> {
+        let port = SocketAddr::from(reply.sender());
+        let mut routes = self.view.plan.direct.routes.values();
+        let route =
+            routes.find(|it| SocketAddr::new(it.handover.backend.ip(), it.offer.port) == port)?;
+        Some(Tuple::new(&reply.receiver(), &route.handover.frontend.into()))
+    }
+
     /// The backend's established connections, a peer's included.
     pub(super) fn connections(&self, table: &Table, key: BackendKey) -> u32 {
         self.index(key).and_then(|index| table.load(index).ok()).map_or(0, |load| load.established)
@@ -56,18 +85,26 @@ impl Context {
 
 /// Holds the latest context for any number of threads.
 #[derive(Clone, Default)]
-pub(super) struct Contexts(Arc<(Mutex<Option<Arc<Context>>>, Condvar, Mutex<Vec<Thread>>)>);
+pub(super) struct Contexts(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    latest: Mutex<Option<Arc<Context>>>,
+    changed: Condvar,
+    /// The threads that are in [`Contexts::rest`].
+    resting: Mutex<Vec<Thread>>,
+}
 
 impl Contexts {
     pub(super) fn publish(&self, context: Context) {
-        let _before = lock(&self.0.0).replace(Arc::new(context));
-        self.0.1.notify_all();
-        lock(&self.0.2).iter().for_each(Thread::unpark);
+        let _before = lock(&self.0.latest).replace(Arc::new(context));
+        self.0.changed.notify_all();
+        lock(&self.0.resting).iter().for_each(Thread::unpark);
     }
 
     /// `None` until the maps have been written.
     pub(super) fn latest(&self) -> Option<Arc<Context>> {
-        lock(&self.0.0).clone()
+        lock(&self.0.latest).clone()
     }
 
     /// Waits up to `timeout` for another context than `known`, and returns the latest.
@@ -78,7 +115,7 @@ impl Contexts {
     ) -> Option<Arc<Context>> {
         let is_known =
             |latest: &mut Option<_>| latest.as_ref().map(Arc::as_ptr) == known.map(Arc::as_ptr);
-        let waited = self.0.1.wait_timeout_while(lock(&self.0.0), timeout, is_known);
+        let waited = self.0.changed.wait_timeout_while(lock(&self.0.latest), timeout, is_known);
         waited.unwrap_or_else(PoisonError::into_inner).0.clone()
     }
 
@@ -89,11 +126,11 @@ impl Contexts {
         timeout: Duration,
     ) -> Option<Arc<Context>> {
         let this = thread::current();
-        lock(&self.0.2).push(this.clone());
+        lock(&self.0.resting).push(this.clone());
         if self.latest().as_ref().map(Arc::as_ptr) == known.map(Arc::as_ptr) {
             thread::park_timeout(timeout);
         }
-        lock(&self.0.2).retain(|other| other.id() != this.id());
+        lock(&self.0.resting).retain(|other| other.id() != this.id());
         self.latest()
     }
 }

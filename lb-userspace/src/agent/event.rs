@@ -1,12 +1,12 @@
 //! What the workers and the commands send to the loop.
 
-use std::{sync::Arc, time::Instant};
+use std::{net::IpAddr, sync::Arc, time::Instant};
 
 use anyhow::Result;
 use tokio::sync::mpsc;
 
-use super::{change::Change, hook_sync::HookResult, replicas::Merged, view::PathFindings};
-use crate::{datapath::Installed, host::Host};
+use super::{change::Change, direct, hook_sync::HookResult, replicas::Merged, view::PathFindings};
+use crate::{datapath::Installed, host::Host, model::direct::Announcement};
 
 pub(super) enum Event {
     /// A command asks for another desired state.
@@ -25,6 +25,10 @@ pub(super) enum Event {
     ClientPaths(PathFindings),
     /// A peer's messages were applied to the table.
     Merged(Merged),
+    /// A peer has said what it needs and offers for direct return, or runs a release that cannot.
+    Announced(IpAddr, Option<Announcement>),
+    /// The tests of direct return have found something new.
+    Direct(direct::Findings),
 }
 
 /// The way to the loop. Each event carries the time at which it was sent.

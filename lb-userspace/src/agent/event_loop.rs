@@ -19,6 +19,7 @@ use super::{
     connection_log::Log,
     context::{Context, Contexts},
     desired::Desired,
+    direct::{self, DirectState},
     event::{Event, Events},
     half_open,
     hook_sync::HookSync,
@@ -73,6 +74,7 @@ pub(super) struct Agent {
     /// What the threads that judge and reset go by.
     contexts: Contexts,
     client_paths: PathFindings,
+    direct: DirectState,
     replicas: SyncState,
     log: Log,
     conntrack: Conntrack,
@@ -114,8 +116,21 @@ impl Agent {
         let resets = Resets::start(conntrack.clone(), contexts.clone(), sender.clone());
         let inquiries =
             survey::start(conntrack.clone(), contexts.clone(), sender.clone(), resets.clone());
-        let (replicas, peers, requests) =
-            SyncState::new(conntrack.clone(), inquiries.clone(), events.clone(), !was_adopted);
+        let (replicas, peers, requests) = SyncState::new(
+            conntrack.clone(),
+            inquiries.clone(),
+            resets.counts.clone(),
+            events.clone(),
+            !was_adopted,
+        );
+        direct::start_tester(
+            conntrack.clone(),
+            contexts.clone(),
+            sender.clone(),
+            resets.clone(),
+            events.clone(),
+        );
+        let direct = DirectState::new(maps.direct_knowledge()?);
         let dialer = probes.monitor().dialer().clone();
         let tools = Tools {
             conntrack: conntrack.clone(),
@@ -144,6 +159,7 @@ impl Agent {
             hooks: HookSync::new(hook_worker, events.clone(), hooks),
             contexts,
             client_paths: PathFindings::new(),
+            direct,
             probes,
             maps,
             replicas,
@@ -237,6 +253,14 @@ impl Agent {
                 }
             }
             Event::ClientPaths(findings) => (self.client_paths, self.stale.plan) = (findings, true),
+            Event::Announced(peer, announcement) => {
+                self.direct.record_announcement(peer, announcement);
+                self.stale.plan = true;
+            }
+            Event::Direct(findings) => {
+                self.direct.record_findings(findings);
+                self.stale.plan = true;
+            }
             Event::Merged(merged) => {
                 // A peer may use a backend that we do not list, and that needs its route.
                 let installed = self.replicas.record(merged, &self.maps, Instant::now());
@@ -273,6 +297,7 @@ impl Agent {
         self.maps.tidy(now);
         self.replicas.sweep(&view.plan, now);
         self.replicas.refetch(now);
+        self.replicas.regain(&view.plan);
     }
 
     /// Brings everything in line with what the events have changed, as far as that can be done now.
@@ -365,7 +390,9 @@ impl Agent {
         let Some(basis) = self.basis.clone() else { return };
         let (findings, attached) =
             (self.probes.findings(&basis.resolved.sources), self.hooks.attached());
-        let plan = basis.plan(&findings, &self.client_paths, self.maps.installed(), attached, now);
+        let (installed, direct) = (self.maps.installed(), self.direct.knowledge());
+        let plan = basis.plan(&findings, &self.client_paths, direct, installed, attached, now);
+        self.stale.plan |= self.direct.follow(&plan);
         let view =
             View::new(basis, findings, self.client_paths.clone(), plan, self.services.warnings());
         self.maps.write(

@@ -33,8 +33,11 @@ pub(super) fn start(
             sleep(BATCH_TIME);
             let (Some(context), table) = (contexts.latest(), conntrack.read()) else { continue };
             // A real client may have repeated its SYN since, and got the same tuple.
-            let is_unused =
-                |socket: &HalfOpen| table.find(&socket.reply).is_ok_and(|found| found.is_none());
+            let is_unused = |socket: &HalfOpen| match context.handed_over_as(&socket.reply) {
+                Some(original) => (table.find(&original))
+                    .is_ok_and(|found| found.is_none_or(|(_, entry)| !entry.state.hands_over())),
+                None => table.find(&socket.reply).is_ok_and(|found| found.is_none()),
+            };
             let is_congested = |socket: HalfOpen| {
                 let reach = context.reach(socket.backend.try_into().unwrap_or(u16::MAX));
                 let outcome = sender.try_send(&Segment::clearing(&socket, reach));

@@ -8,6 +8,7 @@ mod commands;
 mod connection_log;
 mod context;
 mod desired;
+mod direct;
 mod event;
 mod event_loop;
 mod half_open;

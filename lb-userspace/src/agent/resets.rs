@@ -209,9 +209,14 @@ pub(super) fn abort(
     if !table.execute(Verb::Abort, slot, entry)? {
         return Ok(Vec::new());
     }
-    let mut segments = End::client(&entry, hop_epoch).resets();
+    let client = End::client(&entry, hop_epoch);
+    // Another node may reach the backend well. The client is reset only if its answer comes here.
+    if cause.is_loss() && context.view.plan.may_enter_elsewhere(&entry) {
+        return Ok(vec![client.prompt()]);
+    }
+    let mut segments = client.resets();
     if cause != Cause::Silent {
-        segments.extend(End::backend(&entry, context.reach(entry.backend)).resets());
+        segments.extend(context.backend_end(&entry).resets());
     }
     Ok(segments)
 }

@@ -14,13 +14,13 @@ use std::{
 use anyhow::{Context as _, Result};
 use lb_common::{
     counters::{DropReason, Path},
-    layout::{Load, SynCounts},
+    layout::{BackendFlags, Load, SynCounts},
 };
 use tokio::sync::watch;
 
 use super::{context::Contexts, resets::Resets, view::View};
 use crate::{
-    config::Mode,
+    config::{Forwarding, Mode},
     datapath::{Attachment, Conntrack, Counters, HookReport, Installed},
     model::{
         BackendKey,
@@ -235,6 +235,11 @@ impl Reader {
                 backup: service.is_backup(address),
                 in_pool: plan.backends.get(&key).is_some_and(|backend| backend.eligible),
                 client_path: view.paths.get(&key).map(|path| path.found).unwrap_or_default(),
+                forwarding: match plan.backends.get(&key) {
+                    Some(it) if it.flags.contains(BackendFlags::DIRECT) => Forwarding::Direct,
+                    _ => Forwarding::Nat,
+                },
+                forwarding_reason: plan.direct.obstacles.get(&key).cloned(),
                 drain_deadline: (applied.drain_deadlines.get(&address))
                     .map(|&time| humantime::format_rfc3339_millis(time).to_string()),
                 retried_syns: counts(key).1.retried,

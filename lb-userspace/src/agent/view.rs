@@ -14,7 +14,7 @@ use crate::{
         BackendKey,
         health::{ClientPath, State},
     },
-    plan::{self, Attached, Inputs, Interfaces, Plan, VipRole},
+    plan::{self, Attached, Inputs, Interfaces, Plan, VipRole, direct::Knowledge},
     replication::Setup,
 };
 
@@ -48,7 +48,7 @@ impl PathFinding {
             Mode::SnatToVip => {
                 ("the VIP", "a firewall, or a cloud's anti-spoofing, drops the VIP as a source")
             }
-            Mode::LocalBackend => (
+            Mode::LocalBackend | Mode::DirectLocal => (
                 "their own addresses",
                 "this host's firewall does not open the backend's port to them",
             ),
@@ -85,6 +85,7 @@ impl Basis {
         &self,
         findings: &Findings,
         paths: &PathFindings,
+        direct: &Knowledge,
         installed: &Installed,
         attached: &Attached,
         now: Instant,
@@ -100,7 +101,9 @@ impl Basis {
             installed: &installed.keys().copied().collect(),
             attached,
             peers: &desired.peers(),
+            has_key: desired.peer_key.is_some(),
             drained: &desired.applied.drained,
+            direct,
         })
     }
 }
@@ -142,17 +145,21 @@ impl View {
             )
         });
         let has_vip = plan.frontends.values().any(|frontend| frontend.vip_role != VipRole::None);
-        let replication =
-            match (desired.settings.peer_key_file.is_some(), !plan.peers.is_empty(), has_vip) {
-                (true, false, _) => Some("`peer-key-file` is set, but `peers` names no other node"),
-                (true, true, false) => {
-                    Some("no service has `nat-source: frontend`, so no connection is replicated")
-                }
-                (false, true, true) if desired.peer_key.is_none() => Some(
-                    "there is no `peer-key-file`, so no connection survives a move of its frontend",
-                ),
-                _ => None,
-            };
+        let is_replicated = !plan.replicated_frontends().is_empty();
+        let replication = match (
+            desired.settings.peer_key_file.is_some(),
+            !plan.peers.is_empty(),
+            has_vip,
+        ) {
+            (true, false, _) => Some("`peer-key-file` is set, but `peers` names no other node"),
+            (true, true, false) if !is_replicated => Some(
+                "no service has `nat-source: frontend` or `forwarding: direct`, so no connection is replicated",
+            ),
+            (false, true, true) if desired.peer_key.is_none() => Some(
+                "there is no `peer-key-file`, so no connection survives a move of its frontend",
+            ),
+            _ => None,
+        };
         let warnings = (desired.warnings.iter().chain(&plan.warnings).cloned())
             .chain(desired.not_understood())
             .chain(look_ups)
@@ -172,7 +179,7 @@ impl View {
             port: desired.settings.peer_port,
             key,
             ports: plan.nat.vip_ports,
-            frontends: plan.frontends_in(&[VipRole::Active, VipRole::Standby]),
+            frontends: plan.replicated_frontends(),
         })
     }
 

@@ -5,9 +5,12 @@ use std::{collections::BTreeMap, time::UNIX_EPOCH};
 use anyhow::Result;
 use prometheus::{CounterVec, Gauge, GaugeVec, Opts, Registry, TextEncoder, proto};
 
-use crate::model::{
-    health::{ClientPath, ProbeTimes, State},
-    status::{Backend, Service, Status},
+use crate::{
+    config::Forwarding,
+    model::{
+        health::{ClientPath, ProbeTimes, State},
+        status::{Backend, Service, Status},
+    },
 };
 
 const BACKEND: [&str; 3] = ["source", "service", "backend"];
@@ -108,6 +111,9 @@ impl Status {
             "1 if clients reach the backend only from the node's address.",
             |it| (it.client_path == ClientPath::Detour).into(),
         )?;
+        add("backend_direct", "1 if the backend's new connections get direct return.", |it| {
+            (it.forwarding == Forwarding::Direct).into()
+        })?;
         add("backend_blocked", "1 if probes reach the backend, and clients do not.", |it| {
             (it.client_path == ClientPath::Blocked).into()
         })?;

@@ -10,6 +10,7 @@ use super::{filter::Filter, output::print};
 use crate::{
     api::control::{self, Request},
     cli::status::text::brief,
+    config::Forwarding,
     datapath::{self, observe},
     error::printable,
     model::{connection::Row, status::Status},
@@ -43,7 +44,10 @@ pub(super) fn list(state_dir: &Path, filter: &Filter, all: bool, json: bool) -> 
             row.service.map_or("-".to_owned(), |name| printable(&name.to_string())),
             row.client.to_string(),
             row.frontend.to_string(),
-            row.nat.to_string(),
+            match row.forwarding {
+                Forwarding::Nat => row.nat.to_string(),
+                direct @ Forwarding::Direct => direct.to_string(),
+            },
             row.backend.to_string(),
             if row.replica { "replica" } else { row.state }.to_owned(),
             brief(Duration::from_secs_f64(row.age_seconds)),

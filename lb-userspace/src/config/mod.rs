@@ -21,7 +21,7 @@ pub(crate) use health::{HealthCheck, ProbeKind};
 use input::Input;
 use serde::Deserialize;
 use serde_saphyr::Spanned;
-pub(crate) use service::{Algorithm, Backend, NatSource, OwnAddress, Service};
+pub(crate) use service::{Algorithm, Backend, Forwarding, NatSource, OwnAddress, Service};
 pub(crate) use settings::{Mode, Settings};
 pub(crate) use slices::EndpointSlices;
 use values::Trimmed;
@@ -122,11 +122,14 @@ impl Config {
 
     /// The warnings about the settings and about each service.
     pub(crate) fn all_warnings(&self) -> Vec<String> {
-        self.warnings
-            .iter()
-            .cloned()
-            .chain(self.services.iter().flatten().flat_map(Service::warnings))
-            .collect()
+        let services = || self.services.iter().flatten();
+        let is_alone = self.settings.peers.is_empty() || self.settings.peer_key_file.is_none();
+        let with_nat = services().filter(|it| is_alone && it.forwarding == Forwarding::Direct);
+        let with_nat = with_nat.map(|Service { name, .. }| {
+            format!("service `{name}` uses NAT: {}", Forwarding::NEEDS_PEERS)
+        });
+        let own = self.warnings.iter().cloned();
+        own.chain(services().flat_map(Service::warnings)).chain(with_nat).collect()
     }
 }
 

@@ -41,11 +41,21 @@ keywords! {
     }
 }
 
-impl OwnAddress {
-    #[expect(clippy::trivially_copy_pass_by_ref, reason = "serde passes a reference")]
-    fn is_default(&self) -> bool {
-        *self == Self::default()
+keywords! {
+    /// How a remote client's connection gets to its backend, and back.
+    pub enum Forwarding {
+        #[default]
+        Nat = "nat",
+        Direct = "direct",
     }
+}
+
+impl Forwarding {
+    pub(crate) const NEEDS_PEERS: &str = "`forwarding: direct` needs `peers` and `peer-key-file`";
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 /// Frontends, and the backends behind them.
@@ -68,7 +78,9 @@ pub(crate) struct Service {
     pub max_connections_per_client: Option<Bounded<1, 16_000_000>>,
     #[serde(default)]
     pub nat_source: NatSource,
-    #[serde(default, skip_serializing_if = "OwnAddress::is_default")]
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub forwarding: Forwarding,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub own_address: OwnAddress,
     #[serde(default)]
     pub health: HealthCheck,
@@ -92,6 +104,7 @@ impl Service {
             allow: None,
             max_connections_per_client: None,
             nat_source: NatSource::default(),
+            forwarding: Forwarding::default(),
             own_address: OwnAddress::default(),
             health: HealthCheck::default(),
             extra_health: Vec::new(),

@@ -35,6 +35,7 @@ pub(crate) struct InstalledBackend {
     eligible: bool,
     pub(super) flags: BackendFlags,
     pub(super) client_limit: u32,
+    pub(super) direct_mtu: u16,
 }
 
 impl InstalledBackend {
@@ -138,6 +139,7 @@ impl Backends {
             eligible: written.eligible != 0,
             flags: written.flags(),
             client_limit: written.client_limit(),
+            direct_mtu: written.direct_mtu().try_into().unwrap_or(0),
         };
         self.entries.iter().map(|(&key, entry)| (key, describe(entry))).collect()
     }
@@ -162,5 +164,6 @@ fn encode(key: BackendKey, backend: &plan::Backend) -> Backend {
         Reach::Unreachable => {}
     }
     entry.set_options(backend.flags, backend.client_limit);
+    entry.set_direct_mtu(backend.direct_mtu);
     entry
 }

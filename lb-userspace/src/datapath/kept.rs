@@ -17,8 +17,12 @@ use super::{layouts::Layout, pins::Pins, programs::Programs};
 const PREFIX: &str = "kept_";
 const PROGRAM: &str = "kept_xdp_";
 /// Each map's name, and its pin.
-pub(super) const MAPS: [(&str, &str); 3] =
-    [("AYA_LOGS", "kept_AYA_LOGS"), ("FLOOD", "kept_FLOOD"), ("FLOW_CACHE", "kept_FLOW_CACHE")];
+pub(super) const MAPS: [(&str, &str); 4] = [
+    ("AYA_LOGS", "kept_AYA_LOGS"),
+    ("FLOOD", "kept_FLOOD"),
+    ("FLOW_CACHE", "kept_FLOW_CACHE"),
+    ("NAT_CLIENTS", "kept_NAT_CLIENTS"),
+];
 
 /// The program that an earlier agent loaded from the same object, for the table that is in service.
 /// If there is none, removes what was kept.

@@ -42,14 +42,18 @@ pub(super) const TABLE_MAPS: [&str; 7] =
 
 /// Every other map that carries something from one agent to the next. One may be added within a
 /// layout version, if an empty one will do, and an agent that ignores it does no harm.
-pub(super) const OTHER_MAPS: [&str; 21] = [
+pub(super) const OTHER_MAPS: [&str; 25] = [
     "AFFINITIES",
     "ALLOWED",
     "BACKENDS",
     "CAPTURES",
     "CLIENTS",
     "COUNTERS",
+    "DIRECT_PORTS",
+    "DIRECT_ROUTES",
+    "DIRECT_TESTS",
     "EVENTS",
+    "EXTRA_SETTINGS",
     "FRONTENDS",
     "HALF_OPEN",
     "INTERFACES",
@@ -67,8 +71,7 @@ pub(super) const OTHER_MAPS: [&str; 21] = [
 ];
 
 /// The maps whose length follows the table's, and the entries that each needs for a slot.
-const SIZED_BY_TABLE: [(&str, u32); 4] =
-    [("CONNECTIONS", 1), ("FLOW_CACHE", 1), ("REUSABLE", 1), ("INDEX", 2)];
+const SIZED_BY_TABLE: [(&str, u32); 3] = [("CONNECTIONS", 1), ("REUSABLE", 1), ("INDEX", 2)];
 
 /// LRU maps whose entries live for microseconds. Each CPU takes 128 free ones for itself, and with too
 /// few of those another would take one that is in use.
@@ -79,7 +82,8 @@ const ENTRIES_PER_CPU: u32 = 256;
 pub(super) fn lengths(slots: u32) -> Result<BTreeMap<&'static str, u32>> {
     let by_cpus = ENTRIES_PER_CPU * cpus()?;
     let by_table = SIZED_BY_TABLE.map(|(name, entries)| (name, entries * slots));
-    Ok(by_table.into_iter().chain(SIZED_BY_CPUS.map(|name| (name, by_cpus))).collect())
+    let others = SIZED_BY_CPUS.map(|name| (name, by_cpus));
+    Ok(by_table.into_iter().chain(others).chain([("FLOW_CACHE", slots.div_ceil(2))]).collect())
 }
 
 fn cpus() -> Result<u32> {
@@ -154,7 +158,9 @@ mod tests {
             pinned.chain(&[INNER_POOLS]).map(sizes).collect::<Vec<_>>().join(", "),
             "CONNECTIONS 4 128 100000, HANDSHAKES 4 56 16384, INDEX 36 4 200000, LOADS 4 24 16384, \
              REUSABLE 0 4 100000, SETTINGS 4 56 1, TOTALS 4 20 1, AFFINITIES 20 4 16384, \
-             ALLOWED 24 1 131072, BACKENDS 4 72 16384, CLIENTS 20 4 16384, COUNTERS 4 8 64, EVENTS 0 0 524288, \
+             ALLOWED 24 1 131072, BACKENDS 4 72 16384, CLIENTS 20 4 16384, COUNTERS 4 8 64, \
+             DIRECT_PORTS 4 68 500, DIRECT_ROUTES 20 20 1024, DIRECT_TESTS 4 4 16384, \
+             EVENTS 0 0 524288, EXTRA_SETTINGS 4 32 1, \
              FRONTENDS 20 4 2048, HALF_OPEN 0 0 262144, INTERFACES 4 12 1024, NAT_ADDRESSES 4 16 128, \
              POD_SYNS 36 116 256, POD_TUPLES 36 8 256, POOLS 4 4 1, \
              PORT_CURSORS 4 4 4096, PORT_FILTER 4 8192 1, ROLES 20 4 65536, ROUTES 36 20 65536, SYN_COUNTS 4 32 16384, TRACING 4 4 1, \

@@ -9,6 +9,7 @@ use lb_common::layout::{ConntrackEntry, GlobalSettings, ReportFilter, RoleFlags,
 use super::{
     backends::{Backends, Installed},
     conntrack::{Conntrack, Table, TableGuard},
+    direct::DirectMaps,
     frontends::Frontends,
     pins::Pins,
     recover,
@@ -19,7 +20,7 @@ use super::{
 use crate::{
     config::{Service, Settings},
     model::BackendKey,
-    plan::Plan,
+    plan::{Plan, direct::Knowledge},
     worker,
 };
 
@@ -34,18 +35,21 @@ pub(crate) struct Maps {
     backends: Backends,
     roles: RoleMaps,
     routes: RouteMap,
+    direct: DirectMaps,
     /// The id of the cgroup whose processes are this host's clients, or 0 for all.
     cgroup: u64,
 }
 
 impl Maps {
     pub(super) fn adopt(pins: &Pins, conntrack: Conntrack, cgroup: u64) -> Result<Self> {
+        conntrack.read().forget_all_tests()?;
         Ok(Self {
             conntrack,
             frontends: Frontends::adopt(pins)?,
             backends: Backends::adopt(pins)?,
             roles: RoleMaps::adopt(pins)?,
             routes: RouteMap::adopt(pins)?,
+            direct: DirectMaps::adopt(pins)?,
             cgroup,
         })
     }
@@ -63,13 +67,15 @@ impl Maps {
         let table = conntrack.write();
         self.roles.write(plan).context("cannot update the table of roles")?;
         self.write_settings(&table, settings, plan, on_loopback)?;
+        self.direct.write_settings(plan).context("cannot write the datapath's settings")?;
         if !self.routes.holds(&plan.routes) {
             let written = self.routes.write(&plan.routes).context("cannot update the routes");
             written.and(step_hop_epoch(&table))?;
         }
         // Backends first, so that no pool names an entry that is not there yet.
         self.backends.write(&table, plan).context("cannot update the backend table")?;
-        self.frontends.write(plan, &self.backends).context("cannot update the frontend tables")
+        self.frontends.write(plan, &self.backends).context("cannot update the frontend tables")?;
+        self.direct.write(plan, &self.backends).context("cannot update the direct ports")
     }
 
     fn write_settings(
@@ -105,7 +111,7 @@ impl Maps {
                 reported: match wanted.connection_log {
                     Some(_) => ReportFilter::ALL,
                     None if plan.peers.is_empty() => ReportFilter::NONE,
-                    None => ReportFilter::SNAT_TO_VIP,
+                    None => ReportFilter::REPLICATED,
                 },
                 ..*settings
             };
@@ -138,6 +144,11 @@ impl Maps {
     /// The backends in the table, removed ones that may still have connections included.
     pub(crate) fn installed(&self) -> Installed {
         self.backends.installed()
+    }
+
+    /// What an earlier agent knew about direct return.
+    pub(crate) fn direct_knowledge(&self) -> Result<Knowledge> {
+        self.direct.knowledge(&self.installed()).context("cannot read the direct ports")
     }
 
     pub(crate) fn backend_count(&self) -> usize {

@@ -8,6 +8,7 @@ mod backends;
 mod clients;
 mod conntrack;
 mod counters;
+mod direct;
 mod events;
 mod frontends;
 mod half_open;

@@ -49,6 +49,7 @@ impl Programs {
         let multi_buffer = u8::from(has_multi_buffer());
         let mut loader = EbpfLoader::new();
         loader.override_global("MULTI_BUFFER", &multi_buffer, true);
+        loader.override_global("SLOTS", &slots, true);
         for (name, length) in layouts::lengths(slots)? {
             loader.map_max_entries(name, length);
         }

@@ -13,8 +13,8 @@ use super::{
 };
 use crate::{
     config::{
-        Algorithm, Backend, BackendAddress, Bounded, Frontend, HealthCheck, NatSource, OwnAddress,
-        Prefix, Service,
+        Algorithm, Backend, BackendAddress, Bounded, Forwarding, Frontend, HealthCheck, NatSource,
+        OwnAddress, Prefix, Service,
     },
     model::{health::State, sources},
 };
@@ -52,6 +52,9 @@ pub(super) fn services(
         }
         if roles.of(address).intersects(RoleFlags::SNAT_TO_VIP | RoleFlags::STANDBY) {
             service.nat_source = NatSource::Frontend;
+        }
+        if roles.of(address).contains(RoleFlags::DIRECT) {
+            service.forwarding = Forwarding::Direct;
         }
         if roles.of(address).contains(RoleFlags::STRICT) {
             service.own_address = OwnAddress::Strict;

@@ -47,8 +47,10 @@ impl RoleMaps {
         let before = self.filter.get(&0, 0)?;
         let mut filter = before;
         let endpoints = plan.frontends.keys().chain(plan.backends.keys().map(|key| &key.address));
+        let own = plan.direct.ports.keys().flat_map(|&port| [port, port + 1]);
+        let direct = own.chain(plan.direct.routes.values().map(|route| route.offer.port));
         // Port 0 is for the programs to judge too.
-        for port in endpoints.map(SocketAddr::port).chain([0]) {
+        for port in endpoints.map(SocketAddr::port).chain(direct).chain([0]) {
             let (word, bit) = PortFilter::place(Port::new(port));
             filter.words[word] |= bit;
         }

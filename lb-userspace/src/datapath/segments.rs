@@ -55,6 +55,21 @@ impl Segment {
         )
     }
 
+    /// The test with this number of the direct port `to`, padded to an IP packet of `length`.
+    pub(crate) fn direct_test(
+        from: IpAddr,
+        to: SocketAddr,
+        number: u32,
+        length: u16,
+        reach: Reach,
+    ) -> Self {
+        let tuple = Tuple::new(&to.into(), &SocketAddr::new(from, to.port()).into());
+        let build = |padding: &[u8]| {
+            Self::answering(tuple, Way::to_backend(reach), 0, |tcp| tcp.ack(number), padding)
+        };
+        build(&vec![0; usize::from(length).saturating_sub(build(&[]).packet.len())])
+    }
+
     /// A segment for the sender of `tuple`.
     fn answering(
         tuple: Tuple,
@@ -74,22 +89,24 @@ impl Segment {
         let mut packet = Vec::new();
         // A firewall on the way takes the window for the other end's, and must not see it closed.
         let tcp = flags(ip.tcp(from.port(), to.port(), sequence, u16::MAX));
-        tcp.write(&mut packet, payload).expect("it is short");
+        tcp.write(&mut packet, payload).expect("it fits an IP packet");
         Self { from: from.ip(), to: to.ip(), packet, way }
     }
 }
 
 /// One end of a connection.
-pub(crate) struct End<'a> {
-    entry: &'a ConntrackEntry,
+pub(crate) struct End {
+    entry: ConntrackEntry,
     side: Side,
     way: Way,
 }
 
-impl<'a> End<'a> {
+impl End {
     /// Its segments go the way of the replies, if `hop_epoch` still holds.
-    pub(crate) fn client(entry: &'a ConntrackEntry, hop_epoch: u32) -> Self {
+    pub(crate) fn client(&entry: &ConntrackEntry, hop_epoch: u32) -> Self {
         let way = match entry.client_hop {
+            // That hop leads to the entry node.
+            _ if entry.handed_over_to().is_some() => Way::Routed(None),
             hop if hop.interface == Hop::LOOPBACK.interface => Way::Loopback,
             hop if hop.neighbour == Mac::UNKNOWN => Way::Routed(None),
             hop if ConntrackEntry::is_hop_current(entry.hop_epoch, hop_epoch) => Way::Link(hop),
@@ -98,18 +115,17 @@ impl<'a> End<'a> {
         Self { entry, side: Side::Client, way }
     }
 
-    pub(crate) fn backend(entry: &'a ConntrackEntry, reach: Reach) -> Self {
+    pub(crate) fn backend(&entry: &ConntrackEntry, reach: Reach) -> Self {
         Self { entry, side: Side::Backend, way: Way::to_backend(reach) }
     }
 
     /// Tells the end that the connection is over.
     ///
     /// A RST must carry the number that the end acknowledged last. If the end has moved on, its next
-    /// segment draws a RST from the datapath. If that number is not known, the end gets a SYN-ACK,
-    /// which any socket answers with a challenge ACK.
+    /// segment draws a RST from the datapath. If that number is not known, the end is prompted.
     pub(crate) fn resets(&self) -> Vec<Segment> {
-        if self.entry.state.contains(StateFlags::REPLICA) || is_unheard(self.entry, self.side) {
-            return vec![self.segment(0, |tcp| tcp.syn().ack(0), &[])];
+        if self.entry.state.contains(StateFlags::REPLICA) || is_unheard(&self.entry, self.side) {
+            return vec![self.prompt()];
         }
         // The second number is right if the end's last acknowledgement was lost.
         let mut numbers = vec![
@@ -121,6 +137,11 @@ impl<'a> End<'a> {
             .into_iter()
             .map(|number| self.segment(number, PacketBuilderStep::rst, &[]))
             .collect()
+    }
+
+    /// A SYN-ACK, which any socket answers with a challenge ACK.
+    pub(crate) fn prompt(&self) -> Segment {
+        self.segment(0, |tcp| tcp.syn().ack(0), &[])
     }
 
     /// Asks whether the end still has the connection. It answers with an ACK, or else with a RST that
@@ -135,7 +156,7 @@ impl<'a> End<'a> {
         let (own, other) =
             (self.entry.seq[self.side as usize], self.entry.seq[self.side.opposite() as usize]);
         let is_sure = !self.entry.state.contains(StateFlags::REPLICA)
-            && !is_unheard(self.entry, self.side)
+            && !is_unheard(&self.entry, self.side)
             && other.next_seq.wrapping_sub(own.last_ack) < MAX_IN_FLIGHT;
         self.below_window(if is_sure { &[0] } else { &[] })
     }
@@ -149,13 +170,13 @@ impl<'a> End<'a> {
 
     fn below_window(&self, payload: &[u8]) -> Segment {
         let (own, other) = (self.entry.seq[self.side as usize], self.side.opposite());
-        let ack = if is_unheard(self.entry, other) {
+        let ack = if is_unheard(&self.entry, other) {
             own.next_seq
         } else {
             self.entry.seq[other as usize].last_ack
         };
         // A stateful firewall drops a segment that is far from the window.
-        let expected = if is_unheard(self.entry, self.side) {
+        let expected = if is_unheard(&self.entry, self.side) {
             self.entry.seq[other as usize].next_seq
         } else {
             own.last_ack
@@ -170,12 +191,6 @@ impl<'a> End<'a> {
         flags: impl FnOnce(PacketBuilderStep<TcpHeader>) -> PacketBuilderStep<TcpHeader>,
         payload: &[u8],
     ) -> Segment {
-        Segment::answering(
-            self.entry.tuples[self.side as usize],
-            self.way,
-            sequence,
-            flags,
-            payload,
-        )
+        Segment::answering(self.entry.wire_tuple(self.side), self.way, sequence, flags, payload)
     }
 }

@@ -3,6 +3,7 @@
 //! It changes nothing, and sends only handshakes, to the backends.
 
 mod backends;
+mod direct;
 mod finding;
 mod firewall;
 mod frontends;
@@ -34,6 +35,7 @@ pub(crate) async fn examine(
     findings.extend(frontends::check(&survey, &machine));
     findings.extend(firewall::check(&survey, &machine));
     findings.extend(backends::check(&survey).await);
+    findings.extend(direct::check(&survey));
     Ok(Report { findings })
 }
 

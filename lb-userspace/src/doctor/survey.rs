@@ -15,7 +15,7 @@ use crate::{
         sources::{self, Owned, Sources},
         status::Status,
     },
-    plan::{self, Attached, Inputs, Plan},
+    plan::{self, Attached, Inputs, Plan, direct::Knowledge},
     store,
 };
 
@@ -67,7 +67,9 @@ impl Survey {
                 ..Attached::default()
             },
             peers: &peers,
+            has_key: false,
             drained: &BTreeSet::new(),
+            direct: &Knowledge::default(),
         });
         Ok(Self { settings, sources, host, plan, status })
     }

@@ -3,6 +3,7 @@
 mod attempt;
 mod client_path;
 mod dialer;
+pub(crate) mod direct_path;
 mod hysteresis;
 pub(crate) mod judge;
 mod liveness;

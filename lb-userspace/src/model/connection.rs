@@ -12,7 +12,7 @@ use lb_common::{
 };
 use serde::Serialize;
 
-use crate::config::Name;
+use crate::config::{Forwarding, Name};
 
 #[derive(Serialize)]
 pub(crate) struct Row {
@@ -24,6 +24,7 @@ pub(crate) struct Row {
     /// Where the backend sees it come from.
     pub nat: SocketAddr,
     pub nat_port: u16,
+    pub forwarding: Forwarding,
     pub state: &'static str,
     /// Whether it is known only from a peer.
     pub replica: bool,
@@ -44,6 +45,11 @@ impl Row {
             backend: connection.backend_address(),
             nat: connection.snat_source(),
             nat_port: connection.snat_source().port(),
+            forwarding: if connection.state.contains(StateFlags::DIRECT) {
+                Forwarding::Direct
+            } else {
+                Forwarding::Nat
+            },
             state: match connection.state.phase() {
                 Phase::SynSent | Phase::SynReceived => "opening",
                 Phase::Established => "established",

@@ -73,6 +73,11 @@ pub(crate) enum Cause {
 }
 
 impl Cause {
+    /// Whether it rests on this node's evidence that the backend is lost, and not on the operator's wish.
+    pub(crate) fn is_loss(self) -> bool {
+        matches!(self, Self::Silent | Self::Hung | Self::Gone)
+    }
+
     pub(crate) const ALL: [Self; 7] = [
         Self::Silent,
         Self::Hung,

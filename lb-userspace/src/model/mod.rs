@@ -2,6 +2,7 @@
 
 pub(crate) mod applied;
 pub(crate) mod connection;
+pub(crate) mod direct;
 pub(crate) mod health;
 pub(crate) mod sources;
 pub(crate) mod status;

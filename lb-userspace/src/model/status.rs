@@ -11,7 +11,7 @@ use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    config::{Algorithm, Mode, Name},
+    config::{Algorithm, Forwarding, Mode, Name},
     error,
     model::{
         health::{Cause, ClientPath, ProbeTimes, State},
@@ -255,6 +255,12 @@ pub(crate) struct Backend {
     pub in_pool: bool,
     #[serde(default)]
     pub client_path: ClientPath,
+    /// What new connections of remote clients get.
+    #[serde(default)]
+    pub forwarding: Forwarding,
+    /// Why they get NAT, from some frontend or from all, though the service asks for direct return.
+    #[serde(default)]
+    pub forwarding_reason: Option<String>,
     /// When the connections that a drain leaves are reset, in RFC 3339.
     #[serde(default)]
     pub drain_deadline: Option<String>,

@@ -1,5 +1,6 @@
 //! From services, health and the host's network to what the datapath should hold. Pure.
 
+pub(crate) mod direct;
 mod interfaces;
 mod nat;
 pub(crate) mod rebalance;
@@ -28,7 +29,7 @@ pub(crate) use nat::{Nat, probe_ports, probe_sources};
 pub(crate) use routes::Routes;
 
 use crate::{
-    config::{self, Algorithm, NatSource, OwnAddress, Service, Settings},
+    config::{self, Algorithm, Forwarding, NatSource, OwnAddress, Service, Settings},
     host::{Host, Route},
     model::{
         BackendKey,
@@ -56,7 +57,10 @@ pub(crate) struct Inputs<'a> {
     pub attached: &'a Attached,
     /// The apilb nodes that the config and the sources name, perhaps with this one.
     pub peers: &'a BTreeSet<IpAddr>,
+    /// Whether this node has a key to talk with them.
+    pub has_key: bool,
     pub drained: &'a BTreeSet<SocketAddr>,
+    pub direct: &'a direct::Knowledge,
 }
 
 /// What the datapath should hold.
@@ -70,6 +74,7 @@ pub(crate) struct Plan {
     pub frontends: BTreeMap<SocketAddr, Frontend>,
     pub backends: BTreeMap<BackendKey, Backend>,
     pub routes: Routes,
+    pub direct: direct::Direct,
     /// The frontends whose interface could not be attached to.
     pub unattached: BTreeSet<SocketAddr>,
     /// What keeps the host from doing as it is told.
@@ -88,6 +93,7 @@ pub(crate) struct Frontend {
     /// Whether it does so not only for a Kubernetes Service.
     pub is_held: bool,
     pub vip_role: VipRole,
+    pub forwarding: Forwarding,
     pub own_address: OwnAddress,
     pub allow: Option<Vec<IpNet>>,
     /// Those that get new connections, with their weights, in the order of their addresses.
@@ -117,6 +123,8 @@ pub(crate) struct Backend {
     pub flags: BackendFlags,
     /// Its service's `max-connections-per-client`, or 0.
     pub client_limit: u32,
+    /// The MTU of the path to its node's direct ports, or 0 if that is not known.
+    pub direct_mtu: u16,
 }
 
 impl Backend {
@@ -130,6 +138,7 @@ impl Backend {
             eligible: false,
             flags,
             client_limit: 0,
+            direct_mtu: 0,
         }
     }
 }
@@ -170,6 +179,7 @@ pub(crate) fn plan(inputs: &Inputs) -> Plan {
             plan.backends.insert(*key, Backend { client_limit, ..Backend::removed(reach) });
         }
     }
+    plan.add_direct_return(inputs.direct, inputs.has_key);
     plan.roles = nat::roles(&plan);
     match routes::choose(inputs.host, &plan) {
         Ok(routes) => plan.routes = routes,
@@ -255,7 +265,7 @@ impl Plan {
             let client_limit = client_limit(service);
             self.backends.insert(
                 key,
-                Backend { reach, health, listed: true, eligible: false, flags, client_limit },
+                Backend { health, listed: true, flags, client_limit, ..Backend::removed(reach) },
             );
             if is_usable {
                 usable.push((
@@ -311,6 +321,7 @@ impl Plan {
                     local,
                     is_held,
                     vip_role,
+                    forwarding: service.forwarding,
                     own_address: service.own_address,
                     allow,
                     candidates,

@@ -10,7 +10,7 @@ use lb_common::{layout::RoleFlags, ports::Ports};
 
 use super::{Inputs, Plan, Reach, VipRole, exact_frontends};
 use crate::{
-    config::{NatSource, OwnAddress, PortRange},
+    config::{Forwarding, NatSource, OwnAddress, PortRange},
     host::{Host, Neighbour, Route},
     model::sources::Sources,
 };
@@ -141,6 +141,9 @@ pub(super) fn roles(plan: &Plan) -> BTreeMap<SocketAddr, RoleFlags> {
     for (address, frontend) in &plan.frontends {
         if frontend.own_address == OwnAddress::Strict {
             add(address.ip(), address.port(), RoleFlags::STRICT);
+        }
+        if frontend.forwarding == Forwarding::Direct {
+            add(address.ip(), address.port(), RoleFlags::DIRECT);
         }
         let (role, of_address) = match frontend.vip_role {
             VipRole::None => continue,

@@ -3,9 +3,12 @@
 //! The node that has a frontend's address, the active one, is right about that frontend's
 //! connections. From a standby it only takes what it lacks, so that a split brain heals with nothing
 //! lost or mixed up.
+//!
+//! Of a connection with direct return, its backend's node tells all others, since only that one sees
+//! both directions wherever the client enters.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeSet, HashSet},
     net::{IpAddr, SocketAddr},
     time::Duration,
 };
@@ -13,13 +16,32 @@ use std::{
 use bytemuck::Zeroable as _;
 use lb_common::{
     layout::ConntrackEntry,
-    net::{Hop, Mac, Tuple},
-    tcp::{Mode, SeqState, Side, StateFlags},
+    net::{Hop, Mac, Port, Tuple},
+    tcp::{Mode, Phase, SeqState, Side, StateFlags},
     time::{Instant, Ticks},
 };
 
 use super::{Plan, VipRole};
-use crate::{host::Host, model::BackendKey};
+use crate::{config::Forwarding, host::Host, model::BackendKey};
+
+/// Upper bound on how late a peer's news of a connection comes.
+const LATE_NEWS: Ticks = Ticks::seconds(1);
+
+/// The connections of which a node's full sync has all.
+#[derive(Clone, Default)]
+pub(crate) struct Authority {
+    /// Those with SNAT to one of these frontends, for which it is active.
+    pub frontends: BTreeSet<SocketAddr>,
+    /// Those with direct return from one of these backends, which are on its host.
+    pub backends: BTreeSet<SocketAddr>,
+}
+
+/// Whether `found` hands the connection with `tuples` over. Each node has its own port for that.
+fn is_same_direct(found: &ConntrackEntry, [original, reply]: &[Tuple; 2]) -> bool {
+    found.state.hands_over()
+        && found.tuples[0] == *original
+        && found.tuples[1].sender() == reply.sender()
+}
 
 /// What to do with an entry that has one of a reported connection's tuples.
 #[derive(Debug, PartialEq)]
@@ -46,16 +68,86 @@ impl Plan {
         chosen.map(|(&address, _)| address).collect()
     }
 
-    /// Whether the connection is another node's to carry, and to end.
-    pub(crate) fn is_standby_for(&self, entry: &ConntrackEntry) -> bool {
-        entry.state.mode() == Mode::SnatToVip && self.vip_role(entry.frontend()) == VipRole::Standby
+    /// The frontends whose connections may be replicated.
+    pub(crate) fn replicated_frontends(&self) -> BTreeSet<SocketAddr> {
+        let chosen = self.frontends.iter().filter(|(_, frontend)| {
+            frontend.vip_role != VipRole::None || frontend.forwarding == Forwarding::Direct
+        });
+        chosen.map(|(&address, _)| address).collect()
     }
 
-    /// Whether the entry is a balanced connection that is established, and that this node carries.
-    pub(crate) fn carries(&self, entry: &ConntrackEntry) -> bool {
+    /// Whether the connection is another node's to carry, and to end.
+    pub(crate) fn is_standby_for(&self, entry: &ConntrackEntry) -> bool {
+        entry.state.intersects(StateFlags::SNAT_TO_VIP | StateFlags::DIRECT)
+            && self.vip_role(entry.frontend()) == VipRole::Standby
+    }
+
+    /// Whether the connection's client enters by another node, as far as this one knows.
+    pub(crate) fn enters_elsewhere(&self, entry: &ConntrackEntry) -> bool {
+        let is_second_hand = entry.state.contains(StateFlags::DIRECT)
+            && (entry.state.contains(StateFlags::REPLICA) || entry.handed_over_to().is_some());
+        self.is_standby_for(entry)
+            || (is_second_hand && self.vip_role(entry.frontend()) != VipRole::Active)
+    }
+
+    /// Whether the entry hands over a connection that may have moved to another node unseen, as it
+    /// does when a router rehashes.
+    pub(crate) fn may_enter_elsewhere(&self, entry: &ConntrackEntry) -> bool {
+        let is_held = self.frontends.get(&entry.frontend()).is_some_and(|it| it.is_held);
+        entry.state.hands_over() && (!is_held || self.enters_elsewhere(entry))
+    }
+
+    /// Whether the entry is a balanced connection that is established, and whose client a router may
+    /// send here at any time.
+    pub(crate) fn may_carry(&self, entry: &ConntrackEntry) -> bool {
         entry.state.is_established()
             && entry.state.mode() != Mode::PortReservation
             && !self.is_standby_for(entry)
+    }
+
+    /// Whether the entry is such a connection, and this node carries it now.
+    pub(crate) fn carries(&self, entry: &ConntrackEntry) -> bool {
+        self.may_carry(entry) && !self.enters_elsewhere(entry)
+    }
+
+    /// Whether it is for this node to find out if the connection has ended unseen.
+    pub(crate) fn looks_after(&self, entry: &ConntrackEntry) -> bool {
+        self.carries(entry)
+            || (entry.state.is_established() && entry.state.mode() == Mode::DirectLocal)
+    }
+
+    /// Those of a batch of starts and ends that the peers are to hear of. A start is left out if its end
+    /// is there too. The end is not, since a full sync may have had the connection.
+    pub(crate) fn news<'a>(
+        &self,
+        batch: &'a [ConntrackEntry],
+    ) -> impl Iterator<Item = &'a ConntrackEntry> + use<'a> {
+        let mut ended = HashSet::new();
+        let is_news = |entry: &&ConntrackEntry| {
+            let tuples: [u32; 18] = bytemuck::must_cast(entry.tuples);
+            if entry.state.is_established() {
+                !ended.contains(&tuples)
+            } else {
+                ended.insert(tuples);
+                true
+            }
+        };
+        let told = batch.iter().rev().filter(|entry| self.tells_of(entry));
+        told.filter(is_news).collect::<Vec<_>>().into_iter().rev()
+    }
+
+    /// Whether the peers are to hear that the connection has become established, or has ceased to be.
+    fn tells_of(&self, entry: &ConntrackEntry) -> bool {
+        match entry.state.mode() {
+            // What a standby merely forgets may live on elsewhere.
+            Mode::SnatToVip => {
+                entry.state.is_established()
+                    || entry.state.is_over()
+                    || self.vip_role(entry.frontend()) == VipRole::Active
+            }
+            Mode::DirectLocal => true,
+            _ => false,
+        }
     }
 
     /// Whether a peer's word counts for more than this entry.
@@ -67,7 +159,7 @@ impl Plan {
     pub(crate) fn replica(
         &self,
         host: &Host,
-        tuples: [Tuple; 2],
+        (tuples, is_direct): ([Tuple; 2], bool),
         age: Duration,
         now: Instant,
     ) -> Option<(BackendKey, ConntrackEntry)> {
@@ -80,6 +172,10 @@ impl Plan {
         let frontend = self.frontends.get(&entry.frontend())?;
         let flags = Mode::SnatToVip.flags() | StateFlags::REPLICA;
         entry.state = match frontend.vip_role {
+            _ if is_direct => {
+                entry.tuples[Side::Backend as usize].destination_port = Port::ANY;
+                (Mode::Direct.flags() | StateFlags::REPLICA).into()
+            }
             VipRole::None => return None,
             VipRole::Standby => flags.into(),
             // This node may have seen it end, so it gets ten minutes to show a sign of life.
@@ -96,6 +192,9 @@ impl Plan {
         replica: &ConntrackEntry,
         from_active: bool,
     ) -> Merge {
+        if replica.state.hands_over() {
+            return self.merge_direct(found, replica);
+        }
         let is_same = found.tuples == replica.tuples;
         if is_same && (self.vip_role(replica.frontend()) == VipRole::Active || !from_active) {
             Merge::Keep
@@ -108,17 +207,57 @@ impl Plan {
         }
     }
 
-    /// Whether a full sync that `began` then, from the node that is active for `frontends`, left the entry out.
+    fn merge_direct(&self, found: &ConntrackEntry, replica: &ConntrackEntry) -> Merge {
+        let is_same = is_same_direct(found, &replica.tuples);
+        if found.state.is_over() {
+            // The news of a short connection comes after its end. One that this node gave up may live on.
+            let is_late = is_same
+                && found.state.phase() != Phase::Aborted
+                && replica.opened.since(found.opened) < LATE_NEWS;
+            if is_late { Merge::Keep } else { Merge::Replace }
+        } else if !self.yields_to_peers(found) || found.state.mode() == Mode::DirectLocal {
+            if is_same { Merge::Keep } else { Merge::Reject }
+        } else if is_same && found.state.is_established() {
+            Merge::Refresh
+        } else {
+            Merge::Replace
+        }
+    }
+
+    /// Whether a peer's word that the connection with `tuples` has ended also ends `found`.
+    pub(crate) fn is_ended_by(
+        &self,
+        found: &ConntrackEntry,
+        (tuples, is_direct): ([Tuple; 2], bool),
+        now: Instant,
+    ) -> bool {
+        if !is_direct {
+            return found.tuples == tuples && self.yields_to_peers(found);
+        }
+        // This node would have seen the end itself, had the client still entered here.
+        let has_moved = found.state.is_established()
+            && now.since(found.seq[Side::Client as usize].last_seen) > LATE_NEWS;
+        is_same_direct(found, &tuples) && (has_moved || self.yields_to_peers(found))
+    }
+
+    /// Whether a full sync that `began` then, from a node with this `authority`, left the entry out.
     pub(crate) fn was_left_out(
         &self,
         entry: &ConntrackEntry,
-        frontends: &BTreeSet<SocketAddr>,
+        authority: &Authority,
         began: Instant,
         now: Instant,
     ) -> bool {
-        self.is_standby_for(entry)
-            && frontends.contains(&entry.frontend())
-            && now.since(entry.seq[Side::Client as usize].last_seen) > now.since(began)
+        let is_covered = match entry.state.mode() {
+            Mode::SnatToVip => {
+                self.is_standby_for(entry) && authority.frontends.contains(&entry.frontend())
+            }
+            Mode::Direct => {
+                self.yields_to_peers(entry) && authority.backends.contains(&entry.backend_address())
+            }
+            _ => false,
+        };
+        is_covered && now.since(entry.seq[Side::Client as usize].last_seen) > now.since(began)
     }
 
     /// A guess that the kernel's routes complete, and that the client's first segment puts right.
@@ -136,11 +275,7 @@ impl Plan {
 
 #[cfg(test)]
 pub(super) mod tests {
-    use lb_common::{
-        layout::Policy,
-        net::Port,
-        tcp::{Phase, State},
-    };
+    use lb_common::{layout::Policy, tcp::State};
 
     use super::*;
     use crate::config::OwnAddress;
@@ -157,6 +292,7 @@ pub(super) mod tests {
             local: true,
             is_held: true,
             vip_role,
+            forwarding: Forwarding::default(),
             own_address: OwnAddress::default(),
             allow: None,
             candidates,
@@ -205,12 +341,73 @@ pub(super) mod tests {
         }
     }
 
+    /// The same with direct return, at a node that hands it over.
+    fn handed_over(phase: Phase, flags: StateFlags) -> ConntrackEntry {
+        let state = State::from(Mode::Direct.flags() | flags).with_phase(phase);
+        ConntrackEntry { state, ..entry(phase) }
+    }
+
+    #[test]
+    fn a_direct_connection_that_enters_here_yields_to_no_news() {
+        use {Merge::*, Phase::*};
+        let (own, copied) = (StateFlags::empty(), StateFlags::REPLICA);
+        let same = ConntrackEntry { opened: Instant(1), ..handed_over(Established, copied) };
+        let later = ConntrackEntry { opened: Instant(1_000_000), ..same };
+        let mut rival = same;
+        rival.tuples[1].source_port = Port::new(6444);
+        for (row, (phase, flags, news, expected)) in [
+            (Established, own, same, Keep),
+            (Established, own, rival, Reject),
+            (Established, copied, same, Refresh),
+            (Established, copied, rival, Replace),
+            (Closed, own, same, Keep),
+            (Closed, own, later, Replace),
+            (Aborted, copied, same, Replace),
+        ]
+        .into_iter()
+        .enumerate()
+        {
+            let found = handed_over(phase, flags);
+            assert_eq!(plan_with(VipRole::None).merge(&found, &news, false), expected, "row {row}");
+        }
+    }
+
+    #[test]
+    fn only_the_backends_node_speaks_for_a_direct_connection() {
+        let plan = plan_with(VipRole::None);
+        let [own, copied] = [StateFlags::empty(), StateFlags::REPLICA]
+            .map(|flags| handed_over(Phase::Established, flags));
+        assert!(plan.tells_of(&handed_over(Phase::Established, StateFlags::LOCAL_BACKEND)));
+        assert!(!plan.tells_of(&own) && !plan.tells_of(&copied));
+        assert!(plan.carries(&own) && !plan.carries(&copied) && plan.may_carry(&copied));
+
+        let is_ended = |entry, now| plan.is_ended_by(entry, (own.tuples, true), Instant(now));
+        assert!(is_ended(&copied, 1) && !is_ended(&own, 1) && is_ended(&own, 5000));
+
+        let sync = Authority { backends: [own.backend_address()].into(), ..Authority::default() };
+        let is_left_out = |entry, sync| plan.was_left_out(entry, sync, Instant(50), Instant(60));
+        assert!(is_left_out(&copied, &sync) && !is_left_out(&own, &sync));
+        assert!(!plan.was_left_out(&copied, &Authority::default(), Instant(50), Instant(60)));
+    }
+
+    #[test]
+    fn a_start_is_no_news_if_its_end_follows_in_the_same_batch() {
+        use Phase::{Closed, Established};
+        let batch = [Established, Closed, Established].map(entry);
+        let news = plan_with(VipRole::Active).news(&batch).map(|it| it.state.phase());
+        assert_eq!(news.collect::<Vec<_>>(), [Closed, Established]);
+    }
+
     #[test]
     fn the_active_node_doubts_a_replica_and_a_plain_frontend_takes_none() {
         let is_doubted = |role| {
             let tuples = entry(Phase::Established).tuples;
-            let replica =
-                plan_with(role).replica(&Host::default(), tuples, Duration::ZERO, Instant(9));
+            let replica = plan_with(role).replica(
+                &Host::default(),
+                (tuples, false),
+                Duration::ZERO,
+                Instant(9),
+            );
             replica.map(|(_, entry)| entry.state.contains(StateFlags::RST_UNVERIFIED))
         };
         let roles = [VipRole::Active, VipRole::Standby, VipRole::None];
@@ -219,8 +416,11 @@ pub(super) mod tests {
 
     #[test]
     fn a_full_sync_ends_only_the_standbys_entries_that_it_did_not_refresh() {
-        let (frontends, began, now) =
-            ([VIP.parse().unwrap()].into(), Instant(5000), Instant(12_000));
+        let (frontends, began, now) = (
+            Authority { frontends: [VIP.parse().unwrap()].into(), ..Authority::default() },
+            Instant(5000),
+            Instant(12_000),
+        );
         let is_left_out = |role, seen, frontends| {
             let mut entry = entry(Phase::Established);
             entry.seq[Side::Client as usize].last_seen = Instant(seen);
@@ -229,6 +429,6 @@ pub(super) mod tests {
         assert!(is_left_out(VipRole::Standby, 4999, &frontends));
         assert!(!is_left_out(VipRole::Standby, 5000, &frontends));
         assert!(!is_left_out(VipRole::Active, 4999, &frontends));
-        assert!(!is_left_out(VipRole::Standby, 4999, &BTreeSet::new()));
+        assert!(!is_left_out(VipRole::Standby, 4999, &Authority::default()));
     }
 }

@@ -1,11 +1,11 @@
 //! Which connections to reset, from one pass over the conntrack table.
 
-use std::{cmp::Reverse, collections::HashMap, time::Duration};
+use std::{cmp::Reverse, collections::HashMap, net::SocketAddr, time::Duration};
 
 use lb_common::{
     layout::ConntrackEntry,
     tcp::{Side, State},
-    time::Instant,
+    time::{Instant, Ticks},
 };
 
 use super::{Plan, survey::silence};
@@ -26,6 +26,8 @@ pub(crate) struct Order {
     pub unless_heard_within: Duration,
     /// The clients behind this interface are left alone.
     pub spared_interface: Option<u32>,
+    /// Limits it to the connections of this frontend that are handed over to the backend's node.
+    pub only_handed_over_from: Option<SocketAddr>,
 }
 
 impl Order {
@@ -40,7 +42,17 @@ impl Order {
             count: usize::MAX,
             unless_heard_within,
             spared_interface: None,
+            only_handed_over_from: None,
         }
+    }
+
+    /// Whether it is about this connection of its backend.
+    fn covers(&self, entry: &ConntrackEntry, plan: &Plan) -> bool {
+        // A lost connection is lost whichever node it enters by, and that node may be lost too.
+        (if self.cause.is_loss() { plan.may_carry(entry) } else { plan.carries(entry) })
+            && Some(entry.client_hop.interface) != self.spared_interface
+            && (self.only_handed_over_from)
+                .is_none_or(|frontend| entry.state.hands_over() && entry.frontend() == frontend)
     }
 }
 
@@ -54,35 +66,38 @@ pub(crate) fn decide(
     // Traffic under any service shows that an address is alive.
     let mut silences: HashMap<_, _> =
         orders.iter().map(|order| (order.key.address, Duration::MAX)).collect();
-    let mut found: HashMap<_, _> = orders.iter().map(|order| (order.index, Vec::new())).collect();
+    let mut by_backend = HashMap::<_, Vec<_>>::new();
+    for (place, order) in orders.iter().enumerate() {
+        by_backend.entry(order.index).or_default().push(place);
+    }
+    let mut found = vec![Vec::new(); orders.len()];
     for (slot, entry) in entries {
         let Some(shortest) = silences.get_mut(&entry.backend_address()) else { continue };
         if entry.state.is_opening() || plan.is_standby_for(&entry) {
             continue;
         }
         *shortest = silence(&entry, Side::Backend, now).min(*shortest);
-        if let Some(found) = found.get_mut(&entry.backend).filter(|_| entry.state.is_established())
-        {
-            found.push((slot, entry.state, now.since(entry.opened), entry.client_hop.interface));
+        for &place in by_backend.get(&entry.backend).into_iter().flatten() {
+            if orders[place].covers(&entry, plan) {
+                found[place].push((slot, entry.state, now.since(entry.opened)));
+            }
         }
     }
-    let choose = |order: &&Order| {
+    let choose = |(order, mut own): (&&Order, Vec<(u32, State, Ticks)>)| {
         if silences[&order.key.address] < order.unless_heard_within {
             return Vec::new();
         }
-        let mut own = found[&order.index].clone();
-        own.retain(|&(.., interface)| Some(interface) != order.spared_interface);
         if order.count < own.len() {
-            own.select_nth_unstable_by_key(order.count, |&(_, _, age, _)| Reverse(age));
+            own.select_nth_unstable_by_key(order.count, |&(.., age)| Reverse(age));
         }
         own.into_iter().take(order.count).map(|(slot, state, ..)| (slot, state)).collect()
     };
-    orders.iter().map(choose).collect()
+    orders.iter().zip(found).map(choose).collect()
 }
 
 #[cfg(test)]
 mod tests {
-    use lb_common::{tcp::Phase, time::Ticks};
+    use lb_common::tcp::Phase;
 
     use super::*;
     use crate::plan::{

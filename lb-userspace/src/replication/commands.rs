@@ -33,7 +33,7 @@ pub(crate) async fn call(setup: &Setup, peer: IpAddr, command: &[u8]) -> Result<
         address: SocketAddr::new(peer, setup.port),
         from: setup.peers.get(&peer).copied().flatten(),
     };
-    let mut stream = target.open(&setup.key.tls(PROTOCOL)?.0).await.map_err(|error| {
+    let mut stream = target.open(&setup.key.tls(&[PROTOCOL])?.0).await.map_err(|error| {
         let tls =
             error.downcast_ref::<io::Error>().and_then(|error| error.get_ref()?.downcast_ref());
         if tls

@@ -26,7 +26,7 @@ use rustls::{
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use super::{commands, message::PROTOCOL};
+use super::{commands, message::PROTOCOLS};
 use crate::{error, https};
 
 /// Whoever reaches the port can test guesses offline.
@@ -58,8 +58,8 @@ impl Key {
         Ok(Self(seed.as_ref().to_vec()))
     }
 
-    /// The connector asks for `protocol`, and the acceptor speaks any of ours.
-    pub(super) fn tls(&self, protocol: &[u8]) -> Result<(TlsConnector, TlsAcceptor)> {
+    /// The connector asks for one of `protocols`, and the acceptor speaks any of ours.
+    pub(super) fn tls(&self, protocols: &[&[u8]]) -> Result<(TlsConnector, TlsAcceptor)> {
         let provider = https::provider();
         let private = PrivatePkcs8KeyDer::from([&PKCS8_PREFIX[..], &self.0].concat());
         let private = provider.key_provider.load_private_key(private.into())?;
@@ -75,12 +75,13 @@ impl Key {
                 own.clone(),
             )));
         (client.alpn_protocols, client.resumption) =
-            (vec![protocol.to_vec()], Resumption::disabled());
+            (protocols.iter().map(|it| it.to_vec()).collect(), Resumption::disabled());
         let mut server = ServerConfig::builder_with_provider(provider)
             .with_protocol_versions(&[&TLS13])?
             .with_client_cert_verifier(same)
             .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(own)));
-        server.alpn_protocols = vec![PROTOCOL.to_vec(), commands::PROTOCOL.to_vec()];
+        server.alpn_protocols =
+            PROTOCOLS.into_iter().chain([commands::PROTOCOL]).map(<[u8]>::to_vec).collect();
         (server.session_storage, server.send_tls13_tickets) =
             (Arc::new(NoServerSessionStorage {}), 0);
         Ok((Arc::new(client).into(), Arc::new(server).into()))
@@ -183,11 +184,11 @@ mod tests {
     #[tokio::test]
     async fn the_server_checks_the_clients_key_too() {
         let (right, wrong) = (key("0123456789abcdef").unwrap(), key("0123456789abcdeg").unwrap());
-        let (connector, acceptor) = right.tls(PROTOCOL).unwrap();
+        let (connector, acceptor) = right.tls(&PROTOCOLS).unwrap();
         for (identity, is_accepted) in [(&right, true), (&wrong, false)] {
             let mut config = ClientConfig::clone(connector.config());
             config.client_auth_cert_resolver =
-                identity.tls(PROTOCOL).unwrap().0.config().client_auth_cert_resolver.clone();
+                identity.tls(&PROTOCOLS).unwrap().0.config().client_auth_cert_resolver.clone();
             let (near, far) = tokio::io::duplex(1 << 16);
             let connecting = TlsConnector::from(Arc::new(config))
                 .connect(ServerName::try_from("peer").unwrap(), near);

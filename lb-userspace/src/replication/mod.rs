@@ -29,7 +29,10 @@ use tokio::{
 };
 
 use crate::{
-    model::status::{Peer, Replication},
+    model::{
+        direct::Announcement,
+        status::{Peer, Replication},
+    },
     worker::lock,
 };
 
@@ -58,6 +61,8 @@ pub(crate) struct Setup {
 pub(crate) enum PeerEvent {
     /// A batch of a peer's messages.
     Received(IpAddr, Vec<Message>),
+    /// The peer speaks version 1, and so knows no direct return.
+    IsOlder(IpAddr),
     /// Answered with the messages of a full sync in batches, from `Begin` to `End`.
     FullSyncWanted(mpsc::Sender<Vec<Message>>),
 }
@@ -66,6 +71,7 @@ pub(crate) enum PeerEvent {
 #[derive(Clone)]
 enum Outbound {
     Messages(Arc<[[u8; message::SIZE]]>),
+    Announcement,
     FullSync,
 }
 
@@ -77,7 +83,9 @@ struct Common {
     outbound: broadcast::Sender<Outbound>,
     /// Has a full sync fetched from each peer whose connections found no room.
     refetch: Notify,
+    to_refetch: Mutex<BTreeSet<IpAddr>>,
     is_blocked: AtomicBool,
+    announcement: Mutex<Announcement>,
     status: Mutex<Replication>,
     /// When this node started with an empty table, if it did.
     newcomer_since: OnceLock<Instant>,
@@ -114,7 +122,9 @@ impl Peers {
             events,
             requests,
             refetch: Notify::new(),
+            to_refetch: Mutex::default(),
             is_blocked: AtomicBool::new(false),
+            announcement: Mutex::default(),
             outbound: broadcast::Sender::new(BACKLOG),
             status: Mutex::default(),
             newcomer_since: OnceLock::new(),
@@ -136,7 +146,7 @@ impl Peers {
             .map(|&address| Peer::new(address))
             .collect();
         let Some(setup) = setup else { return Ok(()) };
-        let (connector, acceptor) = setup.key.tls(message::PROTOCOL)?;
+        let (connector, acceptor) = setup.key.tls(&message::PROTOCOLS)?;
         self.tasks.spawn(receive::listen(self.common.clone(), setup.clone(), acceptor));
         for (&peer, &from) in &setup.peers {
             let peer = send::Peer { address: SocketAddr::new(peer, setup.port), from };
@@ -161,6 +171,15 @@ impl Peers {
         }
     }
 
+    /// Tells the peers what this node needs and offers for direct return, if that has changed.
+    pub(crate) fn announce(&self, announcement: &Announcement) {
+        let mut last = lock(&self.common.announcement);
+        if *last != *announcement {
+            last.clone_from(announcement);
+            let _ = self.common.outbound.send(Outbound::Announcement);
+        }
+    }
+
     /// Has a full sync sent to every peer soon.
     pub(crate) fn request_full_sync(&self) {
         let _ = self.common.outbound.send(Outbound::FullSync);
@@ -180,8 +199,17 @@ impl Peers {
         self.common.status().peers.iter().map(|peer| peer.without_room).sum()
     }
 
-    /// Has those sent again.
-    pub(crate) fn refetch(&self) {
+    /// Has the peers that are `wanted` send their whole tables again.
+    pub(crate) fn refetch(&self, wanted: impl Fn(&Peer) -> bool) {
+        let named: Vec<_> = self
+            .common
+            .status()
+            .peers
+            .iter()
+            .filter(|it| wanted(it))
+            .map(|it| it.address)
+            .collect();
+        lock(&self.common.to_refetch).extend(named);
         self.common.refetch.notify_one();
     }
 

@@ -21,8 +21,10 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     BATCH, Common, Message, PeerEvent, Setup, TIMEOUT, commands,
-    message::{PROTOCOL, SIZE},
+    message::{PROTOCOLS, SIZE, VERSION_1},
 };
+
+use crate::worker::lock;
 
 /// Handshakes that may be under way at once, for each peer.
 const HANDSHAKES: usize = 4;
@@ -46,7 +48,9 @@ pub(super) async fn listen(common: Arc<Common>, setup: Setup, tls: TlsAcceptor) 
         tokio::select! {
             () = common.refetch.notified() => {
                 // A peer connects again, and starts with its whole table.
-                for peer in common.status().peers.iter_mut().filter(|peer| peer.without_room > 0) {
+                let named = std::mem::take(&mut *lock(&common.to_refetch));
+                let is_wanted = |peer: IpAddr| named.contains(&peer);
+                for peer in common.status().peers.iter_mut().filter(|it| is_wanted(it.address)) {
                     peer.receiving &= sessions.remove(&peer.address).is_none();
                 }
             }
@@ -114,7 +118,7 @@ async fn accept_peer(
         tls.accept(socket).await.context("it lacks the key, or speaks another protocol")?;
     let mut stream = BufReader::with_capacity(BATCH * SIZE, stream);
     match stream.get_ref().get_ref().1.alpn_protocol() {
-        Some(PROTOCOL) => {}
+        Some(protocol) if PROTOCOLS.contains(&protocol) => {}
         Some(commands::PROTOCOL) => return Ok((stream, None)),
         _ => bail!("it names no version"),
     }
@@ -141,6 +145,9 @@ async fn follow(common: Arc<Common>, peer: IpAddr, mut stream: Stream) {
 
 /// Fails if the stream was tampered with, and not if it merely ends.
 async fn forward_messages(common: &Common, peer: IpAddr, stream: &mut Stream) -> Result<()> {
+    if stream.get_ref().get_ref().1.alpn_protocol() == Some(VERSION_1) {
+        common.events.send(PeerEvent::IsOlder(peer)).await?;
+    }
     loop {
         let mut batch = Vec::new();
         loop {

@@ -18,7 +18,11 @@ use tokio::{
 };
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use super::{Common, Message, Outbound, PeerEvent, TIMEOUT, message::SIZE};
+use super::{
+    Common, Message, Outbound, PeerEvent, TIMEOUT,
+    message::{self, Part, SIZE},
+};
+use crate::worker::lock;
 
 /// The longest silence towards a peer, and the pause before connecting again.
 const KEEPALIVE_INTERVAL: Duration = Duration::from_millis(250);
@@ -83,7 +87,9 @@ async fn inform(
     tls: &TlsConnector,
 ) -> Result<Infallible> {
     let peer = target.address;
-    let mut session = Session { stream: target.open(tls).await?, common };
+    let stream = target.open(tls).await?;
+    let is_older = stream.get_ref().1.alpn_protocol() == Some(message::VERSION_1);
+    let mut session = Session { stream, is_older, common };
     session.write(&[Message::Hello { node: common.node, ports }.encode()]).await?;
     common.note(peer.ip(), |peer| (peer.sending, peer.problem) = (true, None));
     log::info!(peer:% = peer.ip(); "replicating to {peer}");
@@ -92,6 +98,7 @@ async fn inform(
         // What happens during the scan follows it, and so puts it right.
         let mut outbound = common.outbound.subscribe();
         session.write(&[common.keepalive().encode()]).await?;
+        session.write_announcement().await?;
         session.write_full_sync().await?;
         let (earliest, mut due) =
             (Instant::now() + MIN_SYNC_INTERVAL, Instant::now() + MAX_SYNC_INTERVAL);
@@ -102,6 +109,7 @@ async fn inform(
                         session.write(&messages).await?;
                         common.status().sent += messages.len() as u64;
                     }
+                    Ok(Outbound::Announcement) => session.write_announcement().await?,
                     Ok(Outbound::FullSync) | Err(_) => due = earliest,
                 },
                 () = sleep_until(due.min(Instant::now() + KEEPALIVE_INTERVAL)) => session.write(&[common.keepalive().encode()]).await?,
@@ -118,16 +126,26 @@ async fn inform(
 
 struct Session<'a> {
     stream: TlsStream<TcpStream>,
+    /// Whether the peer speaks only version 1.
+    is_older: bool,
     common: &'a Common,
 }
 
 impl Session<'_> {
     async fn write(&mut self, messages: &[[u8; SIZE]]) -> Result<()> {
+        let known = messages.iter().filter(|it| !self.is_older || message::is_in_version_1(it));
+        let bytes: Vec<_> = known.copied().collect();
         let write = async {
-            self.stream.write_all(messages.as_flattened()).await?;
+            self.stream.write_all(bytes.as_flattened()).await?;
             self.stream.flush().await
         };
         Ok(timeout(TIMEOUT, write).await.ok().context("it is too slow")??)
+    }
+
+    async fn write_announcement(&mut self) -> Result<()> {
+        let encode = |part| Message::Direct(part).encode();
+        let messages: Vec<_> = Part::all_of(&lock(&self.common.announcement)).map(encode).collect();
+        self.write(&messages).await
     }
 
     async fn write_full_sync(&mut self) -> Result<()> {

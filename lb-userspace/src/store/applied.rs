@@ -237,6 +237,7 @@ mod tests {
         file[DEADLINES] =
             json!({"192.0.2.11:6443": {"secs_since_epoch": 1_800_000_000, "nanos_since_epoch": 0}});
         file["sources"]["team"][0]["max-connections-per-client"] = json!("100");
+        file["sources"]["team"][0]["forwarding"] = json!("direct");
         file["sources"]["team"][0]["backends"][1]["backup"] = json!(true);
         file["sources"]["team"][0]["health"]["evict-after"] = json!("1m");
         let applied = read(&file);

@@ -5,12 +5,12 @@ use std::{fs, path::Path, process::Command, slice};
 use aya::maps::{MapData, MapInfo, MapType};
 use nix::sys::signal::Signal;
 use serde_json::Value;
-use testbed::{Agent, Lab, released_binary, sibling, wait_until};
+use testbed::{Agent, Lab, next_layout_binary, released_binary, sibling, wait_until};
 
 use crate::{
     plumbing::{
         clients::Clients,
-        commands::{self, as_service, assert_start_fails, await_success, next_layout_binary},
+        commands::{self, as_service, assert_start_fails, await_success},
         interceptor::Interceptor,
         observe::await_settled_pins,
         steps::{self, Step},

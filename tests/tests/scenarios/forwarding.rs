@@ -48,8 +48,7 @@ fn a_backend_on_another_interface(lab: &Lab) {
     let agent = lab.balance(&[backend], "");
     let stream = lab.client.connect(lab.frontend());
     assert_eq!(stream.seen_as.ip(), far(1));
-    stream.assert_echoes(MIB);
-    lab.assert_hook_carried(&agent);
+    lab.assert_fast_path_carries(&agent, || stream.assert_echoes(4 * MIB));
 }
 
 fn a_frontend_that_is_routed_to_the_host(lab: &Lab) {

@@ -42,6 +42,7 @@ mod compatibility;
 mod control_plane;
 mod demo;
 mod differential;
+mod direct;
 mod discovery;
 mod doctor;
 mod drain;

@@ -8,13 +8,15 @@ use super::binaries::SUITES;
 use crate::{arch::Arch, cross, shell::Run as _};
 
 /// What runs without a filter: the tests that start with one of these. Each takes about 25 seconds.
-const CORE: [&str; 20] = [
+const CORE: [&str; 22] = [
     "guest::",
     "packets::",
     "scenarios::cnis::",
     "scenarios::coexistence::",
     "scenarios::colocation::a_mapped_port_under_a_strict_firewall",
     "scenarios::colocation::on_the_local_backends_own_address_and_port",
+    "scenarios::direct::forwarding::",
+    "scenarios::direct::promises::a_refusal_is_retried",
     "scenarios::forwarding::a_backend_on_another_interface",
     "scenarios::forwarding::backends_on_the_same_link",
     "scenarios::forwarding::neighbours_may_be_unknown_or_change",
@@ -32,9 +34,10 @@ const CORE: [&str; 20] = [
 ];
 
 /// The tests that differ most from each other, for when time is short.
-const BRIEF: [&str; 17] = [
+const BRIEF: [&str; 18] = [
     "guest::bond::default_settings_carry_ipv4",
     "guest::ipvs::",
+    "guest::tunnels::direct_return_hands_over_through_wireguard",
     "guest::tunnels::wireguard_carries_ipv4",
     "guest::verifier::",
     "guest::virtio::native_xdp_carries_ipv4",

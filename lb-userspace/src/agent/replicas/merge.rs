@@ -43,17 +43,17 @@ impl Merger<'_> {
     pub(super) fn merge_all(&mut self, messages: &[Message], tenures: &Tenures) -> Result<()> {
         for message in messages {
             match *message {
-                Message::Open { tuples, age, active, second_hand } => {
+                Message::Open { tuples, age, active, second_hand, direct } => {
                     // The peer has it from us, so if the table lacks it, it has ended.
                     let tenure = tenures.get(&tuples[0].receiver().into()).map(Instant::elapsed);
                     if !(second_hand && tenure.is_some_and(|tenure| age < tenure)) {
-                        self.outcome.skipped += u64::from(!self.merge(tuples, age, active)?);
+                        self.outcome.skipped +=
+                            u64::from(!self.merge((tuples, direct), age, active || direct)?);
                     }
                 }
-                Message::Ended { tuples } => {
+                Message::Ended { tuples, direct } => {
                     if let Some((slot, found)) = self.table.find(&tuples[0])?
-                        && found.tuples == tuples
-                        && self.view.plan.yields_to_peers(&found)
+                        && self.view.plan.is_ended_by(&found, (tuples, direct), datapath::now())
                     {
                         self.table.execute(Verb::Release, slot, found)?;
                     }
@@ -65,13 +65,18 @@ impl Merger<'_> {
     }
 
     /// Says whether the table has the reported connection now, or knows better.
-    fn merge(&mut self, tuples: [Tuple; 2], age: Duration, from_active: bool) -> Result<bool> {
+    fn merge(
+        &mut self,
+        reported @ (tuples, is_direct): ([Tuple; 2], bool),
+        age: Duration,
+        from_active: bool,
+    ) -> Result<bool> {
         let (table, View { plan, basis, .. }) = (self.table, self.view);
-        let Some((backend, replica)) = plan.replica(&basis.host, tuples, age, datapath::now())
+        let Some((backend, replica)) = plan.replica(&basis.host, reported, age, datapath::now())
         else {
             return Ok(false);
         };
-        for tuple in &tuples {
+        for tuple in &tuples[..if is_direct { 1 } else { 2 }] {
             let Some((slot, found)) = table.find(tuple)? else { continue };
             match plan.merge(&found, &replica, from_active) {
                 Merge::Keep => return Ok(true),
@@ -84,7 +89,8 @@ impl Merger<'_> {
             };
         }
         let has_room = self.maps.insert(table, backend, replica)?;
-        self.outcome.took_over |= has_room && plan.vip_role(replica.frontend()) == VipRole::Active;
+        self.outcome.took_over |=
+            has_room && !is_direct && plan.vip_role(replica.frontend()) == VipRole::Active;
         self.outcome.without_room += u64::from(!has_room && from_active);
         Ok(has_room)
     }

@@ -4,8 +4,8 @@
 mod merge;
 
 use std::{
-    collections::{BTreeSet, HashMap},
-    net::{IpAddr, SocketAddr},
+    collections::HashMap,
+    net::IpAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -13,7 +13,7 @@ use std::{
 use anyhow::Result;
 use lb_common::{
     layout::{ConntrackEntry, Verb},
-    tcp::Mode,
+    tcp::{Mode, StateFlags},
 };
 use merge::{Merger, Outcome, Tenures};
 use tokio::sync::mpsc;
@@ -21,12 +21,18 @@ use tokio::sync::mpsc;
 use super::{
     event::{Event, Events},
     map_sync::MapSync,
+    resets::ResetCounts,
     survey::Inquiries,
     view::View,
 };
 use crate::{
     datapath::{self, Conntrack, Installed},
-    plan::{Plan, VipRole},
+    model::{
+        BackendKey,
+        direct::Announcement,
+        health::{Cause, State},
+    },
+    plan::{Plan, VipRole, replicas::Authority},
     replication::{Message, PeerEvent, PeerStatus, Peers, Requests},
     worker::{self, Worker},
 };
@@ -41,8 +47,7 @@ const SLOTS_PER_BATCH: u32 = 4096;
 /// A peer's latest full sync.
 struct FullSync {
     began: lb_common::time::Instant,
-    /// The frontends that the peer is active for.
-    active: BTreeSet<SocketAddr>,
+    authority: Authority,
     ended: Option<Instant>,
     without_room: u64,
 }
@@ -63,15 +68,20 @@ pub(super) struct SyncState {
     conntrack: Conntrack,
     scanner: Worker<Conntrack>,
     inquiries: Inquiries,
+    resets: ResetCounts,
     events: Events,
     /// The view that replication was last set up for.
     followed: Option<Arc<View>>,
     /// Whether the table is new, so that the peers may know of connections that it lacks.
     is_newcomer: bool,
     full_syncs: HashMap<IpAddr, FullSync>,
+    /// The part of each peer's announcement that has come.
+    announcements: HashMap<IpAddr, Announcement>,
     /// The frontends that the peers last heard that we are active for.
     active: Tenures,
     last_refetch: Option<Instant>,
+    /// How many of each backend's connections had been given up when its node was last asked for them.
+    given_up: HashMap<BackendKey, u64>,
     lost_events: u32,
     is_merging: bool,
 }
@@ -81,6 +91,7 @@ impl SyncState {
     pub(super) fn new(
         conntrack: Conntrack,
         inquiries: Inquiries,
+        resets: ResetCounts,
         events: Events,
         is_newcomer: bool,
     ) -> (Self, mpsc::Receiver<PeerEvent>, Requests) {
@@ -90,12 +101,15 @@ impl SyncState {
             scanner: Worker::spawn("scanner", conntrack.clone()),
             conntrack,
             inquiries,
+            resets,
             events,
             followed: None,
             is_newcomer,
             full_syncs: HashMap::new(),
+            announcements: HashMap::new(),
             active: Tenures::new(),
             last_refetch: None,
+            given_up: HashMap::new(),
             lost_events: 0,
             is_merging: false,
         };
@@ -119,6 +133,7 @@ impl SyncState {
         if std::mem::take(&mut self.is_newcomer) {
             self.peers.start_as_newcomer(now);
         }
+        self.peers.announce(&view.plan.direct.announcement);
         self.peers
             .set_up(view.replication())
             .unwrap_or_else(|error| log::error!("cannot replicate: {error:#}"));
@@ -139,15 +154,15 @@ impl SyncState {
         let message = |entry: &ConntrackEntry| {
             let is_active = plan.vip_role(entry.frontend()) == VipRole::Active;
             if entry.state.is_established() {
-                Some(Message::open(entry, now, is_active))
+                Message::open(entry, now, is_active)
             } else {
-                // What a standby merely forgets may live on elsewhere.
-                (is_active || entry.state.is_over())
-                    .then_some(Message::Ended { tuples: entry.tuples })
+                Message::Ended {
+                    tuples: entry.tuples,
+                    direct: entry.state.contains(StateFlags::DIRECT),
+                }
             }
         };
-        let replicated = entries.iter().filter(|entry| entry.state.mode() == Mode::SnatToVip);
-        self.peers.tell(&replicated.filter_map(message).collect::<Vec<_>>());
+        self.peers.tell(&plan.news(entries).map(message).collect::<Vec<_>>());
         if let Ok(lost) = self.conntrack.read().lost_events()
             && std::mem::replace(&mut self.lost_events, lost) != lost
         {
@@ -157,12 +172,16 @@ impl SyncState {
 
     pub(super) fn on_peer_event(&mut self, event: PeerEvent, maps: &MapSync) {
         match (event, maps.latest().cloned()) {
-            (PeerEvent::FullSyncWanted(batches), _) => {
-                let (conntrack, active) =
-                    (self.conntrack.clone(), self.active.keys().copied().collect());
+            (PeerEvent::IsOlder(peer), _) => self.events.send(Event::Announced(peer, None)),
+            (PeerEvent::FullSyncWanted(batches), view) => {
+                let authority = Authority {
+                    frontends: self.active.keys().copied().collect(),
+                    backends: view.map(|view| view.plan.local_backends()).unwrap_or_default(),
+                };
+                let conntrack = self.conntrack.clone();
                 // On a thread of its own, since it goes only as fast as the peer reads.
                 worker::spawn("full sync", move || {
-                    list_all(&conntrack, &active, &batches)
+                    list_all(&conntrack, &authority, &batches)
                         .unwrap_or_else(|error| log::error!("cannot replicate: {error:#}"));
                 });
             }
@@ -224,14 +243,23 @@ impl SyncState {
                         peer,
                         FullSync {
                             began: received,
-                            active: BTreeSet::new(),
+                            authority: Authority::default(),
                             ended: None,
                             without_room: outcome.without_room,
                         },
                     );
                 }
                 (Message::Active(frontend), Some(sync)) if is_frontend(frontend) => {
-                    sync.active.insert(frontend);
+                    sync.authority.frontends.insert(frontend);
+                }
+                (Message::Local(backend), Some(sync)) => {
+                    sync.authority.backends.insert(backend);
+                }
+                (Message::Direct(part), _) => {
+                    let whole = part.add_to(self.announcements.entry(peer).or_default());
+                    if whole.is_some() {
+                        self.events.send(Event::Announced(peer, whole));
+                    }
                 }
                 (Message::End, Some(sync)) => {
                     sync.ended = Some(now);
@@ -256,17 +284,35 @@ impl SyncState {
         let room = settings.max_connections.saturating_sub(established);
         if u64::from(room) >= lacking.min(settings.max_connections.div_ceil(10).into()) {
             self.last_refetch = Some(now);
-            self.peers.refetch();
+            self.peers.refetch(|peer| peer.without_room > 0);
         }
     }
 
-    /// Has the connections forgotten that their active node's full sync did not have.
+    /// Asks a backend's node for its direct connections, once that backend is back from seeming lost.
+    /// Those that this node gave up meanwhile may have lived on through another.
+    pub(super) fn regain(&mut self, plan: &Plan) {
+        self.given_up.retain(|key, _| plan.backends.contains_key(key));
+        for &(key, _) in plan.direct.routes.keys() {
+            let count =
+                self.resets.get(Some(key), Cause::Silent) + self.resets.get(Some(key), Cause::Hung);
+            if !matches!(plan.backends[&key].health, State::Down | State::Hung)
+                && self.given_up.insert(key, count).unwrap_or(0) != count
+            {
+                self.peers.refetch(|peer| peer.address == key.address.ip());
+            }
+        }
+    }
+
+    /// Has the connections forgotten that were not in the full sync of the node that is right about them.
     pub(super) fn sweep(&mut self, plan: &Arc<Plan>, now: Instant) {
         let is_due = |_: &IpAddr, sync: &mut FullSync| {
             sync.ended.is_some_and(|ended| now - ended > SWEEP_DELAY)
         };
         let due = self.full_syncs.extract_if(is_due).map(|(_, sync)| sync);
-        for FullSync { began, active, .. } in due.filter(|sync| !sync.active.is_empty()) {
+        for FullSync { began, authority, .. } in due {
+            if authority.frontends.is_empty() && authority.backends.is_empty() {
+                continue;
+            }
             let plan = plan.clone();
             self.scanner.submit(move |conntrack| {
                 let sweep = || {
@@ -274,7 +320,7 @@ impl SyncState {
                     let slots = table.slots()?;
                     let mut left_out = slots
                         .iter()
-                        .filter(|(_, entry)| plan.was_left_out(entry, &active, began, now));
+                        .filter(|(_, entry)| plan.was_left_out(entry, &authority, began, now));
                     left_out.try_for_each(|(slot, entry)| {
                         table.execute(Verb::Release, slot, entry).map(drop)
                     })
@@ -288,17 +334,20 @@ impl SyncState {
 /// Sends a full sync in batches, until the receiver is gone.
 fn list_all(
     conntrack: &Conntrack,
-    active: &BTreeSet<SocketAddr>,
+    Authority { frontends: active, backends }: &Authority,
     batches: &mpsc::Sender<Vec<Message>>,
 ) -> Result<()> {
     let slots = conntrack.read().slots()?;
-    let heading =
-        [Message::Begin].into_iter().chain(active.iter().copied().map(Message::Active)).collect();
+    let heading = ([Message::Begin].into_iter())
+        .chain(active.iter().copied().map(Message::Active))
+        .chain(backends.iter().copied().map(Message::Local))
+        .collect();
     let connections = (0..slots.count()).step_by(SLOTS_PER_BATCH as usize).map(|first| {
         let now = datapath::now();
         (first..first + SLOTS_PER_BATCH)
             .filter_map(|slot| slots.get(slot))
-            .filter(|entry| entry.state.is_established() && entry.state.mode() == Mode::SnatToVip)
+            .filter(|entry| entry.state.is_established())
+            .filter(|entry| matches!(entry.state.mode(), Mode::SnatToVip | Mode::DirectLocal))
             .map(|entry| Message::open(&entry, now, active.contains(&entry.frontend())))
             .collect()
     });

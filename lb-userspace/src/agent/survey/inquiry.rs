@@ -113,11 +113,12 @@ impl Inquiry {
             else {
                 break;
             };
-            let Some(entry) = table.entry(found)?.filter(|entry| context.view.plan.carries(entry))
+            let Some(entry) =
+                table.entry(found)?.filter(|entry| context.view.plan.looks_after(entry))
             else {
                 continue;
             };
-            sender.send(&End::backend(&entry, context.reach(entry.backend)).keep_alive());
+            sender.send(&context.backend_end(&entry).keep_alive());
             self.asked.push_back(Question { found, entry, sent: now, attempts_left: attempts - 1 });
         }
         Ok(())

@@ -16,7 +16,10 @@ use bytemuck::Zeroable as _;
 use evictions::Evictions;
 pub(super) use inquiry::GONE;
 use inquiry::Inquiry;
-use lb_common::{layout::ConntrackEntry, tcp::Side};
+use lb_common::{
+    layout::{ConntrackEntry, Verb},
+    tcp::Side,
+};
 use recount::Recount;
 
 use super::{
@@ -159,19 +162,21 @@ impl Survey {
         };
         let (slots, now) = (table.slots()?, datapath::now());
         let (mut urgent, mut due, mut stranded) = (Vec::new(), Vec::new(), Vec::new());
-        let mut entry = ConntrackEntry::zeroed();
+        let (mut entry, mut moved) = (ConntrackEntry::zeroed(), Vec::new());
         for slot in 0..slots.count() {
             if !slots.read(slot, &mut entry) || !entry.state.is_established() {
                 continue;
             }
             tally.add(&entry);
-            if !plan.carries(&entry) {
+            if !plan.looks_after(&entry) {
                 continue;
             }
             let is_doubted = !doubted.is_empty()
                 && context.key(entry.backend).is_some_and(|key| doubted.contains(&key));
             if survey::is_stranded(&entry, plan, departed) {
                 stranded.push(entry);
+            } else if entry.state.hands_over() && departed.contains(&entry.frontend().ip()) {
+                moved.push((slot, entry));
             } else if is_doubted {
                 urgent.push((slot, entry.state));
             } else if survey::is_due(&entry, is_draining(&entry), now) {
@@ -184,6 +189,10 @@ impl Survey {
         self.inquiry
             .enqueue(urgent, due.into_iter().map(|(_, slot, state)| (slot, state)).collect());
         self.recount.finish(tally, &table)?;
+        // Their clients follow the address, so they are replicas here from now on.
+        for (slot, entry) in moved {
+            self.conntrack.write().execute(Verb::Refresh, slot, entry)?;
+        }
         stranded.sort_by_key(|entry| entry.backend);
         stranded
             .chunk_by(|one, other| one.backend == other.backend)

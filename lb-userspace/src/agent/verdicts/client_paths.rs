@@ -159,7 +159,9 @@ impl ClientPaths {
         else {
             return Ok(false);
         };
-        if entry.state.intersects(StateFlags::LOCAL_CLIENT | StateFlags::CHALLENGE_ACK_SEEN) {
+        if entry.state.intersects(StateFlags::LOCAL_CLIENT | StateFlags::CHALLENGE_ACK_SEEN)
+            || entry.handed_over_to().is_some()
+        {
             return Ok(false);
         }
         let backend = self.backend(key, entry.backend, table)?;
@@ -171,7 +173,9 @@ impl ClientPaths {
             && backend.record.in_effect() == ClientPath::Open
             && SocketAddr::from(entry.tuples[1].receiver()).ip() != frontend
             && context.view.basis.host.has_address(frontend);
-        if is_answered {
+        if is_answered && entry.state.hands_over() {
+            return Ok(false);
+        } else if is_answered {
             let is_doubtful = (is_vip_untested && age < LAST_REPEAT)
                 || (backend.is_vip_dropped && backend.record.is_detour_unproven());
             let is_repeated = age >= silence(entry, Side::Client, datapath::now()) + REPEATED_SYN;
@@ -180,6 +184,12 @@ impl ClientPaths {
             }
         } else if age < ROUND + probed.handle.liveness().patience() {
             return Ok(true);
+        }
+        if entry.state.hands_over() {
+            // The client's next SYN gets NAT, which is the way that is judged here.
+            let client = End::client(entry, table.settings()?.hop_epoch);
+            tools.sender.send(&client.challenge(secret()));
+            return Ok(false);
         }
         if backend.test.is_none() {
             let vip = (entry.state.mode() == Mode::SnatToVip || (is_answered && is_vip_untested))
@@ -259,13 +269,17 @@ impl ClientPaths {
     }
 }
 
+/// An offset for a challenge, beyond any data that a SYN can carry.
+fn secret() -> u32 {
+    fastrand::u32(1 << 16..1 << 31)
+}
+
 impl Backend {
     fn begin_test(&mut self, key: BackendKey, vip: Option<IpAddr>, tools: &Tools, now: Instant) {
         self.test = tools.dialer.begin(None, key.address).ok().map(|from_node| Test {
             began: now,
             has_failed: false,
-            // Beyond any data that a SYN can carry.
-            secret: fastrand::u32(1 << 16..1 << 31),
+            secret: secret(),
             from_node,
             from_vip: vip.and_then(|vip| tools.dialer.begin(Some(vip), key.address).ok()),
         });

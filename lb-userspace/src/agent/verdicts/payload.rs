@@ -47,7 +47,7 @@ impl PayloadWatch {
         let (slots, before) = (table.slots()?, std::mem::take(&mut self.marks));
         for (slot, entry) in slots.iter() {
             let Some(keys) = by_address.get(&entry.backend_address()) else { continue };
-            if !context.view.plan.carries(&entry) || is_unheard(&entry, Side::Backend) {
+            if !context.view.plan.may_carry(&entry) || is_unheard(&entry, Side::Backend) {
                 continue;
             }
             let sent = entry.seq[Side::Backend as usize].next_seq;

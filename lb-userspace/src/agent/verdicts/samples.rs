@@ -112,7 +112,7 @@ impl Samples {
         let (slots, now) = (table.slots()?, datapath::now());
         let mut best = HashMap::<u16, [ConntrackEntry; 3]>::new();
         for (_, entry) in slots.iter().filter(|(_, entry)| lacking.contains_key(&entry.backend)) {
-            if !context.view.plan.carries(&entry) {
+            if !context.view.plan.may_carry(&entry) {
                 continue;
             }
             let [oldest, second, busiest] = best.entry(entry.backend).or_insert([entry; 3]);
@@ -174,7 +174,7 @@ impl Samples {
                         .iter()
                         .for_each(|it| tools.sender.send(it));
                 }
-                if context.view.plan.carries(&entry) {
+                if context.view.plan.may_carry(&entry) {
                     sample.entry = entry;
                     set.samples.push(sample);
                 }
@@ -190,9 +190,7 @@ impl Samples {
                 (set.checks, set.last_check) = (set.checks - 1, Some(now));
                 for Sample { entry, asked } in &mut set.samples {
                     asked.get_or_insert(now);
-                    tools.sender.send(
-                        &End::backend(entry, context.reach(entry.backend)).urgent_keep_alive(),
-                    );
+                    tools.sender.send(&context.backend_end(entry).urgent_keep_alive());
                 }
             }
         }
@@ -215,7 +213,7 @@ impl Samples {
                 self.sets.get_mut(key).into_iter().flat_map(|set| &mut set.samples)
             {
                 *asked = Some(now);
-                sender.send(&End::backend(entry, context.reach(entry.backend)).urgent_keep_alive());
+                sender.send(&context.backend_end(entry).urgent_keep_alive());
                 if !entry.state.contains(StateFlags::LOCAL_CLIENT) {
                     clients.push((entry.client().ip(), entry.client_hop.interface));
                     // A replica learns from the answer the numbers to ask its backend with.

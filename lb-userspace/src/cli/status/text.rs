@@ -9,6 +9,7 @@ use std::{
 use comfy_table::{Cell, Color, Table, presets};
 
 use crate::{
+    config::Forwarding,
     error::printable,
     model::{
         health::{ClientPath, State},
@@ -39,7 +40,13 @@ pub(crate) fn brief(time: Duration) -> String {
 /// A backend's health, and what else decides whether it gets connections.
 pub(super) fn state(backend: &Backend) -> String {
     let path = (backend.client_path != ClientPath::Open).then(|| backend.client_path.to_string());
-    let marks = [(backend.backup, "backup"), (backend.draining, "draining")];
+    let is_direct = backend.forwarding == Forwarding::Direct;
+    let marks = [
+        (is_direct, "direct"),
+        (!is_direct && backend.forwarding_reason.is_some(), "nat"),
+        (backend.backup, "backup"),
+        (backend.draining, "draining"),
+    ];
     let marks = marks.into_iter().filter(|&(holds, _)| holds).map(|(_, mark)| mark.to_owned());
     list([backend.state.to_string()].into_iter().chain(path).chain(marks))
 }
@@ -197,6 +204,16 @@ impl Text<'_> {
         for RemovedBackend { address, connections } in &service.removed_backends {
             table.add_row([&address.to_string(), "removed", "", "", &connections.to_string()]);
         }
-        writeln!(out, "{}", table.trim_fmt())
+        writeln!(out, "{}", table.trim_fmt())?;
+        for Backend { address, forwarding_reason, .. } in &service.backends {
+            let is_warned_of = |reason: &&String| {
+                let mut warnings = self.status.warnings.iter();
+                warnings.any(|warning| warning.contains(*reason))
+            };
+            if let Some(reason) = forwarding_reason.as_ref().filter(|it| !is_warned_of(it)) {
+                writeln!(out, " {address} gets NAT: {}", printable(reason))?;
+            }
+        }
+        Ok(())
     }
 }

@@ -79,9 +79,12 @@ pub(super) fn table(old: &Table, new: &Table, mut renew: impl FnMut() -> Result<
         let room = CONNECTIONS_PER_BATCH.min((slots - next) as usize);
         for (slot, (old_slot, entry)) in entries.by_ref().take(room) {
             target.set(slot, &ConntrackEntry { state: entry.state - StateFlags::QUEUED, ..entry });
-            keys.extend(entry.tuples);
-            values.extend([Side::Client, Side::Backend].map(|side| IndexValue::new(slot, side)));
-            if entry.state.is_opening() {
+            let indexed = if entry.state.hands_over() { 1 } else { 2 };
+            for side in [Side::Client, Side::Backend].into_iter().take(indexed) {
+                keys.push(entry.tuples[side as usize]);
+                values.push(IndexValue::new(slot, side));
+            }
+            if entry.state.is_opening() && entry.handed_over_to().is_none() {
                 let position = u32::from(entry.handshake);
                 let syn: SavedSyn = old.handshakes.at(position)?;
                 if syn.slot == old_slot {

@@ -1,16 +1,8 @@
 //! `apilb` commands on the balancer that may wait for ever, or that another binary runs.
 
-use std::{env, path::PathBuf, process::Command};
+use std::process::Command;
 
 use testbed::{Host, Lab, Process, wait_until};
-
-/// The binary with the `next-layout` feature, whose pins have layout version 2.
-pub(crate) fn next_layout_binary() -> PathBuf {
-    let own = env::current_exe().unwrap();
-    let mut places = own.ancestors().map(|directory| directory.join("next-layout/apilb"));
-    let found = places.find(|path| path.is_file());
-    found.expect("target/next-layout/apilb is not built; `cargo xtask test` builds it")
-}
 
 /// `apilb run` with this config.
 pub(crate) fn run(lab: &Lab, config: &str) -> Command {

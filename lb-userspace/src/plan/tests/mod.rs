@@ -1,3 +1,5 @@
+mod direct_return;
+
 use serde_json::json;
 
 use super::*;
@@ -22,6 +24,7 @@ struct Case {
     installed: BTreeSet<BackendKey>,
     attached: Attached,
     peers: BTreeSet<IpAddr>,
+    direct: direct::Knowledge,
 }
 
 fn address(text: &str) -> SocketAddr {
@@ -65,6 +68,7 @@ impl Case {
             installed: [].into(),
             attached: Attached::default(),
             peers: [].into(),
+            direct: direct::Knowledge::default(),
         }
     }
 
@@ -89,7 +93,9 @@ impl Case {
             installed,
             attached,
             peers: &self.peers,
+            has_key: true,
             drained: &[].into(),
+            direct: &self.direct,
         })
     }
 
