@@ -32,6 +32,13 @@ options:
     description: |
       Space-separated addresses and prefixes that may connect. Empty means
       everyone. The machine's firewall does not apply to a frontend.
+  forwarding:
+    type: string
+    default: nat
+    description: |
+      nat or direct. With direct, an apiserver that shares its machine with a
+      unit sees each client's own address, and replies straight to it. Other
+      backends still get NAT. Set nat before going back to version 0.1.0.
   open-ports:
     type: string
     default: auto

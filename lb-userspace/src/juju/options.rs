@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow, bail};
 use serde_json::{Map, Value};
 
 use super::{host::Host, model::Model};
-use crate::config::{Port, Prefix};
+use crate::config::{Forwarding, Port, Prefix};
 
 #[derive(Clone, Copy)]
 pub(super) enum OpenPorts {
@@ -23,6 +23,7 @@ pub(super) struct Options {
     pub port: u16,
     pub frontend_addresses: Vec<Host>,
     pub allow: Vec<Prefix>,
+    pub forwarding: Forwarding,
     pub open_ports: OpenPorts,
     /// Whether an apiserver's own address may be made strict.
     pub strict_own_address: bool,
@@ -46,6 +47,11 @@ impl Options {
             port: list(config, "port")?.first().map_or(443, |Port(port)| *port),
             frontend_addresses: addresses("frontend-addresses")?,
             allow: list(config, "allow")?,
+            forwarding: match list(config, "forwarding")?[..] {
+                [] => Forwarding::default(),
+                [forwarding] => forwarding,
+                _ => bail!("invalid option forwarding: it takes one of nat, direct"),
+            },
             strict_own_address: list(config, "strict-own-address")?.first() != Some(&false),
             extra_sans: list(config, "extra_sans")?.into_iter().map(Host).collect(),
             open_ports: match &*list::<String>(config, "open-ports")?.join(" ").to_ascii_lowercase()

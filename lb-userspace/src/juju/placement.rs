@@ -263,6 +263,7 @@ impl<'a> Site<'a> {
                 name: translate::placed_name(&service.name, nat_source, served, &placed),
                 frontends: addresses.into_iter().map(exact).collect(),
                 nat_source,
+                forwarding: options.forwarding,
                 allow: (!options.allow.is_empty()).then(|| options.allow.clone()),
                 ..service.clone()
             });

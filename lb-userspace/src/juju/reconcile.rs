@@ -17,7 +17,7 @@ use super::{
     provider, reading, replication, response, sightings, source, systemd, tools,
     unit_status::{self, Line},
 };
-use crate::{config::NatSource, datapath, error, host::machine::Machine};
+use crate::{datapath, error, host::machine::Machine};
 
 /// What the unit knows when a hook begins. An action may change it before it is reconciled.
 pub(super) struct Unit {
@@ -104,8 +104,7 @@ impl Unit {
                 (Server::Nginx, Some((state, format!("nginx still serves: {why}"))));
             decision = provider::decide(facts);
         }
-        let has_vip = decision.services.iter().any(|it| it.nat_source == NatSource::Frontend);
-        let key = replication::key(model)?.filter(|_| has_vip);
+        let key = replication::key(model)?.filter(|_| replication::is_needed(&decision.services));
         if facts.server != Server::Nginx {
             replication::store(key.as_deref(), &paths.state_dir)?;
             if let Err(error) = agent.apply(decision.services.clone(), model.peers()) {

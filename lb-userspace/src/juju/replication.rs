@@ -1,4 +1,4 @@
-//! Has the units replicate their connections while they share a VIP.
+//! Has the units replicate their connections while they share a VIP, or use direct return.
 
 use std::{fs, path::Path};
 
@@ -7,10 +7,19 @@ use base64::{Engine as _, prelude::BASE64_STANDARD};
 use ring::rand::{self, SystemRandom};
 
 use super::model::{Model, PEERS};
-use crate::store::{PEER_KEY, replace_file};
+use crate::{
+    config::{Forwarding, NatSource, Service},
+    store::{PEER_KEY, replace_file},
+};
 
 /// The entry in the peers' databag under which the leader shares the key.
 pub(super) const ENTRY: &str = "peer-key";
+
+/// Whether the units' agents must talk to each other to serve these.
+pub(super) fn is_needed(services: &[Service]) -> bool {
+    (services.iter())
+        .any(|it| it.nat_source == NatSource::Frontend || it.forwarding == Forwarding::Direct)
+}
 
 /// The key that the leader has shared. A leader that has not yet makes one.
 pub(super) fn key(model: &Model) -> Result<Option<String>> {

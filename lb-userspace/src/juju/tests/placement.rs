@@ -85,6 +85,19 @@ fn an_apiservers_own_address_is_strict_only_behind_a_vip() {
     assert_eq!(choices(&mut case)[1], "192.0.2.5:6443 fallback");
 }
 
+#[test]
+fn direct_return_goes_to_every_service_and_has_the_units_share_a_key() {
+    let mut case = colocated();
+    let needs_key = |case: &mut Case| crate::juju::replication::is_needed(&case.decide().services);
+    assert!(!needs_key(&mut case));
+    case.configure("forwarding", "direct");
+    assert!(needs_key(&mut case));
+    case.configure("ha-cluster-vip", "192.0.2.100");
+    case.add_hacluster();
+    let modes: Vec<_> = case.decide().services.iter().map(|it| it.forwarding.to_string()).collect();
+    assert_eq!(modes, ["direct", "direct"]);
+}
+
 const RIVALS: [fn(&mut Case); 2] = [
     |case| case.machine.listeners.push("0.0.0.0:443".parse().unwrap()),
     |case| case.machine.redirects.push(Redirect { destination: None, ports: vec![443..=443] }),
