@@ -5,4 +5,7 @@ services:
   - name: api
     frontends: [192.0.2.100:6443]
     backends: [192.0.2.1:6443, 192.0.2.2:6443, 192.0.2.3:6443]
+    # An apiserver sees each client's own address, and replies straight to it.
+    forwarding: direct
+    # Where the network forbids that, connections get NAT, and still move with the VIP.
     nat-source: frontend

@@ -4,7 +4,7 @@ use std::fs;
 
 use testbed::kubeadm::{FILES, Node, Nodes};
 
-use crate::{CONNECTION_LOG, CONTROL_PLANE, Cluster, RELEASED, SAMPLES, STATIC_POD};
+use crate::{CONNECTION_LOG, CONTROL_PLANE, Cluster, RELEASED, SAMPLES, STATIC_POD, audit};
 
 const PAGE: &str = include_str!("../../../docs/kubeadm.md");
 /// The machine's kernel is not one that kubeadm knows, and it may have one core.
@@ -47,11 +47,13 @@ pub(crate) fn follow(nodes: Nodes) -> Cluster {
         };
         node.sh(&format!("echo '{setting}' >> {SAMPLES}/keepalived/apilb.yaml"));
         node.sh(&format!("cd; {}", each.join("\n")));
+        audit::write_policy(node);
     }
 
     let version = first.sh("kubeadm version --output short");
     let rest = fs::read_to_string(format!("{FILES}/kubeadm.yaml")).unwrap();
-    let config = format!("{}\nkubernetesVersion: {version}{rest}", block("yaml").join("\n"));
+    let start = block("yaml").join("\n");
+    let config = format!("{start}{}kubernetesVersion: {version}{rest}", audit::SETTINGS);
     first.write("/root/kubeadm.yaml", &config);
     let advice = first.sh(&format!("cd; {} {PREFLIGHT}", inline("sudo kubeadm init")));
     let advice = advice.replace("\\\n", "");

@@ -2,6 +2,7 @@
 //!
 //! It is one test, since the cluster takes minutes to make. `cargo xtask test --cluster` runs it.
 
+mod audit;
 mod clients;
 mod guide;
 mod operations;
@@ -79,16 +80,20 @@ impl Cluster {
         holders[0]
     }
 
-    /// Waits until every apilb sees every apiserver up and is in step with its peers, and every
-    /// kubelet has been heard from.
+    /// Waits until every apilb sees every apiserver up, has direct return to it and is in step with
+    /// its peers, and every kubelet has been heard from.
     fn await_whole(&self) {
+        let version = &self.node(RELEASED).status()["version"];
+        let has_release = version.is_string() && version != env!("CARGO_PKG_VERSION");
         for node in self.control_plane() {
             settle(&format!("{} sees the whole control plane", node.name), || {
                 let status = node.status();
                 let count = |list: &Value, field: &str, value: Value| {
                     list.as_array().into_iter().flatten().filter(|it| it[field] == value).count()
                 };
-                count(&status["services"][0]["backends"], "state", "up".into()) == 3
+                let backends = &status["services"][0]["backends"];
+                count(backends, "state", "up".into()) == 3
+                    && (has_release || count(backends, "forwarding", "direct".into()) == 3)
                     && count(&status["replication"]["peers"], "caught_up", true.into()) == 2
                     && node.try_sh("apilb ready").code == Some(0)
             });
@@ -131,6 +136,7 @@ fn a_kubeadm_cluster_lives_behind_apilb() {
     let mut cluster = step("following the guide", || guide::follow(nodes));
     step("upgrading the VIP's holder from the release", || operations::upgrade(&cluster));
     step("running doctor", || guide::consult_doctor(&cluster));
+    step("reading the audit logs", || audit::assert_each_client_is_seen(&cluster));
     step("going over to the static pod", || operations::adopt_static_pod(&cluster));
     step("running pods", || {
         pods::start(&cluster);

@@ -34,6 +34,8 @@ pub(crate) fn upgrade(cluster: &Cluster) {
     let clients = Clients::start(cluster);
     guide::install(node, "current");
     assert_eq!(node.status()["version"], VERSION);
+    // The release's sample had no direct return, and its node got NAT from the others.
+    node.sh("echo '    forwarding: direct' > /tmp/line; sed -i '/nat-source/r /tmp/line' /etc/apilb/apilb.yaml");
     node.sh("systemctl reload apilb");
     cluster.await_whole();
     clients.finish(cluster);
