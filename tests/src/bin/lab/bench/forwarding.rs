@@ -15,7 +15,7 @@ use testbed::{Family, Host, Lab, Program, Wire, XDP_DROP};
 use super::{
     Options,
     capture::Capture,
-    estimate::Bound::AtLeast,
+    estimate::Bound::AtMost,
     figures::{Findings, Series, Table, interleave},
     names::{NFTABLES, TC, XDP},
     path::{HTTP, SERVER},
@@ -67,16 +67,18 @@ pub(super) fn run(options: &Options, findings: &mut Findings) {
         samples: time.samples.iter().map(|nanoseconds| 1e9 / nanoseconds).collect(),
     };
     let gross: Vec<_> = times.iter().map(rate).collect();
-    let net: Vec<_> = times[..3].iter().map(|time| rate(&time.less(&times[3]))).collect();
+    // As a time, since noise can take the difference below zero, where a rate would lose its order.
+    let net: Vec<_> = times[..3].iter().map(|time| time.less(&times[3])).collect();
     findings.target(
-        "Small packets on one core, less trafgen's time: apilb, XDP, of nftables NAT",
-        AtLeast(3.0),
+        "Time for a small packet, less trafgen's: apilb, XDP, of nftables NAT",
+        AtMost(1.0 / 3.0),
         net[0].over(&net[2]),
     );
-    for (title, rows) in
-        [("Small packets on one core", gross), ("The same, less trafgen's time", net)]
-    {
-        findings.tables.push(Table::new(title, "packets/s", rows.clone()).against([&rows[2]]));
+    for (title, unit, rows) in [
+        ("Small packets on one core", "packets/s", gross),
+        ("Time for one, less trafgen's", "ns", net),
+    ] {
+        findings.tables.push(Table::new(title, unit, rows.clone()).against([&rows[2]]));
     }
 }
 

@@ -43,10 +43,22 @@ fn memory(agent: &Agent) -> [f64; 2] {
         let map = MapData::from_id(id).expect("cannot open a map");
         field(&format!("/proc/self/fdinfo/{}", map.fd().as_fd().as_raw_fd()), "memlock:")
     };
-    [
-        field(&format!("/proc/{}/status", agent.process.id()), "VmRSS:") / 1024.0,
-        maps.into_iter().map(size).sum::<f64>() / MIB,
-    ]
+    [resident(agent) / 1024.0, maps.into_iter().map(size).sum::<f64>() / MIB]
+}
+
+/// In kibibytes, without the agent's mappings of the maps. A ring's pages would otherwise count three times.
+fn resident(agent: &Agent) -> f64 {
+    let path = format!("/proc/{}/smaps", agent.process.id());
+    let (mappings, mut is_map) = (fs::read_to_string(path).expect("the agent is gone"), false);
+    let size = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        ["Rss:", size, _] if !is_map => size.parse::<f64>().ok(),
+        [first, .., last] if !first.ends_with(':') => {
+            is_map = last == "anon_inode:bpf-map";
+            None
+        }
+        _ => None,
+    };
+    mappings.lines().filter_map(size).sum()
 }
 
 /// In percent of a core, while no packet comes.
