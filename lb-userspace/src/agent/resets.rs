@@ -29,6 +29,9 @@ use crate::{
 
 /// A RST is not acknowledged, so it is sent again after these times in case one is lost.
 const REPEATS: [Duration; 2] = [Duration::from_millis(200), Duration::from_millis(1200)];
+/// A prompt is sent once more after this time. If two nodes took a VIP at once, clients may send to the
+/// wrong one until keepalived announces it again, after 5 s.
+const LAST_PROMPT: Duration = Duration::from_secs(6);
 /// Upper bound on the segments that are repeated between two looks for new orders.
 const REPEAT_BATCH: usize = 4096;
 
@@ -190,10 +193,13 @@ impl Resetter {
     }
 
     fn repeat(&mut self, segments: Vec<Segment>) {
-        let (segments, now) = (Arc::new(segments), Instant::now());
-        for after in REPEATS.into_iter().filter(|_| !segments.is_empty()) {
-            self.serial += 1;
-            self.repeats.insert((now + after, self.serial), segments.clone());
+        let (prompts, resets): (Vec<_>, Vec<_>) = segments.into_iter().partition(|it| it.is_prompt);
+        let now = Instant::now();
+        for (segments, last) in [(Arc::new(resets), None), (Arc::new(prompts), Some(LAST_PROMPT))] {
+            for after in REPEATS.into_iter().chain(last).filter(|_| !segments.is_empty()) {
+                self.serial += 1;
+                self.repeats.insert((now + after, self.serial), segments.clone());
+            }
         }
     }
 }

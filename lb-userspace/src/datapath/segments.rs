@@ -21,6 +21,8 @@ pub(crate) struct Segment {
     pub(super) to: IpAddr,
     pub(super) packet: Vec<u8>,
     pub(super) way: Way,
+    /// Whether it is from [`End::prompt`], and so works only if its answer comes to this node.
+    pub is_prompt: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -90,7 +92,7 @@ impl Segment {
         // A firewall on the way takes the window for the other end's, and must not see it closed.
         let tcp = flags(ip.tcp(from.port(), to.port(), sequence, u16::MAX));
         tcp.write(&mut packet, payload).expect("it fits an IP packet");
-        Self { from: from.ip(), to: to.ip(), packet, way }
+        Self { from: from.ip(), to: to.ip(), packet, way, is_prompt: false }
     }
 }
 
@@ -141,7 +143,7 @@ impl End {
 
     /// A SYN-ACK, which any socket answers with a challenge ACK.
     pub(crate) fn prompt(&self) -> Segment {
-        self.segment(0, |tcp| tcp.syn().ack(0), &[])
+        Segment { is_prompt: true, ..self.segment(0, |tcp| tcp.syn().ack(0), &[]) }
     }
 
     /// Asks whether the end still has the connection. It answers with an ACK, or else with a RST that

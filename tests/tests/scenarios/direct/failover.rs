@@ -12,9 +12,11 @@ on_two_wires!(connections_follow_the_vip_to_a_node_with_a_backend_and_on);
 fn connections_follow_the_vip_to_a_node_with_a_backend_and_on(lab: &Lab) {
     let fleet = Fleet::new(lab, 2, Subnet::Near);
     let [mut first, mut second, third] = fleet.start_all("nat-source: frontend");
+    let vip = fleet.vip.ip();
     let take_vip = |node: usize| {
-        let (vip, number) = (fleet.vip.ip(), node + 1);
         fleet.hosts[node].run(&format!("ip address add {vip} dev eth0 preferred_lft 0"));
+    };
+    let point_client_at = |number: u8| {
         lab.client
             .run(&format!("ip neighbour replace {vip} lladdr 02:00:00:00:00:0{number} dev eth0"));
     };
@@ -24,6 +26,7 @@ fn connections_follow_the_vip_to_a_node_with_a_backend_and_on(lab: &Lab) {
 
     lab.power_off(&fleet.hosts[0], &mut [&mut first.process]);
     take_vip(1);
+    point_client_at(2);
     wait_until("it is active", || second.status()["services"][0]["standby_frontends"][0].is_null());
     let late = connect();
     early.iter().chain(&late).for_each(|stream| stream.assert_echoes(MIB / 4));
@@ -31,7 +34,11 @@ fn connections_follow_the_vip_to_a_node_with_a_backend_and_on(lab: &Lab) {
 
     // The next holder resets the idle clients of the lost node's own backend, and carries the others.
     lab.power_off(&fleet.hosts[1], &mut [&mut second.process]);
+    // The client is slow to learn where the VIP has gone, so the first prompts' answers are lost.
     take_vip(2);
+    third.await_log("is silent; connections reset");
+    thread::sleep(Duration::from_secs(2));
+    point_client_at(3);
     for [lost, kept] in [early, late] {
         lost.await_reset();
         kept.assert_echoes(MIB / 4);
