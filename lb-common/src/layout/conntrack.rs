@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use super::DIRECT_PORTS;
 use crate::{
     net::{Hop, Port, Tuple},
-    tcp::{Mode, SeqState, Side, State},
+    tcp::{SeqState, Side, State},
     time::Instant,
 };
 
@@ -25,7 +25,7 @@ pub struct ConntrackEntry {
     /// The original and the reply tuple: what each side's segments carry before NAT. Both are keys
     /// of the `INDEX` map.
     ///
-    /// With [`Mode::Direct`] no reply comes, so the second is no key. It has the direct port of the
+    /// With [`Mode::Direct`](crate::tcp::Mode::Direct) no reply comes, so the second is no key. It has the direct port of the
     /// backend's node in place of a SNAT port, or [`Port::ANY`] until that is needed.
     pub tuples: [Tuple; 2],
     /// The sequence numbers that each side sent last.
@@ -67,7 +67,7 @@ impl ConntrackEntry {
         let [original, reply] = self.tuples;
         match side {
             Side::Client => original,
-            Side::Backend if self.state.mode() == Mode::Direct => reply.handed_over(&original),
+            Side::Backend if self.state.hands_over() => reply.handed_over(&original),
             Side::Backend => reply,
         }
     }
@@ -94,7 +94,7 @@ impl ConntrackEntry {
 }
 
 impl Tuple {
-    /// Turns the second tuple of a [`Mode::Direct`] entry into one from the direct port to the client.
+    /// Turns the second tuple of a handed-over entry into one from the direct port to the client.
     #[inline]
     pub const fn handed_over(self, original: &Self) -> Self {
         Self { source_port: self.destination_port, destination_port: original.source_port, ..self }

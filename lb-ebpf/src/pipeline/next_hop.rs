@@ -20,7 +20,7 @@ use crate::{
 
 /// Chooses the next hop of replies anew if the routes have changed, or the client has moved.
 ///
-/// A connection that is handed over keeps the hop that it comes from, for its reports.
+/// A connection that is handed over keeps the hop that it comes from, whose interface its reports leave by.
 #[inline(always)]
 pub(super) fn follow_client(packet: &mut impl Steps, entry: &Entry, is_handed_over: bool) {
     let (epoch, current) = (entry.hop_epoch().get(), setting!(hop_epoch));

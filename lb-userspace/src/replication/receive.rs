@@ -49,8 +49,7 @@ pub(super) async fn listen(common: Arc<Common>, setup: Setup, tls: TlsAcceptor) 
             () = common.refetch.notified() => {
                 // A peer connects again, and starts with its whole table.
                 let named = std::mem::take(&mut *lock(&common.to_refetch));
-                let is_wanted = |peer: IpAddr| named.contains(&peer);
-                for peer in common.status().peers.iter_mut().filter(|it| is_wanted(it.address)) {
+                for peer in common.status().peers.iter_mut().filter(|it| named.contains(&it.address)) {
                     peer.receiving &= sessions.remove(&peer.address).is_none();
                 }
             }

@@ -67,6 +67,12 @@ struct Path {
     is_excused: bool,
 }
 
+impl Path {
+    fn has_passed(&self) -> bool {
+        matches!(self.found, Some(PathTest::Passed { .. }))
+    }
+}
+
 /// How real clients' handshakes with one backend have gone.
 struct Handshakes {
     record: PathRecord,
@@ -97,10 +103,8 @@ pub(in crate::agent) fn start(
 
 impl Tester {
     fn wait(&self, now: Instant) -> Duration {
-        let due = |path: &Path| match path.found {
-            Some(PathTest::Passed { .. }) => path.rounds.due(),
-            _ if path.rounds.is_in_round() => now,
-            _ => path.rounds.due(),
+        let due = |path: &Path| {
+            if path.rounds.is_in_round() && !path.has_passed() { now } else { path.rounds.due() }
         };
         let first = self.paths.values().map(due).chain(self.next_scan).min();
         first.map_or(Duration::MAX, |due| due.saturating_duration_since(now).max(POLL_INTERVAL))
@@ -124,7 +128,7 @@ impl Tester {
                 path.rounds.hurry(now);
             }
             self.advance(&mut path, key, route, context, table, now)?;
-            if !matches!(path.found, Some(PathTest::Passed { .. })) {
+            if !path.has_passed() {
                 // That explains the handshakes that have failed.
                 self.handshakes.remove(&key);
             }
