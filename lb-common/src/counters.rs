@@ -69,6 +69,11 @@ counters! {
         Report = 12 "direct_reports",
         /// A SYN that got NAT, since the client's handshake with direct return had failed.
         DirectFallback = 13 "direct_fallbacks",
+        /// The packet is of a straight connection to a backend. It was tracked, and is unchanged.
+        Guarded = 14 "guarded",
+        /// Such a packet of a client's that `guard` has no established entry for: the table has no
+        /// room, or no reply has been seen. It is unchanged.
+        Unguarded = 15 "unguarded",
     }
 }
 

@@ -23,6 +23,14 @@ impl Address {
         self.0[0] | self.0[1] | (self.0[2] ^ IPV4_MAPPED) == 0
     }
 
+    /// Whether the address is in 127.0.0.0/8, or is `::1`.
+    #[inline]
+    pub const fn is_loopback(&self) -> bool {
+        let last = u32::from_be(self.0[3]);
+        self.0[0] | self.0[1] == 0
+            && ((self.0[2] == IPV4_MAPPED && last >> 24 == 127) || self.0[2] | (last ^ 1) == 0)
+    }
+
     const fn difference(&self, other: &Self) -> u32 {
         let (a, b) = (&self.0, &other.0);
         (a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2]) | (a[3] ^ b[3])

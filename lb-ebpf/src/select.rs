@@ -22,8 +22,8 @@ pub(crate) const NO_BACKEND: u32 = u32::MAX;
 ///
 /// The backend `avoided`, and a penalized one, are selected only for want of another.
 #[inline(always)]
-pub(crate) fn backend(frontend: u32, client: &Tuple, avoided: u32) -> Option<u32> {
-    let chosen = select_by_policy(frontend, client);
+pub(crate) fn backend(frontend: u32, client: &Tuple, is_local: bool, avoided: u32) -> Option<u32> {
+    let chosen = select_by_policy(frontend, client, is_local);
     if chosen == NO_BACKEND {
         return None;
     }
@@ -82,12 +82,16 @@ fn is_penalized(backend: u32, now: Instant) -> bool {
 #[expect(unsafe_code, reason = "a global function")]
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn select_by_policy(frontend: u32, client: &Tuple) -> u32 {
+extern "C" fn select_by_policy(frontend: u32, client: &Tuple, is_local: bool) -> u32 {
     let (Some(pool), Some(client)) = (maps::pool(frontend), sys::checked(client)) else {
         return NO_BACKEND;
     };
     if field!(pool, Pool.candidate_count).get() == 0 {
         return NO_BACKEND;
+    }
+    let preferred = field!(pool, Pool.padding).get();
+    if is_local && preferred != 0 {
+        return u32::from(preferred) - 1;
     }
     match field!(pool, Pool.policy).get() {
         Policy::STICKY => sticky(pool, client),
@@ -158,7 +162,7 @@ fn least_loaded(pool: MapPtr<Pool>, first: u32) -> u32 {
     best.backend.into()
 }
 
-/// A candidate's connections. Handshakes count, or a burst of SYNs would all see the same least-loaded backend.
+/// A candidate's balanced connections. Handshakes count, or a burst of SYNs would all see the same least-loaded backend.
 #[inline(always)]
 fn load(candidate: Candidate, now: Instant) -> u64 {
     let Some(load) = maps::load(candidate.backend.into()) else { return 0 };
@@ -167,5 +171,6 @@ fn load(candidate: Candidate, now: Instant) -> u64 {
     }
     // Two CPUs' steps can be counted out of order, which shows for a moment as -1.
     let sum = field!(load, Load.opening).get().wrapping_add(field!(load, Load.established).get());
+    let sum = sum.wrapping_sub(field!(load, Load.padding).get());
     sum.cast_signed().max(0).cast_unsigned().into()
 }

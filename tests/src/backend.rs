@@ -43,6 +43,11 @@ impl Backend {
         fs::rename(draft, path).expect("cannot replace a file");
     }
 
+    /// How many HTTP requests it has had that start so.
+    pub fn requests(&self, start: &str) -> usize {
+        self.process.log().lines().filter(|line| line.starts_with(start)).count()
+    }
+
     /// Stops the process, and fills its accept queue from `from`, so that its kernel drops SYNs.
     /// Returns the connections that fill it.
     pub fn pause_in_a_storm(&self, from: &Host) -> Vec<Socket> {

@@ -1,7 +1,7 @@
 //! The standard network: a client and a balancer on one link, and whatever a scenario adds.
 
 use std::{
-    net::{IpAddr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     sync::{Arc, OnceLock},
     thread,
 };
@@ -73,6 +73,14 @@ impl Lab {
     /// The balancer's own address and port 6443.
     pub fn frontend(&self) -> SocketAddr {
         self.node(6443)
+    }
+
+    /// A port on any host's loopback address.
+    pub fn loopback(&self, port: u16) -> SocketAddr {
+        match self.family {
+            Family::V4 => (Ipv4Addr::LOCALHOST, port).into(),
+            Family::V6 => (Ipv6Addr::LOCALHOST, port).into(),
+        }
     }
 
     /// Gives the balancer a second address, as keepalived would.
@@ -175,7 +183,9 @@ impl Lab {
         let directory = self.sandbox.path("pki");
         self.pki.get_or_init(|| {
             let numbers = [BALANCER, 2, 3, VIP, 11, 12, 13];
-            pki::write(&directory, &numbers.map(|number| self.address(number)));
+            let mut addresses = numbers.map(|number| self.address(number)).to_vec();
+            addresses.push(self.loopback(0).ip());
+            pki::write(&directory, &addresses);
         });
         directory.display().to_string()
     }

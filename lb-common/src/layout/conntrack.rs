@@ -17,7 +17,7 @@ use crate::{
 pub struct ConntrackEntry {
     /// The state word. It changes only by compare-and-swap, or on the CPU that made the slot busy.
     pub state: State,
-    /// The index of the connection's backend and load. Out of range for a port reservation.
+    /// The index of the connection's backend and load. Out of range for a mere port reservation.
     pub backend: u16,
     /// The position of the connection's [`SavedSyn`] in the ring of handshakes, or else what
     /// [`handed_over_to`](Self::handed_over_to) returns.

@@ -25,10 +25,16 @@ pub const VERSION: u32 = 1 + cfg!(feature = "next-layout") as u32;
 
 /// Upper bound on handshakes that are under way at once. One more evicts the oldest.
 pub const MAX_HANDSHAKES: u32 = 16_384;
+/// The same in a [compact](is_compact) datapath.
+pub const COMPACT_HANDSHAKES: u32 = 1024;
+/// Upper bound on the backends that `guard` covers.
+pub const MAX_GUARDED_BACKENDS: u32 = 1024;
 /// Upper bound on the frontends of all services together.
 pub const MAX_FRONTENDS: u32 = 1024;
 /// Upper bound on the backends of all services, removed ones that still have connections included.
 pub const MAX_BACKENDS: u32 = 16_384;
+/// The same in a [compact](is_compact) datapath.
+pub const COMPACT_BACKENDS: u32 = 1024;
 /// Upper bound on the backends of one service, since a [`Pool::schedule`] entry is one byte.
 pub const MAX_CANDIDATES: usize = 256;
 /// Upper bound on `allow` prefixes, counted once for each frontend that they apply to.
@@ -62,6 +68,33 @@ pub const COMMAND_OFFSET: usize = 64;
 /// The `SO_PRIORITY` of the agent's own segments. They may have a client's tuple, and egress must not
 /// take them for the client's.
 pub const AGENT_PRIORITY: u32 = 0xa91b_0000;
+/// The priority of those that egress turns round, so that they arrive on the interface instead.
+pub const INBOUND_PRIORITY: u32 = AGENT_PRIORITY + 0x10;
+/// The priority of the probes' sockets, whose connections `guard` leaves out.
+///
+/// A qdisc chooses its band by the lowest four bits, so those are zero, as for any other socket.
+pub const PROBE_PRIORITY: u32 = AGENT_PRIORITY + 0x20;
+
+/// Whether a table of `slots` belongs to a compact datapath, whose other maps are smaller too.
+///
+/// Any other table has room for [`MAX_HANDSHAKES`] and at least one connection.
+#[inline]
+pub const fn is_compact(slots: u32) -> bool {
+    slots <= MAX_HANDSHAKES
+}
+
+/// The length of the ring of handshakes beside a table of `slots`. It is a power of two.
+#[inline]
+pub const fn handshakes(slots: u32) -> u32 {
+    if is_compact(slots) { COMPACT_HANDSHAKES } else { MAX_HANDSHAKES }
+}
+
+/// How many established connections leave room for one that goes straight to a backend. The last quarter of
+/// `max-connections` is kept for balanced ones, which a full table would refuse.
+#[inline]
+pub const fn guard_limit(max_connections: u32) -> u32 {
+    max_connections - max_connections / 4
+}
 
 // A change here needs a new `VERSION`. A value may grow only at its end, where zero must mean "as before".
 #[cfg(not(feature = "next-layout"))]

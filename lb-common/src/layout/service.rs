@@ -70,7 +70,7 @@ pub struct Pool {
     pub local: u8,
     /// Indices into `candidates`, each as often as its weight deserves.
     pub schedule: [u8; SCHEDULE_LENGTH],
-    /// Unused, and zero.
+    /// With `prefer-local`: 1 + the index of the backend that local clients get. Otherwise 0.
     pub padding: u16,
     /// The backends to select from.
     pub candidates: [Candidate; MAX_CANDIDATES],
@@ -117,6 +117,10 @@ bitflags! {
         const OUTRANKED = 1 << 2;
         /// Remote clients get direct return, if it is local or has a usable route for their frontend.
         const DIRECT = 1 << 3;
+        /// Its service has `guard`. The programs do not read this.
+        const GUARD = 1 << 4;
+        /// Its service has `prefer-local`. The programs do not read this.
+        const PREFER_LOCAL = 1 << 5;
     }
 }
 
@@ -188,15 +192,27 @@ pub struct SynCounts {
 pub struct Load {
     /// Connections that are in their handshake.
     pub opening: u32,
-    /// Connections that are established now.
+    /// Connections that are established now, guarded ones included.
     pub established: u32,
     /// Connections that were ever established.
     pub total: u64,
     /// When the backend last refused a SYN.
     pub refused: Instant,
-    /// Unused, and zero.
+    /// Holds [`guarded`](Self::guarded).
     pub padding: u32,
     /// Stands for a field that a later layout adds.
     #[cfg(feature = "next-layout")]
     pub added: u64,
+}
+
+impl Load {
+    /// The established connections that go straight to the backend, and that `guard` tracks.
+    pub fn guarded(&self) -> u32 {
+        self.padding.cast_signed().max(0).cast_unsigned().min(self.established)
+    }
+
+    /// The other established connections.
+    pub fn balanced(&self) -> u32 {
+        self.established - self.guarded()
+    }
 }

@@ -30,6 +30,8 @@ pub enum Mode {
     /// Not balanced: the host's or a pod's own connection to a backend, from a port that SNAT also
     /// uses. Its entry keeps balanced connections off that port.
     PortReservation = StateFlags::PORT_RESERVATION.bits(),
+    /// The same from any port, to a backend with `guard`, so that it can be reset when that is lost.
+    Guarded = StateFlags::PORT_RESERVATION.bits() | LOCAL_CLIENT,
 }
 
 impl Mode {
@@ -49,7 +51,8 @@ impl Mode {
     #[inline]
     pub(super) const fn of(flags: StateFlags) -> Self {
         if flags.contains(StateFlags::PORT_RESERVATION) {
-            return Self::PortReservation;
+            let is_guarded = flags.contains(StateFlags::LOCAL_CLIENT);
+            return if is_guarded { Self::Guarded } else { Self::PortReservation };
         }
         if flags.contains(StateFlags::DIRECT) {
             let is_local = flags.contains(StateFlags::LOCAL_BACKEND);

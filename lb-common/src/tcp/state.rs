@@ -19,6 +19,7 @@ use crate::time::Ticks;
 /// | `SynSent` | `SynReceived` | The backend's SYN-ACK. |
 /// | `SynReceived` | `Established` | The client's ACK of the backend's ISN + 1. |
 /// | `SynSent`, `SynReceived` | `Established` | With direct return, a confirmation by the backend's node. |
+/// | `SynSent`, `SynReceived` | `Established` | With `guard`, the answer to a segment of an open connection. |
 /// | `Established` | `Reset` | A valid RST. |
 /// | `Reset` | `Established` | Any segment but a RST from the end that received the RST. |
 /// | `Established` | `Closed` | The ACK of the second FIN. |
@@ -64,12 +65,13 @@ bitflags! {
         const QUEUED = 1 << 7;
         /// The last segment was a new SYN from the client, which may have forgotten this connection.
         /// In a handshake: an earlier one had direct return, and its SYN-ACK may yet reach the client.
+        /// In a guarded one: the client has sent a segment of a connection that is open already.
         const REOPENING = 1 << 8;
         /// The backend answered the SYN with a challenge ACK, as it does from `TIME_WAIT`.
         const CHALLENGE_ACK_SEEN = 1 << 9;
         /// Part of the mode: the client is this host or one of its pods, and so never moves.
         const LOCAL_CLIENT = 1 << 10;
-        /// Part of the mode: the entry is a [`Mode::PortReservation`].
+        /// Part of the mode: the entry is a [`Mode::PortReservation`] or [`Mode::Guarded`].
         const PORT_RESERVATION = 1 << 11;
         /// Part of the mode: SNAT is to the frontend's VIP, so that a peer can take the connection over.
         const SNAT_TO_VIP = 1 << 12;
@@ -178,6 +180,12 @@ impl State {
         self.0 & Mode::DirectLocal as u32 == Mode::Direct as u32
     }
 
+    /// Whether the mode is [`Mode::Guarded`], likewise.
+    #[inline]
+    pub const fn is_guarded(self) -> bool {
+        self.contains(Mode::Guarded.flags())
+    }
+
     /// Whether the connection is established between two other hosts, and data would not change its state.
     pub const fn allows_fast_path(self) -> bool {
         const HARMLESS: StateFlags = StateFlags::QUEUED
@@ -190,6 +198,12 @@ impl State {
     /// The same for a connection between another host and a backend on this one.
     pub const fn allows_local_fast_path(self) -> bool {
         Self(self.0 ^ StateFlags::LOCAL_BACKEND.bits()).allows_fast_path()
+    }
+
+    /// The same for one between this host or a pod and another host, whether balanced or guarded.
+    pub const fn allows_client_fast_path(self) -> bool {
+        let straight = self.0 & StateFlags::PORT_RESERVATION.bits();
+        Self(self.0 ^ straight ^ StateFlags::LOCAL_CLIENT.bits()).allows_fast_path()
     }
 
     /// Whether the connection has ended, so that its slot and SNAT port may be taken when needed.

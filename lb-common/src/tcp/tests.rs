@@ -67,6 +67,20 @@ fn only_the_ack_of_the_backends_isn_establishes() {
 }
 
 #[test]
+fn a_guarded_connection_is_picked_up_by_the_backends_answer_alone() {
+    let mut tcp = Observer::opening();
+    tcp.state = tcp.state | Mode::Guarded.flags();
+    tcp.see(Backend, ACK, 9000, 101, 0);
+    assert!(tcp.state.is_opening(), "that answers a SYN");
+    tcp.see(Client, ACK, 7000, 9000, 20);
+    tcp.see(Backend, ACK, 9000, 7020 + (1 << 30), 0);
+    assert!(tcp.state.is_opening(), "that answers nothing that the client sent");
+    tcp.see(Backend, ACK, 9000, 7020, 5);
+    assert!(tcp.state.allows_client_fast_path());
+    assert_eq!(tcp.seq.map(|seq| (seq.next_seq, seq.last_ack)), [(7020, 9000), (9005, 7020)]);
+}
+
+#[test]
 fn either_of_two_syn_cookies_establishes() {
     for taken in [501, 901] {
         let mut tcp = Observer::opening();

@@ -84,6 +84,7 @@ impl Tracker {
             // Late segments pass, but renew no timeout.
             Phase::Reset | Phase::Closed | Phase::Aborted => return true,
             Phase::SynSent | Phase::SynReceived => match side {
+                _ if self.state.is_guarded() && self.pick_up(side, segment) => {}
                 Side::Backend if self.on_backend_handshake(segment) => {}
                 // A RST leaves the SYN as overdue as it was.
                 Side::Client if segment.flags.contains(TcpFlags::RST) => {
@@ -107,6 +108,33 @@ impl Tracker {
             (self.sender.next_seq, self.sender.last_ack) = (segment.seq, self.receiver.next_seq);
             (self.receiver.next_seq, self.receiver.last_ack) = (segment.ack, segment.seq);
         }
+    }
+
+    /// Tracks a segment of a guarded connection whose handshake was not seen. Returns whether it is one.
+    ///
+    /// The entry is established only by the backend's answer. Without that, a later NAT may give the
+    /// connection another tuple, and a keep-alive on this one would draw a RST.
+    #[inline]
+    fn pick_up(&mut self, side: Side, segment: &TcpFields) -> bool {
+        if !segment.flags.is_data_or_ack() {
+            return false;
+        }
+        if side == Side::Client {
+            let completes =
+                self.state.phase() == Phase::SynReceived && segment.ack == self.receiver.next_seq;
+            if !completes {
+                self.state = self.state | StateFlags::REOPENING;
+                (self.sender.next_seq, self.sender.last_ack) = (segment.next_seq(), segment.ack);
+            }
+            return !completes;
+        }
+        let distance = segment.ack.wrapping_sub(self.receiver.next_seq).wrapping_add(MAX_IN_FLIGHT);
+        let answers = self.state.contains(StateFlags::REOPENING) && distance < 2 * MAX_IN_FLIGHT;
+        if answers {
+            self.state = self.state.with_phase(Phase::Established) - StateFlags::REOPENING;
+            (self.sender.next_seq, self.sender.last_ack) = (segment.next_seq(), segment.ack);
+        }
+        answers
     }
 
     /// Takes what a client acknowledges anew for a segment that the backend has sent it directly.

@@ -6,7 +6,7 @@ use lb_common::{
         ConntrackEntry, DIRECT_PORTS, HalfOpen, IndexValue, Load, RoleFlags, SynCounts, Totals,
     },
     net::{Hop, Port, Tuple},
-    tcp::{Phase, SeqState, Side, State, StateFlags},
+    tcp::{Mode, Phase, SeqState, Side, State, StateFlags},
     time::{Instant, Ticks},
 };
 
@@ -163,6 +163,14 @@ impl Entry {
         self.state.intersects(StateFlags::LOCAL_BACKEND | StateFlags::PORT_RESERVATION)
     }
 
+    /// Whether the connection goes straight to its backend from its own port, and so needs no NAT.
+    #[inline(always)]
+    pub(crate) fn is_transparent(&self) -> bool {
+        self.state.contains(StateFlags::PORT_RESERVATION)
+            && field!(self.tuple(Side::Client), Tuple.source_port).get()
+                == field!(self.tuple(Side::Backend), Tuple.destination_port).get()
+    }
+
     /// Whether the connection has SNAT to a VIP that this host lacks now, and must not send from.
     #[inline(always)]
     pub(crate) fn is_standby(&self) -> bool {
@@ -212,6 +220,17 @@ impl Entry {
     pub(crate) fn init(&self, backend: u32, opened: Instant) {
         field!(self.value, ConntrackEntry.backend).set(sys::low_half(backend));
         field!(self.value, ConntrackEntry.opened).set(opened);
+    }
+
+    /// Makes a port reservation a guarded connection to the backend with this index, unless another
+    /// CPU changes it first. The slot is busy meanwhile, so that it is counted anew.
+    #[inline(always)]
+    pub(crate) fn guard(&self, backend: u32) {
+        let busy = Self { state: self.state.with_phase(Phase::Busy), ..*self };
+        if self.transition(busy.state) {
+            field!(self.value, ConntrackEntry.backend).set(sys::low_half(backend));
+            busy.transition(self.state | Mode::Guarded.flags());
+        }
     }
 
     /// Gives a busy slot its first state, from which on other CPUs use the entry.
@@ -272,8 +291,12 @@ extern "C" fn conntrack_transition(slot: u32, state: u32, next: u32) -> bool {
     if let Some(load) = load {
         if established != 0 {
             field!(load, Load.established).fetch_add(established);
+            if next.is_guarded() {
+                field!(load, Load.padding).fetch_add(established);
+            }
         }
         let opening = i32::from(next.is_opening()) - i32::from(state.is_opening());
+        let opening = if next.is_guarded() { 0 } else { opening };
         if opening != 0 {
             field!(load, Load.opening).fetch_add(opening);
         }
@@ -301,10 +324,12 @@ extern "C" fn conntrack_transition(slot: u32, state: u32, next: u32) -> bool {
             field!(totals, Totals.lost_events).fetch_add(1);
         }
         // These come last, when the fewest values must be kept on the stack beside theirs.
-        if established > 0 {
-            flood::note_real(&entry.tuple(Side::Client).as_ref().source);
+        if !next.is_guarded() {
+            if established > 0 {
+                flood::note_real(&entry.tuple(Side::Client).as_ref().source);
+            }
+            clients::count(backend, entry.tuple(Side::Client).as_ref(), established);
         }
-        clients::count(backend, entry.tuple(Side::Client).as_ref(), established);
     }
     if next.contains(StateFlags::QUEUED) && !state.contains(StateFlags::QUEUED) {
         entry.enqueue();

@@ -6,7 +6,6 @@
 //! table's length leaves over tell tuples apart. A value may still be stale, torn or another tuple's,
 //! so the caller must compare the entry's tuple.
 
-use aya_ebpf::Global;
 use lb_common::{hash, layout::IndexValue, net::Tuple, tcp::Side};
 
 use super::Entry;
@@ -14,11 +13,6 @@ use crate::sys::{
     MapPtr,
     maps::{self, FlowBucket},
 };
-
-/// The length of the table. As a constant of the program, it costs no look-up.
-#[expect(unsafe_code, reason = "the agent sets it by its name")]
-#[unsafe(no_mangle)]
-static SLOTS: Global<u32> = Global::new(0);
 
 /// Beyond every table.
 const NO_VALUE: u32 = u32::MAX;
@@ -36,7 +30,7 @@ impl Place {
     #[inline(always)]
     fn of(tuple: &Tuple) -> Option<Self> {
         let [tag, position] = bytemuck::cast::<u64, [u32; 2]>(hash::tuple(tuple));
-        let slots = u64::from(SLOTS.load());
+        let slots = u64::from(maps::SLOTS.load());
         // There is a bucket for every two slots.
         let bucket = maps::flow_bucket(((u64::from(position) * slots) >> 33) as u32)?;
         Some(Self { bucket, tag, last_value: (2 * slots).wrapping_sub(1) })

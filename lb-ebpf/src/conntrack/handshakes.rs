@@ -1,7 +1,7 @@
 //! The ring of handshakes, which bounds the half-open connections and saves each one's SYN.
 
 use lb_common::{
-    layout::{MAX_HANDSHAKES, SavedSyn, Totals},
+    layout::{self, SavedSyn, Totals},
     tcp::Phase,
 };
 
@@ -12,7 +12,8 @@ use crate::sys::{self, MapPtr, field, maps};
 /// its handshake is complete. So a SYN flood can evict nothing but other handshakes.
 #[inline(always)]
 pub(crate) fn push(entry: &Entry) -> Option<MapPtr<SavedSyn>> {
-    let position = field!(maps::totals()?, Totals.next_handshake).fetch_add(1) % MAX_HANDSHAKES;
+    let number = field!(maps::totals()?, Totals.next_handshake).fetch_add(1);
+    let position = number & (layout::handshakes(maps::SLOTS.load()) - 1);
     let syn = maps::saved_syn(position)?;
     let (slot, state) = (field!(syn, SavedSyn.slot), field!(syn, SavedSyn.state));
     if let Some(previous) = Entry::at(slot.get())

@@ -55,7 +55,7 @@ pub(crate) fn allocate(
         field!(reply, Tuple.source_port).set(port);
         if mode == Mode::SnatToVip {
             snat_address.set(original.destination);
-        } else if !mode.has_local_backend() {
+        } else if !mode.keeps_source() {
             snat_address.set(field!(backend, Backend.nat_address).get());
         }
     }

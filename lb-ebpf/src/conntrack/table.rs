@@ -1,7 +1,7 @@
 //! The conntrack table as a whole: look-up, allocation of slots, and the sweep for timeouts.
 
 use lb_common::{
-    layout::{GlobalSettings, IndexValue, Totals},
+    layout::{self, GlobalSettings, IndexValue, Totals},
     net::Tuple,
     tcp::{Phase, Side, State, StateFlags},
     time::Instant,
@@ -67,6 +67,13 @@ impl Lookup {
         })
     }
 
+    /// Whether an entry was found, and [is transparent](Entry::is_transparent).
+    #[inline(always)]
+    pub(crate) fn is_transparent(self) -> bool {
+        self.state().contains(StateFlags::PORT_RESERVATION)
+            && self.entry().is_some_and(|(entry, _)| entry.is_transparent())
+    }
+
     /// The entry that was found, and the side that sends the tuple.
     #[inline(always)]
     pub(crate) fn entry(self) -> Option<(Entry, Side)> {
@@ -105,6 +112,13 @@ pub(crate) fn is_full() -> bool {
     let (Some(totals), Some(settings)) = (maps::totals(), maps::settings()) else { return true };
     field!(totals, Totals.established).get()
         >= field!(settings, GlobalSettings.max_connections).get()
+}
+
+/// Whether the table has room for another connection that goes straight to a backend.
+#[inline(always)]
+pub(crate) fn has_room_for_straight() -> bool {
+    let limit = layout::guard_limit(setting!(max_connections));
+    maps::totals().is_some_and(|totals| field!(totals, Totals.established).get() < limit)
 }
 
 /// Whether the agent is copying the table, so that nothing may change it.

@@ -17,6 +17,8 @@ pub(crate) fn count_verdict(verdict: Verdict, forwarded: Path) -> u32 {
         Ok(Outcome::Asked) => Path::PolicyAsked.into(),
         Ok(Outcome::Admitted) => Path::PolicyAdmitted.into(),
         Ok(Outcome::Reporting | Outcome::Consumed) => Path::Report.into(),
+        Ok(Outcome::Guarded) => Path::Guarded.into(),
+        Ok(Outcome::Unguarded) => Path::Unguarded.into(),
         Ok(Outcome::Local) => Path::Local.into(),
         Ok(Outcome::Forwarded) => forwarded.into(),
         Err(reason) => reason.into(),

@@ -17,7 +17,7 @@ use aya_ebpf::{
 use lb_common::{
     checksum::Sum,
     counters::{DropReason, Path},
-    layout::AGENT_PRIORITY,
+    layout::{AGENT_PRIORITY, INBOUND_PRIORITY, PROBE_PRIORITY},
     net::{Hop, Mac, Tuple},
 };
 
@@ -64,13 +64,44 @@ impl Tc {
     /// Whether one of the host's own sockets sent the frame, rather than a redirect or a router.
     #[inline(always)]
     pub(crate) fn is_from_host(&self) -> bool {
-        context!(self.context, __sk_buff.ingress_ifindex) == 0
+        self.way_in() == 0
+    }
+
+    /// The interface by which a frame that leaves has come in, or 0.
+    #[inline(always)]
+    pub(crate) fn way_in(&self) -> u32 {
+        narrow(context!(self.context, __sk_buff.ingress_ifindex))
     }
 
     /// Whether the frame is one of the agent's own segments.
     #[inline(always)]
     pub(crate) fn is_from_agent(&self) -> bool {
-        context!(self.context, __sk_buff.priority) == AGENT_PRIORITY as usize && self.is_from_host()
+        self.is_from_socket_with(AGENT_PRIORITY)
+    }
+
+    /// Whether it is one that the agent wants to arrive on this interface.
+    #[inline(always)]
+    pub(crate) fn is_to_turn_round(&self) -> bool {
+        self.is_from_socket_with(INBOUND_PRIORITY)
+    }
+
+    /// Whether the frame is of a probe's connection.
+    #[inline(always)]
+    pub(crate) fn is_from_probe(&self) -> bool {
+        self.is_from_socket_with(PROBE_PRIORITY)
+    }
+
+    #[inline(always)]
+    fn is_from_socket_with(&self, priority: u32) -> bool {
+        context!(self.context, __sk_buff.priority) == priority as usize && self.is_from_host()
+    }
+
+    /// Has a frame that leaves arrive on the same interface, as it is.
+    #[inline(always)]
+    pub(crate) fn turn_round(&mut self) {
+        // SAFETY: the helper takes only numbers. With this flag it cannot fail.
+        unsafe { bpf_redirect(self.interface(), BPF_F_INGRESS.into()) };
+        self.action = TC_ACT_REDIRECT;
     }
 
     /// The kernel's word on the frame's Ethernet type, in network byte order.

@@ -16,7 +16,7 @@ use crate::{
     },
     packet::{Packet, Segment},
     select::{self, NO_BACKEND},
-    sys::{self, MapPtr, Outcome, Verdict, field, maps, setting},
+    sys::{self, MapPtr, Outcome, Verdict, field, maps},
 };
 
 /// The slots that each SYN sweeps: more than it fills, so that the table empties with no agent.
@@ -129,7 +129,8 @@ fn admit<P: Steps>(
             if is_new && flood::flood_challenges(tuple, segment.fields().seq) {
                 return Err(DropReason::Challenged);
             }
-            backend = select::backend(frontend, tuple, avoided).ok_or(DropReason::NoBackend)?;
+            backend = select::backend(frontend, tuple, local_client, avoided)
+                .ok_or(DropReason::NoBackend)?;
             snat_to_vip = roles.contains(RoleFlags::SNAT_TO_VIP);
             // A SYN that has failed, or that only the backend which refused it can take, gets NAT.
             may_be_direct = !local_client
@@ -200,7 +201,7 @@ fn should_balance(
 ) -> Result<bool, DropReason> {
     let pool = maps::pool(frontend).ok_or(DropReason::Internal)?;
     let is_syn = segment.flags().is_initial_syn();
-    if local_client && setting!(local_clients) == 0 {
+    if local_client && !local::serves_local_clients(segment) {
         return Ok(false);
     }
     if !is_syn && (local_client || field!(pool, Pool.local).get() != 0) {

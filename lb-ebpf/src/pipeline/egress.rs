@@ -11,15 +11,18 @@ use lb_common::{
 };
 
 use super::{
-    Steps as _, TcSteps as _, admit, fast_path, forward, handed_over, local, mtu, next_hop, policy,
-    retry,
+    HookSteps as _, Steps as _, TcSteps as _, admit, fast_path, forward, guard, handed_over, local,
+    mtu, next_hop, policy, retry,
 };
 use crate::{
-    conntrack::{Entry, table},
+    conntrack::{
+        Entry,
+        table::{self, Lookup},
+    },
     observe::trace,
     packet::{self, Bare, FrameClass, Packet as _, Segment, Tc},
     select::NO_BACKEND,
-    sys::{Attempt, Outcome, Verdict, field, maps, setting},
+    sys::{Attempt, Fast, Outcome, Verdict, field, maps, setting},
 };
 
 /// Handles a frame that leaves.
@@ -28,6 +31,10 @@ pub(crate) fn run(packet: &mut Tc) -> Verdict {
     if packet.take_sent_mark() || packet.is_from_agent() {
         // A CNI's program has not seen this flow begin, and Calico's would drop it for that.
         packet.end_chain();
+        return Ok(Outcome::Foreign);
+    }
+    if packet.is_to_turn_round() {
+        packet.turn_round();
         return Ok(Outcome::Foreign);
     }
     if packet.is_copy() {
@@ -51,6 +58,7 @@ pub(crate) fn run(packet: &mut Tc) -> Verdict {
 pub(super) fn may_be_ours(segment: &Segment) -> bool {
     let tuple = segment.tuple();
     table::look_up(tuple).is_found()
+        || guard::guarded_backend(tuple, 0) != NO_BACKEND
         || (segment.flags().is_initial_syn()
             && (maps::frontend(&tuple.receiver()).is_some() || needs_port_reservation(tuple)))
 }
@@ -61,10 +69,17 @@ fn handle(packet: &mut Tc) -> Verdict {
     if matches!(class, FrameClass::Foreign | FrameClass::Icmp) || packet.has_vlan_tag() {
         return Ok(Outcome::Foreign);
     }
-    if class != FrameClass::Unusual && !packet.is_on_loopback() {
-        let attempt = packet.fast_path_from_local(class == FrameClass::TcpIpv4);
-        if let Some(verdict) = fast_path::verdict(attempt, Outcome::Local) {
+    if class != FrameClass::Unusual {
+        let (is_ipv4, mut done) = (class == FrameClass::TcpIpv4, Fast::ForLocalClient);
+        if !packet.is_on_loopback() {
+            done = packet.fast_path_from_local(is_ipv4);
+        }
+        if done == Fast::ForLocalClient {
+            done = packet.fast_path_of_local_client(is_ipv4, true);
+        } else if done == Fast::Local {
             packet.end_chain();
+        }
+        if let Some(verdict) = fast_path::verdict(done) {
             return verdict;
         }
     }
@@ -75,7 +90,7 @@ fn handle(packet: &mut Tc) -> Verdict {
     if policy::may_show_consent(packet, &segment) {
         match packet.resume_pod_syn(&segment) {
             Attempt::Declined => {}
-            Attempt::Sent | Attempt::Redirected => return Ok(Outcome::Admitted),
+            Attempt::Sent => return Ok(Outcome::Admitted),
             Attempt::Failed => return Err(DropReason::Contended),
         }
     }
@@ -85,34 +100,65 @@ fn handle(packet: &mut Tc) -> Verdict {
         && !(is_syn && entry.state().is_over() && !table::is_frozen() && entry.release())
     {
         if found.is_sent_by_host() && !packet.is_on_loopback() {
+            if entry.is_transparent() {
+                return packet.observe(&segment, &found);
+            }
             trace_and_check(packet, &segment)?;
             return nat_in_place(packet, &segment, entry, side);
         }
         if packet.is_on_loopback() || is_from_host_client(&entry, side) {
             return redirect_to_ingress(packet);
         }
-    } else if is_syn {
-        if packet.is_from_host() && local::needs_entry(packet, &segment) {
-            return redirect_to_ingress(packet);
-        }
-        if !packet.is_on_loopback() && needs_port_reservation(tuple) {
-            return reserve_port(packet, &segment);
-        }
+    } else if is_syn && packet.is_from_host() && local::needs_entry(packet, &segment) {
+        return redirect_to_ingress(packet);
+    } else if !packet.is_on_loopback() {
+        return enter_straight(packet, &segment);
     }
     Ok(Outcome::Foreign)
 }
 
-/// Creates a [`Mode::PortReservation`] for a SYN, which gets another port if its own is taken.
+/// Creates the entry of a straight connection to a backend, if it is guarded or needs a port
+/// reservation. Only in the latter case may it get another port, if its own is taken.
 #[inline(always)]
-fn reserve_port(packet: &mut Tc, segment: &Segment) -> Verdict {
-    trace_and_check(packet, segment)?;
-    match admit::create_entry(packet, segment, NO_BACKEND, Mode::PortReservation.flags(), Port::ANY)
-    {
-        Ok(entry) => nat_in_place(packet, segment, entry, Side::Client),
-        // The connection can do without an entry, unless its replies would match another's.
-        Err(_) if !table::look_up(&segment.tuple().reversed()).is_found() => Ok(Outcome::Foreign),
-        Err(_) => Err(DropReason::Contended),
+fn enter_straight(packet: &mut Tc, segment: &Segment) -> Verdict {
+    let has_room = table::has_room_for_straight();
+    // Without a reservation, a balanced SYN from that port draws a challenge ACK and takes the next.
+    let needs_port = segment.flags().is_initial_syn()
+        && needs_port_reservation(segment.tuple())
+        && (has_room || is_port_taken(segment));
+    let (mut backend, mut without_entry) = (guard::backend_of(packet, segment), Outcome::Foreign);
+    if backend != NO_BACKEND {
+        without_entry = Outcome::Unguarded;
+        if !has_room || table::is_frozen() || segment.defect().is_some() {
+            backend = NO_BACKEND;
+        }
     }
+    if needs_port {
+        trace_and_check(packet, segment)?;
+    } else if backend == NO_BACKEND {
+        return Ok(without_entry);
+    }
+    let mode = if backend == NO_BACKEND { Mode::PortReservation } else { Mode::Guarded };
+    match admit::create_entry(packet, segment, backend, mode.flags(), Port::ANY) {
+        Ok(entry) if entry.is_transparent() => {
+            let found = Lookup::new(IndexValue::new(entry.slot(), Side::Client), entry.state());
+            packet.observe(segment, &found)
+        }
+        Ok(entry) if needs_port => nat_in_place(packet, segment, entry, Side::Client),
+        Ok(entry) => {
+            entry.release();
+            Ok(without_entry)
+        }
+        // The connection can do without an entry, unless its replies would match another's.
+        Err(_) if needs_port && is_port_taken(segment) => Err(DropReason::Contended),
+        Err(_) => Ok(without_entry),
+    }
+}
+
+/// Whether the replies to a straight connection would match another connection's entry.
+#[inline(always)]
+fn is_port_taken(segment: &Segment) -> bool {
+    table::look_up(&segment.tuple().reversed()).is_found()
 }
 
 /// Traces a segment that egress is about to change, and checks that it may.

@@ -68,14 +68,27 @@ pub(crate) fn run<P: Steps>(packet: &mut P, segment: &Segment, found: Lookup) ->
     if entry.state().hands_over() {
         counters::count(Path::Direct);
     }
-    if entry.state().allows_fast_path() {
+    if entry.state().allows_fast_path()
+        || (!P::CAN_DEFER && entry.state().allows_client_fast_path())
+    {
         if hop.interface != packet.interface() {
             interface_cache::cache_interface(hop.interface);
             interface_cache::cache_interface(packet.interface());
         }
         fill_flow_cache(segment.tuple(), IndexValue::new(entry.slot(), side).0);
     }
+    if !P::CAN_DEFER && side == Side::Client && may_open_for_local_client(&entry) {
+        // The slow path costs this host's first request a second pass through the loopback interface.
+        for side in [Side::Client, Side::Backend] {
+            fill_flow_cache(entry.tuple(side).as_ref(), IndexValue::new(entry.slot(), side).0);
+        }
+    }
     Ok(Outcome::Forwarded)
+}
+
+#[inline(always)]
+fn may_open_for_local_client(entry: &Entry) -> bool {
+    entry.state().phase() == Phase::SynReceived && entry.state().contains(StateFlags::LOCAL_CLIENT)
 }
 
 /// Lets the next segment with `tuple` take the fast path, and counts a miss. Returns whether it was one.

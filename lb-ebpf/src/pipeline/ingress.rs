@@ -16,7 +16,7 @@ use crate::{
     conntrack::table::{self, Lookup},
     observe::{log, trace},
     packet::{self, Bare, FrameClass, Packet, Segment, Tc},
-    sys::{Outcome, Verdict, maps},
+    sys::{Fast, Outcome, Verdict, maps},
 };
 
 /// Handles a frame that arrived at tc, perhaps from a tunnel.
@@ -51,9 +51,12 @@ pub(crate) fn run<P: Steps>(packet: &mut P, hook: Hook) -> Verdict {
         FrameClass::Unusual => {}
         class => {
             let is_ipv4 = class == FrameClass::TcpIpv4;
-            if let Some(verdict) = fast_path::verdict(packet.fast_path(is_ipv4), Outcome::Forwarded)
-                .or_else(|| fast_path::verdict(packet.fast_path_to_local(is_ipv4), Outcome::Local))
-            {
+            let done = match packet.fast_path(is_ipv4) {
+                Fast::Declined => packet.fast_path_to_local(is_ipv4),
+                Fast::ForLocalClient => packet.fast_path_of_local_client(is_ipv4, false),
+                done => done,
+            };
+            if let Some(verdict) = fast_path::verdict(done) {
                 return verdict;
             }
         }
@@ -89,6 +92,9 @@ pub(crate) fn run<P: Steps>(packet: &mut P, hook: Hook) -> Verdict {
     if segment.is_report() && !found.is_found() {
         return Ok(Outcome::Consumed);
     }
+    if found.is_transparent() {
+        return packet.observe(&segment, &found);
+    }
     trace::begin(packet, hook);
     if let Some(defect) = segment.defect() {
         return Err(defect);
@@ -114,6 +120,10 @@ pub(crate) fn run<P: Steps>(packet: &mut P, hook: Hook) -> Verdict {
 /// The conntrack entry of a segment that is ours, which need not have one. `None` for any other.
 #[inline(always)]
 pub(super) fn look_up(packet: &impl Packet, segment: &Segment) -> Option<Lookup> {
+    if segment.tuple().destination.is_loopback() && !packet.is_on_loopback() {
+        // A neighbour or a pod can send such a frame, and must not reach a loopback frontend by it.
+        return None;
+    }
     let mut found = table::look_up(segment.tuple());
     if found.is_sent_by_host() && !packet.is_on_loopback() {
         // The host sends this tuple itself, so the segment is spoofed and must not touch the entry.

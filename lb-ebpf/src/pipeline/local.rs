@@ -19,12 +19,18 @@ pub(super) fn is_local_client(packet: &impl Packet) -> bool {
     packet.is_on_loopback() || maps::interface_role(packet.interface()) == InterfaceInfo::LOCAL
 }
 
+/// Whether the segment's frontend takes local clients. A loopback frontend has no others.
+#[inline(always)]
+pub(super) fn serves_local_clients(segment: &Segment) -> bool {
+    setting!(local_clients) != 0 || segment.tuple().destination.is_loopback()
+}
+
 /// Whether a SYN that the host sends needs a conntrack entry.
 #[inline(always)]
 pub(super) fn needs_entry(packet: &mut Tc, segment: &Segment) -> bool {
     let frontend = maps::frontend(&segment.tuple().receiver()).map(MapPtr::get);
     let is_balanced = frontend.is_some_and(|frontend| {
-        setting!(local_clients) != 0
+        serves_local_clients(segment)
             && packet.is_from_cgroup(setting!(cgroup))
             && !packet.targets_backend(frontend, segment.tuple(), true)
     });

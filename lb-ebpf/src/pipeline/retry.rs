@@ -56,7 +56,7 @@ pub(super) fn may_retry(entry: &Entry) -> bool {
 pub(super) fn attempt(packet: &mut impl Steps, entry: &Entry, refused: bool) -> Option<Verdict> {
     match packet.resend_syn(entry.slot(), entry.state(), refused) {
         Attempt::Declined => None,
-        Attempt::Sent | Attempt::Redirected => Some(Ok(Outcome::Retried)),
+        Attempt::Sent => Some(Ok(Outcome::Retried)),
         Attempt::Failed => Some(Err(DropReason::Contended)),
     }
 }

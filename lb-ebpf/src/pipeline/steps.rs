@@ -15,7 +15,7 @@ use crate::{
     conntrack::{nat_ports::SocketClash, table::Lookup},
     observe::trace::Traceable,
     packet::Segment,
-    sys::{Attempt, Outcome, Verdict},
+    sys::{Attempt, Fast, Outcome, Verdict},
 };
 
 /// The steps that are the same at every hook.
@@ -64,11 +64,22 @@ pub(crate) trait Steps: HookSteps + Traceable {
 /// The steps in which the hooks differ. The defaults are for XDP, which leaves such frames to tc.
 pub(crate) trait HookSteps {
     /// Runs [`fast_path::run`](super::fast_path::run).
-    fn fast_path(&mut self, is_ipv4: bool) -> Attempt;
+    fn fast_path(&mut self, is_ipv4: bool) -> Fast;
 
     /// Runs [`fast_path::run_to_local`](super::fast_path::run_to_local).
-    fn fast_path_to_local(&mut self, _is_ipv4: bool) -> Attempt {
-        Attempt::Declined
+    fn fast_path_to_local(&mut self, _is_ipv4: bool) -> Fast {
+        Fast::Declined
+    }
+
+    /// Runs [`fast_path::run_for_local_client`](super::fast_path::run_for_local_client).
+    fn fast_path_of_local_client(&mut self, _is_ipv4: bool, _is_egress: bool) -> Fast {
+        Fast::Declined
+    }
+
+    /// Runs [`guard::observe`](super::guard::observe).
+    #[expect(clippy::trivially_copy_pass_by_ref, reason = "Linux 6.1 takes no struct by value")]
+    fn observe(&mut self, _segment: &Segment, _found: &Lookup) -> Verdict {
+        Ok(Outcome::Deferred)
     }
 
     /// Runs [`direct::take_report`](super::direct::take_report).
@@ -113,7 +124,7 @@ pub(crate) trait HookSteps {
 /// The steps that only tc runs.
 pub(crate) trait TcSteps {
     /// Runs [`fast_path::run_from_local`](super::fast_path::run_from_local).
-    fn fast_path_from_local(&mut self, is_ipv4: bool) -> Attempt;
+    fn fast_path_from_local(&mut self, is_ipv4: bool) -> Fast;
 
     /// Runs [`handed_over::report_reply`](super::handed_over::report_reply).
     fn report_reply(&mut self, slot: u32) -> bool;

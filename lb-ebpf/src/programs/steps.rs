@@ -23,11 +23,11 @@ use crate::{
     observe::trace::{self, Traceable},
     packet::{self, Packet, Segment, Tc, Xdp},
     pipeline::{
-        HookSteps, Steps, TcSteps, admit, direct, fast_path, forward,
+        HookSteps, Steps, TcSteps, admit, direct, fast_path, forward, guard,
         handed_over::{self, About},
         icmp, ingress, local, next_hop, policy, retry, tunnel,
     },
-    sys::{self, Attempt, Verdict, checked, checked_mut},
+    sys::{self, Attempt, Fast, Verdict, checked, checked_mut},
 };
 
 /// Implements [`Steps`] and [`Traceable`] for one hook. Each `@step` becomes a method that calls a
@@ -132,9 +132,9 @@ steps!("tc", Tc, TcContext, __sk_buff);
 
 impl HookSteps for Xdp {
     #[inline(always)]
-    fn fast_path(&mut self, is_ipv4: bool) -> Attempt {
-        let attempt = xdp_fast_path(self.context(), is_ipv4);
-        adopt(self, attempt)
+    fn fast_path(&mut self, is_ipv4: bool) -> Fast {
+        let done = xdp_fast_path(self.context(), is_ipv4);
+        adopt_fast(self, done)
     }
 
     #[inline(always)]
@@ -145,6 +145,9 @@ impl HookSteps for Xdp {
 
 impl HookSteps for Tc {
     steps!(@stage "tc", TcContext, __sk_buff, Tc, relay_icmp(packet) { icmp::relay(packet) });
+    steps!(@stage "tc", TcContext, __sk_buff, Tc, observe(packet, segment: &Segment, found: &Lookup) {
+        Ok(guard::observe(packet, given(segment)?, *given(found)?))
+    });
     steps!(@step "tc", TcContext, __sk_buff, Tc, ask_policy(packet, segment: &Segment) {
         policy::ask(packet, checked(segment)?)
     });
@@ -156,7 +159,7 @@ impl HookSteps for Tc {
     });
 
     #[inline(always)]
-    fn fast_path_to_local(&mut self, is_ipv4: bool) -> Attempt {
+    fn fast_path_to_local(&mut self, is_ipv4: bool) -> Fast {
         tc_fast_path_to_local(self.context(), is_ipv4)
     }
 
@@ -171,9 +174,15 @@ impl HookSteps for Tc {
     }
 
     #[inline(always)]
-    fn fast_path(&mut self, is_ipv4: bool) -> Attempt {
-        let attempt = tc_fast_path(self.context(), is_ipv4);
-        adopt(self, attempt)
+    fn fast_path(&mut self, is_ipv4: bool) -> Fast {
+        let done = tc_fast_path(self.context(), is_ipv4);
+        adopt_fast(self, done)
+    }
+
+    #[inline(always)]
+    fn fast_path_of_local_client(&mut self, is_ipv4: bool, is_egress: bool) -> Fast {
+        let done = tc_fast_path_of_local_client(self.context(), is_ipv4, is_egress);
+        adopt_fast(self, done)
     }
 
     #[inline(always)]
@@ -201,7 +210,7 @@ impl TcSteps for Tc {
     });
 
     #[inline(always)]
-    fn fast_path_from_local(&mut self, is_ipv4: bool) -> Attempt {
+    fn fast_path_from_local(&mut self, is_ipv4: bool) -> Fast {
         tc_fast_path_from_local(self.context(), is_ipv4)
     }
 
@@ -225,34 +234,53 @@ impl TcSteps for Tc {
 /// Tells the caller's `packet` if a global function, which has a [`Packet`] of its own, sent the frame.
 #[inline(always)]
 fn adopt(packet: &mut impl Packet, attempt: Attempt) -> Attempt {
-    if matches!(attempt, Attempt::Sent | Attempt::Redirected) {
-        packet.set_sent(attempt == Attempt::Redirected);
+    if attempt == Attempt::Sent {
+        packet.set_sent(false);
     }
     attempt
 }
 
+/// The same for the fast path.
+#[inline(always)]
+fn adopt_fast(packet: &mut impl Packet, done: Fast) -> Fast {
+    if matches!(done, Fast::Sent | Fast::Redirected) {
+        packet.set_sent(done == Fast::Redirected);
+    }
+    done
+}
+
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn xdp_fast_path(context: *mut xdp_md, is_ipv4: bool) -> Attempt {
+extern "C" fn xdp_fast_path(context: *mut xdp_md, is_ipv4: bool) -> Fast {
     fast_path::run(&mut Xdp::new(&XdpContext::new(context)), is_ipv4)
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn tc_fast_path(context: *mut __sk_buff, is_ipv4: bool) -> Attempt {
+extern "C" fn tc_fast_path(context: *mut __sk_buff, is_ipv4: bool) -> Fast {
     fast_path::run(&mut Tc::new(&TcContext::new(context)), is_ipv4)
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn tc_fast_path_to_local(context: *mut __sk_buff, is_ipv4: bool) -> Attempt {
+extern "C" fn tc_fast_path_to_local(context: *mut __sk_buff, is_ipv4: bool) -> Fast {
     fast_path::run_to_local(&mut Tc::new(&TcContext::new(context)), is_ipv4)
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn tc_fast_path_from_local(context: *mut __sk_buff, is_ipv4: bool) -> Attempt {
+extern "C" fn tc_fast_path_from_local(context: *mut __sk_buff, is_ipv4: bool) -> Fast {
     fast_path::run_from_local(&mut Tc::new(&TcContext::new(context)), is_ipv4)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn tc_fast_path_of_local_client(
+    context: *mut __sk_buff,
+    is_ipv4: bool,
+    is_egress: bool,
+) -> Fast {
+    fast_path::run_for_local_client(&mut Tc::new(&TcContext::new(context)), is_ipv4, is_egress)
 }
 
 #[unsafe(no_mangle)]

@@ -1,10 +1,12 @@
-//! The maps, and typed access to them. The agent sizes those that have `SIZED_AT_LOAD`.
+//! The maps, and typed access to them. The agent sizes those that have `SIZED_AT_LOAD`, and shortens
+//! others in a [compact](layout::is_compact) datapath.
 //!
 //! Most maps are pinned under the name of their `static`, so those names are a stored format.
 
 #![expect(unsafe_code, reason = "map look-ups return raw pointers")]
 
 use aya_ebpf::{
+    Global,
     bindings::{
         BPF_ANY, BPF_F_INNER_MAP, BPF_F_MMAPABLE, BPF_F_NO_PREALLOC,
         bpf_map_type::BPF_MAP_TYPE_ARRAY,
@@ -30,6 +32,10 @@ use lb_common::{
 use super::{MapPtr, field};
 
 const SIZED_AT_LOAD: usize = 1;
+
+/// The length of the conntrack table. As a constant of the program, it costs no look-up.
+#[unsafe(no_mangle)]
+pub(crate) static SLOTS: Global<u32> = Global::new(0);
 
 /// A bucket of the flow cache.
 pub(crate) type FlowBucket = [u32; 8];
@@ -129,6 +135,14 @@ static ROLES: HashMap<
     Endpoint,
     RoleFlags,
     { 4 * layout::MAX_BACKENDS as usize },
+    { BPF_F_NO_PREALLOC as usize },
+> = HashMap::new();
+/// The index of each backend whose straight connections are tracked.
+#[btf_map]
+static GUARDED: HashMap<
+    Endpoint,
+    u32,
+    { layout::MAX_GUARDED_BACKENDS as usize },
     { BPF_F_NO_PREALLOC as usize },
 > = HashMap::new();
 #[btf_map]
@@ -253,6 +267,7 @@ lookups! {
     pool(frontend: u32) -> Pool = POOLS.get(0).map(|pools| {
         bpf_map_lookup_elem(core::ptr::from_ref(pools).cast_mut().cast(), (&raw const frontend).cast()).cast()
     });
+    guarded_backend(endpoint: &Endpoint) -> u32 = GUARDED.get_ptr_mut(endpoint);
     port_filter() -> PortFilter = PORT_FILTER.get_ptr_mut(0);
     nat_address(index: u32) -> Address = NAT_ADDRESSES.get_ptr_mut(index);
     tracing() -> Instant = TRACING.get_ptr_mut(0);

@@ -12,5 +12,5 @@ pub(crate) use context::context;
 pub(crate) use helpers::{load, now, precise_time, random};
 pub(crate) use map_ptr::{MapPtr, field};
 pub(crate) use maps::setting;
-pub(crate) use verdict::{Attempt, Outcome, Verdict};
+pub(crate) use verdict::{Attempt, Fast, Outcome, Verdict};
 pub(crate) use verifier::{checked, checked_mut, low_half, narrow, opaque, zeros};

@@ -17,6 +17,10 @@ pub(crate) enum Outcome {
     Deferred,
     /// The frame got NAT on its way to or from this host's own stack.
     Local,
+    /// The frame is of a straight connection to a backend. It was tracked, and is untouched.
+    Guarded,
+    /// The same, but its connection has no established entry.
+    Unguarded,
     /// The frame got NAT, and was sent on.
     Forwarded,
     /// The host sent the frame, and egress redirected it to ingress without NAT.
@@ -43,8 +47,26 @@ pub(crate) enum Attempt {
     Declined,
     /// The frame is rewritten and sent.
     Sent,
-    /// The frame is rewritten, and sent through another interface than it came in on.
-    Redirected,
     /// The frame may be half rewritten, and must be dropped.
+    Failed,
+}
+
+/// What the fast path has done with a frame.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u32)]
+pub(crate) enum Fast {
+    /// Nothing.
+    Declined,
+    /// Nothing, but the fast path for local clients may take it.
+    ForLocalClient,
+    /// It is tracked, and untouched.
+    Guarded,
+    /// It is rewritten, and goes on to the stack or by the host's route.
+    Local,
+    /// It is rewritten, and sent back through the interface that it came in on.
+    Sent,
+    /// It is rewritten, and sent through another.
+    Redirected,
+    /// It may be half rewritten, and must be dropped.
     Failed,
 }

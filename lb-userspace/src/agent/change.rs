@@ -2,6 +2,7 @@
 //! and the network, until every step that can fail or wait is behind.
 
 use std::{
+    net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -23,8 +24,9 @@ use crate::{
     api::control::Progress,
     datapath::{Conntrack, Effort},
     error,
-    host::NETLINK_WAIT,
-    plan::{self, Interfaces, direct::Knowledge},
+    host::{Host, NETLINK_WAIT},
+    model::sources,
+    plan::{self, Conflict, Conflicts, Interfaces, direct::Knowledge},
     store::StateDir,
     worker::{self, Worker},
 };
@@ -239,12 +241,13 @@ impl Change {
         let plan = basis(proposed).plan(
             &Findings::new(),
             &PathFindings::new(),
-            &Knowledge::default(),
+            (&Knowledge::default(), &Conflicts::new()),
             installed,
             attached,
             now,
         );
-        plan.check_limits()?;
+        plan.check_limits(&self.desired.settings)?;
+        self.check_conflicts(parts.services.current(), network.host())?;
         // At a start, the interfaces may be yet to come.
         let is_listed = self.kind == Kind::Reload && self.desired.settings.interfaces.is_some();
         if is_listed && plan.interfaces.uplinks.is_empty() && !attached.uplinks.is_empty() {
@@ -263,6 +266,20 @@ impl Change {
             parts.probes.aim(proposed, installed);
         }
         Ok(true)
+    }
+
+    /// Refuses a conflict that this change writes down. One that the network or a look-up has brought
+    /// about only has its frontend left out, lest it block a start or a drain.
+    fn check_conflicts(&self, current: Option<&Resolved>, host: &Host) -> Result<()> {
+        let of =
+            |desired: &Desired| Conflict::find(&desired.applied.sources, host, &Conflicts::new());
+        let known = current.map(|current| of(&current.desired));
+        let is_new = |(frontend, conflict): &(SocketAddr, Conflict)| match &known {
+            Some(known) => !known.contains_key(frontend),
+            None => conflict.source == sources::config(),
+        };
+        let new = of(&self.desired).into_iter().find(is_new);
+        new.map_or(Ok(()), |(_, it)| Err(error::with_help(it.to_string(), Conflict::HELP)))
     }
 
     /// Has the hooks' worker do `job`, if there is one, and says whether that is done.

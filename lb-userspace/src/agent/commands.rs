@@ -318,7 +318,7 @@ impl Commands {
             desired.applied.drain_deadlines.retain(|&backend, _| {
                 let mut own = context.installed.iter().filter(|(key, _)| key.address == backend);
                 own.any(|(_, it)| {
-                    table.load(it.index).is_ok_and(|load| load.established > 0 || load.opening > 0)
+                    table.load(it.index).is_ok_and(|load| load.balanced() > 0 || load.opening > 0)
                 })
             });
             if desired.applied.drain_deadlines != before.applied.drain_deadlines {

@@ -77,7 +77,7 @@ impl Context {
         Some(Tuple::new(&reply.receiver(), &route.handover.frontend.into()))
     }
 
-    /// The backend's established connections, a peer's included.
+    /// The backend's established connections, a peer's and guarded ones included.
     pub(super) fn connections(&self, table: &Table, key: BackendKey) -> u32 {
         self.index(key).and_then(|index| table.load(index).ok()).map_or(0, |load| load.established)
     }

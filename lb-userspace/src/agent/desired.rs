@@ -154,10 +154,10 @@ pub(super) fn default_key(state_dir: &Path) -> Result<Option<Key>> {
 /// Reads every file that the services name, which may block.
 pub(super) fn check_files(services: &[Service]) -> Result<()> {
     services.iter().try_for_each(|service| {
-        let kubeconfigs = service
-            .endpoint_slices
-            .iter()
-            .map(|slices| Kubeconfig::load(&slices.kubeconfig).map(drop));
+        // A node gets its kubeconfig by joining, for which it needs apilb. The look-up warns until then.
+        let paths = service.endpoint_slices.iter().map(|slices| slices.kubeconfig.as_deref());
+        let kubeconfigs = (paths.filter(|path| path.is_none_or(Path::exists)))
+            .map(|path| Kubeconfig::load_or_in_cluster(path).map(drop));
         let mut readings =
             service.checks().map(|check| Credentials::of(check).map(drop)).chain(kubeconfigs);
         readings

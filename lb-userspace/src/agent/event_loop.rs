@@ -48,6 +48,8 @@ use crate::{
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// How often the table is swept, the hooks are checked, and a failed update is tried again.
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(1);
+/// The same on a worker. It must stay below the age at which the status counts as stale.
+const WORKER_HOUSEKEEPING_INTERVAL: Duration = Duration::from_millis(2500);
 
 /// What must be worked out anew.
 #[derive(Default)]
@@ -212,6 +214,9 @@ impl Agent {
                 tick = poll.tick(), if is_polling => tick.into_std(),
                 tick = housekeeping.tick() => {
                     self.keep_house(Instant::now());
+                    if self.maps.written().is_some_and(|view| view.is_worker()) {
+                        housekeeping.reset_after(WORKER_HOUSEKEEPING_INTERVAL);
+                    }
                     tick.into_std()
                 }
             };
@@ -391,7 +396,9 @@ impl Agent {
         let (findings, attached) =
             (self.probes.findings(&basis.resolved.sources), self.hooks.attached());
         let (installed, direct) = (self.maps.installed(), self.direct.knowledge());
-        let plan = basis.plan(&findings, &self.client_paths, direct, installed, attached, now);
+        let conflicts = self.maps.written().map(|view| view.plan.conflicts.clone());
+        let known = (direct, &conflicts.unwrap_or_default());
+        let plan = basis.plan(&findings, &self.client_paths, known, installed, attached, now);
         self.stale.plan |= self.direct.follow(&plan);
         let view =
             View::new(basis, findings, self.client_paths.clone(), plan, self.services.warnings());

@@ -65,6 +65,8 @@ pub(crate) struct Options<'a> {
     pub cgroup: Option<&'a Path>,
     /// Where to serve metrics, unless the config says.
     pub default_metrics: Option<SocketAddr>,
+    /// Whether any signal that stops the agent removes the datapath.
+    pub detach_on_stop: bool,
 }
 
 /// What the main thread owns. It is the worker for the hooks, until a job tells it to stop.
@@ -96,8 +98,8 @@ pub(crate) fn run(config: Config, options: Options) -> Result<()> {
 
     let context = loop_runtime.enter();
     let (hooks, datapath) =
-        Datapath::open(options.pin_dir, &state_path, desired.settings.max_connections, cgroup)?;
-    let was_adopted = datapath.was_adopted;
+        Datapath::open(options.pin_dir, &state_path, &desired.settings, cgroup)?;
+    let (was_adopted, detach_on_stop) = (datapath.was_adopted, options.detach_on_stop);
     let (main_worker, jobs) = Worker::on_this_thread();
     let store = Worker::spawn("store", state_dir);
     let assembled = desired.recover(&datapath.maps, &store).and_then(|()| {
@@ -129,6 +131,7 @@ pub(crate) fn run(config: Config, options: Options) -> Result<()> {
     });
     match stop {
         Some(Stop::FailedStart(error)) => return main.hooks.withdraw().and(Err(error)),
+        _ if detach_on_stop => main.hooks.remove().map(|()| log::info!("detached"))?,
         Some(Stop::Interrupt) if main.hooks.withdraw()? => log::info!("detached"),
         _ => log::info!("stopping; the datapath keeps forwarding until `apilb detach`"),
     }

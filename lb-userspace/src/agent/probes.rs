@@ -72,7 +72,7 @@ impl Probes {
                 targets.entry(check.clone()).or_default().insert(key.address, backend.health);
             }
         }
-        self.monitor.watch(targets);
+        self.monitor.watch(targets, state.desired.settings.profile);
         self.has_changed = true;
     }
 
@@ -117,7 +117,7 @@ impl Probes {
                 key,
                 Probed {
                     handle,
-                    reset_after: check.silence_limit(),
+                    reset_after: self.monitor.silence_limit(check),
                     evict_after: check.eviction_limit(),
                 },
             ))

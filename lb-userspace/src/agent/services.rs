@@ -123,7 +123,8 @@ impl Services {
             let states = current.iter().chain(&proposed);
             states.flat_map(|desired| desired.applied.sources.iter()).map(|owned| owned.service)
         };
-        self.discovery.watch(services());
+        let latest = proposed.as_ref().or(current.as_ref());
+        self.discovery.watch(services(), latest.map(|it| it.settings.profile).unwrap_or_default());
         self.adopted.retain(|_, (service, _)| {
             services().any(|wanted| wanted == service) && !self.discovery.has_answered(service)
         });

@@ -14,7 +14,7 @@ use std::{
 use anyhow::{Context as _, Result};
 use lb_common::{
     counters::{DropReason, Path},
-    layout::{BackendFlags, Load, SynCounts},
+    layout::{BackendFlags, Load, SynCounts, guard_limit},
 };
 use tokio::sync::watch;
 
@@ -32,7 +32,7 @@ use crate::{
     worker,
 };
 
-/// The loop publishes at least once a second, so a snapshot of this age means that it has stopped.
+/// The loop publishes more often than this, so a snapshot of this age means that it has stopped.
 const STALE_AFTER: Duration = Duration::from_secs(3);
 /// How long a reader waits for a new snapshot in place of a stale one. The whole process may just
 /// have woken from a pause.
@@ -156,9 +156,13 @@ impl Reader {
         };
         let (replication, catching_up) = self.peers.read(Instant::now());
         let stale = !is_fresh(&snapshot);
+        let max_connections = desired.settings.max_connections.min(table.capacity());
+        let lacks_room_to_guard =
+            !view.plan.guarded.is_empty() && table.established()? >= guard_limit(max_connections);
         let warnings = (stale.then(|| status::stale_warning(snapshot.taken.elapsed())).into_iter())
             .chain(refused_reload.iter().map(RefusedReload::warning))
             .chain(snapshot.warnings().cloned())
+            .chain(lacks_room_to_guard.then(|| status::NO_ROOM_TO_GUARD.to_owned()))
             .chain(
                 worker::waits_longer_than(ALARMING_WAIT)
                     .iter()
@@ -179,8 +183,9 @@ impl Reader {
                 .iter()
                 .map(|owned| self.service(owned, view, &loads))
                 .collect(),
-            connections: loads.values().map(|(load, _)| u64::from(load.established)).sum(),
-            max_connections: desired.settings.max_connections.min(table.capacity()),
+            connections: loads.values().map(|(load, _)| u64::from(load.balanced())).sum(),
+            max_connections,
+            profile: desired.settings.profile,
             packets: self.counters(Path::ALL.iter())?,
             refused: reasons(true)?,
             dropped: reasons(false)?,
@@ -230,7 +235,8 @@ impl Reader {
                 draining: weight == 0 || applied.drained.contains(&address),
                 weight,
                 local: plan.backends.get(&key).is_some_and(|backend| backend.reach == Reach::Local),
-                connections: load(key).established,
+                connections: load(key).balanced(),
+                guarded: load(key).guarded(),
                 connections_total: load(key).total,
                 backup: service.is_backup(address),
                 in_pool: plan.backends.get(&key).is_some_and(|backend| backend.eligible),
@@ -254,7 +260,8 @@ impl Reader {
             plan.backends.iter().filter(|(key, backend)| key.service == id && !backend.listed);
         let removed = removed.map(|(&key, _)| status::RemovedBackend {
             address: key.address,
-            connections: load(key).established,
+            connections: load(key).balanced(),
+            guarded: load(key).guarded(),
         });
         let frontends = plan.frontends.iter().filter(|(_, frontend)| frontend.service == id);
         let standby =
@@ -272,12 +279,19 @@ impl Reader {
             unattached_frontends: (frontends.clone().map(|(&address, _)| address))
                 .filter(|address| plan.unattached.contains(address))
                 .collect(),
-            serving: frontends.clone().any(|(_, frontend)| !frontend.candidates.is_empty()),
+            serving: if service.frontends.is_empty() {
+                plan.backends.iter().any(|(key, backend)| key.service == id && backend.eligible)
+            } else {
+                frontends.clone().any(|(_, frontend)| !frontend.candidates.is_empty())
+            },
+            guard: service.guard,
             blocked: view.is_blocked(id),
             algorithm: service.algorithm,
             sticky: service.sticky,
             backends: service.weighted().map(backend).collect(),
-            removed_backends: removed.filter(|removed| removed.connections > 0).collect(),
+            removed_backends: removed
+                .filter(|removed| removed.connections + removed.guarded > 0)
+                .collect(),
         }
     }
 }

@@ -7,6 +7,7 @@ use lb_common::tcp::Mode;
 
 use super::services::Resolved;
 use crate::{
+    config::Profile,
     datapath::Installed,
     health::Finding,
     host::Host,
@@ -14,7 +15,7 @@ use crate::{
         BackendKey,
         health::{ClientPath, State},
     },
-    plan::{self, Attached, Inputs, Interfaces, Plan, VipRole, direct::Knowledge},
+    plan::{self, Attached, Conflicts, Inputs, Interfaces, Plan, VipRole, direct::Knowledge},
     replication::Setup,
 };
 
@@ -85,7 +86,7 @@ impl Basis {
         &self,
         findings: &Findings,
         paths: &PathFindings,
-        direct: &Knowledge,
+        (direct, conflicts): (&Knowledge, &Conflicts),
         installed: &Installed,
         attached: &Attached,
         now: Instant,
@@ -104,6 +105,7 @@ impl Basis {
             has_key: desired.peer_key.is_some(),
             drained: &desired.applied.drained,
             direct,
+            conflicts,
         })
     }
 }
@@ -169,6 +171,11 @@ impl View {
             .chain(replication.map(str::to_owned))
             .collect();
         Self { basis, findings, paths, plan: Arc::new(plan), warnings }
+    }
+
+    /// Whether the node has `profile: worker`.
+    pub(super) fn is_worker(&self) -> bool {
+        self.basis.resolved.desired.settings.profile == Profile::Worker
     }
 
     /// Whom to replicate with, unless replication is off.

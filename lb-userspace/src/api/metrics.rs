@@ -111,6 +111,11 @@ impl Status {
             "1 if clients reach the backend only from the node's address.",
             |it| (it.client_path == ClientPath::Detour).into(),
         )?;
+        add(
+            "backend_guarded_connections",
+            "The straight connections that `guard` tracks.",
+            |it| it.guarded.into(),
+        )?;
         add("backend_direct", "1 if the backend's new connections get direct return.", |it| {
             (it.forwarding == Forwarding::Direct).into()
         })?;

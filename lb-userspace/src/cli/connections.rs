@@ -29,7 +29,7 @@ pub(super) fn list(state_dir: &Path, filter: &Filter, all: bool, json: bool) -> 
     let now = datapath::now();
     let mut rows: Vec<_> = (observe::slots(&status.pin_dir)?.iter())
         .filter(|(_, found)| is_wanted(found))
-        .map(|(_, found)| Row::new(&found, status.service_at(found.frontend()).cloned(), now))
+        .map(|(_, found)| Row::new(&found, status.service_of(found.frontend()).cloned(), now))
         .collect();
     rows.sort_by(|one, other| other.age_seconds.total_cmp(&one.age_seconds));
     if json {
@@ -45,6 +45,7 @@ pub(super) fn list(state_dir: &Path, filter: &Filter, all: bool, json: bool) -> 
             row.client.to_string(),
             row.frontend.to_string(),
             match row.forwarding {
+                _ if row.guarded => "guarded".to_owned(),
                 Forwarding::Nat => row.nat.to_string(),
                 direct @ Forwarding::Direct => direct.to_string(),
             },

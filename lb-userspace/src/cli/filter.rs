@@ -92,6 +92,6 @@ impl Filter {
             .iter()
             .zip(parts)
             .all(|(pattern, part)| pattern.is_none_or(|pattern| pattern.fits(part)))
-            && (self.service.is_none() || status.service_at(parts[1]) == self.service.as_ref())
+            && (self.service.is_none() || status.service_of(parts[1]) == self.service.as_ref())
     }
 }

@@ -14,7 +14,7 @@ use crate::{
 };
 
 pub(super) fn run(
-    Run { config: path, frontend, backend, pins, cgroup, metrics, .. }: Run,
+    Run { config: path, frontend, backend, pins, cgroup, metrics, detach_on_stop, .. }: Run,
     state_dir: &Path,
 ) -> Result<()> {
     let config = match &path {
@@ -31,6 +31,7 @@ pub(super) fn run(
             pin_dir: &pins.pin_dir,
             cgroup: cgroup.as_deref(),
             default_metrics: metrics,
+            detach_on_stop,
         },
     )
     .map_err(|error| with_verifier_log(error, state_dir))

@@ -193,6 +193,9 @@ struct Run {
     /// Where to serve /metrics, /livez and /readyz, unless the config says
     #[arg(long, value_name = "ADDR:PORT")]
     metrics: Option<SocketAddr>,
+    /// Remove the datapath when a signal stops the agent, as a deleted pod should
+    #[arg(long)]
+    detach_on_stop: bool,
     /// How the log on standard error is written
     #[arg(long, value_name = "FORMAT", env = "APILB_LOG_FORMAT", default_value = "text")]
     log_format: logging::Format,

@@ -26,7 +26,7 @@ fn without_scheme(text: &str) -> String {
     }
 }
 
-/// Parses `ADDRESS:PORT`, where the address must be one that a packet from another host can have.
+/// Parses `ADDRESS:PORT`, where the address must name one host.
 fn unicast(text: &str) -> Result<SocketAddr, String> {
     let written: SocketAddr = text.parse().map_err(|_| match text.rsplit_once(':').map(|(_, port)| port.parse::<Port>()) {
         Some(Err(bad_port)) if text.parse::<IpAddr>().is_err() && !text.ends_with(']') => format!("{text:?}: {bad_port}"),
@@ -36,11 +36,10 @@ fn unicast(text: &str) -> Result<SocketAddr, String> {
     let problem = match address.ip() {
         _ if address.port() == 0 => "has port 0",
         ip if ip.is_unspecified() => "names no host; as a frontend, \":PORT\" means every address",
-        ip if ip.is_loopback() => {
-            "is a loopback address, which no packet from outside may have; use the host's own address"
-        }
         ip if ip.is_multicast() => "is a multicast address",
-        IpAddr::V4(ip) if ip.is_broadcast() => "is the broadcast address",
+        IpAddr::V4(ip) if matches!(ip.octets(), [127 | 255, 255, 255, 255]) => {
+            "is the broadcast address"
+        }
         IpAddr::V6(ip) if ip.is_unicast_link_local() => {
             "is link-local, and so ambiguous between interfaces"
         }
@@ -90,7 +89,12 @@ impl FromStr for BackendAddress {
                 Ok(Self::Named(name.to_ascii_lowercase(), port.parse::<Port>()?.0))
             }
             None if is_host_name(text) => Err(format!("{text:?} lacks a port, as in {text}:6443")),
-            _ => unicast(text).map(Self::Ip),
+            _ => match unicast(text)? {
+                address if address.ip().is_loopback() => Err(format!(
+                    "{text:?} is a loopback address, which no packet from outside may have; use the host's own address"
+                )),
+                address => Ok(Self::Ip(address)),
+            },
         }
     }
 }
@@ -118,8 +122,13 @@ impl Frontend {
     pub(crate) fn overlaps(self, other: Self) -> bool {
         match (self, other) {
             (Self::Exact(one), Self::Exact(other)) => one == other,
-            _ => self.port() == other.port(),
+            _ => self.port() == other.port() && !self.is_loopback() && !other.is_loopback(),
         }
+    }
+
+    /// Whether it is for this host's own processes alone.
+    pub(crate) fn is_loopback(self) -> bool {
+        matches!(self, Self::Exact(address) if address.ip().is_loopback())
     }
 
     pub(crate) fn port(self) -> u16 {
@@ -138,6 +147,9 @@ impl FromStr for Frontend {
             Some(port) if !port.contains(':') => {
                 port.parse().map(|Port(port)| Self::Everywhere(port))
             }
+            _ if text.to_ascii_lowercase().starts_with("localhost:") => Err(format!(
+                "{text:?} is a name; write 127.0.0.1 in its place, or [::1] for IPv6 backends"
+            )),
             _ => unicast(text).map(Self::Exact),
         }
     }

@@ -31,7 +31,9 @@ pub(crate) struct HealthCheck {
     pub path: String,
     /// `None` means the backend's own.
     pub port: Option<Port>,
-    pub interval: Period,
+    /// `None` leaves it to the profile.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub interval: Option<Period>,
     pub timeout: Period,
     pub rise: Bounded<1, 100>,
     pub fall: Bounded<1, 100>,
@@ -65,7 +67,7 @@ impl Default for HealthCheck {
             kind: ProbeKind::default(),
             path: "/readyz".to_owned(),
             port: None,
-            interval: Period(Duration::from_millis(250)),
+            interval: None,
             timeout: Period(Duration::from_millis(300)),
             rise: Bounded(2),
             fall: Bounded(2),

@@ -22,7 +22,7 @@ use input::Input;
 use serde::Deserialize;
 use serde_saphyr::Spanned;
 pub(crate) use service::{Algorithm, Backend, Forwarding, NatSource, OwnAddress, Service};
-pub(crate) use settings::{Mode, Settings};
+pub(crate) use settings::{Mode, Profile, Settings};
 pub(crate) use slices::EndpointSlices;
 use values::Trimmed;
 pub(crate) use values::{Bounded, Name, Period, Port, PortRange};
@@ -42,6 +42,7 @@ pub(crate) struct Config {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 struct Document {
+    profile: Option<Profile>,
     interfaces: Option<Spanned<Vec<Trimmed<String>>>>,
     datapath: Option<Mode>,
     max_connections: Option<Bounded<1, { 1 << 24 }>>,
@@ -89,8 +90,9 @@ impl Config {
                 interfaces.referenced.line()
             );
         }
-        let defaults = Settings::default();
+        let defaults = Settings::of(document.profile.unwrap_or_default());
         let settings = Settings {
+            profile: defaults.profile,
             interfaces: document.interfaces.map(|interfaces| values(interfaces.value)),
             datapath: document.datapath.unwrap_or_default(),
             max_connections: document

@@ -63,6 +63,8 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub(crate) struct Service {
     pub name: Name,
+    /// Only a service with `guard` may have none.
+    #[serde(default)]
     pub frontends: Vec<Frontend>,
     pub backends: Vec<Backend>,
     #[serde(default)]
@@ -82,6 +84,10 @@ pub(crate) struct Service {
     pub forwarding: Forwarding,
     #[serde(default, skip_serializing_if = "is_default")]
     pub own_address: OwnAddress,
+    #[serde(default, deserialize_with = "flag", skip_serializing_if = "is_default")]
+    pub prefer_local: bool,
+    #[serde(default, deserialize_with = "flag", skip_serializing_if = "is_default")]
+    pub guard: bool,
     #[serde(default)]
     pub health: HealthCheck,
     /// More checks that a backend must pass.
@@ -106,6 +112,8 @@ impl Service {
             nat_source: NatSource::default(),
             forwarding: Forwarding::default(),
             own_address: OwnAddress::default(),
+            prefer_local: false,
+            guard: false,
             health: HealthCheck::default(),
             extra_health: Vec::new(),
             endpoint_slices: None,
@@ -118,7 +126,7 @@ impl Service {
     }
 
     fn check(&self, earlier: &[Self]) -> Result<()> {
-        ensure!(!self.frontends.is_empty(), "it has no frontend");
+        ensure!(self.guard || !self.frontends.is_empty(), "it has no `frontends`");
         // First, since the comparisons that follow take the square of this.
         let count: usize =
             earlier.iter().chain([self]).map(|service| service.frontends.len()).sum();
@@ -169,8 +177,8 @@ impl Service {
         for check in self.extra_health.iter_mut().chain([&mut self.health]) {
             check.anchor_paths(directory);
         }
-        if let Some(slices) = &mut self.endpoint_slices {
-            slices.kubeconfig = directory.join(&slices.kubeconfig);
+        if let Some(path) = self.endpoint_slices.as_mut().and_then(|it| it.kubeconfig.as_mut()) {
+            *path = directory.join(&path);
         }
     }
 
@@ -199,6 +207,11 @@ impl Service {
         self.frontends.iter().any(|own| own.overlaps(frontend))
     }
 
+    /// Whether it has a frontend that other hosts and pods can connect to.
+    pub(crate) fn is_exposed(&self) -> bool {
+        self.frontends.iter().any(|frontend| !frontend.is_loopback())
+    }
+
     /// The backends that are given by IP address, with their weights.
     pub(crate) fn weighted(&self) -> impl Iterator<Item = (SocketAddr, u32)> {
         self.backends.iter().filter_map(|backend| match backend.address {
@@ -225,7 +238,9 @@ impl Service {
     /// What is valid here, but will not do what its author expects.
     pub(crate) fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
-        if self.allow.as_ref().is_some_and(Vec::is_empty) {
+        if self.allow.is_some() && !self.is_exposed() {
+            warnings.push("only this host can connect to it, so `allow` has no effect".to_owned());
+        } else if self.allow.as_ref().is_some_and(Vec::is_empty) {
             warnings.push("`allow` is empty, so it admits nobody".to_owned());
         }
         if self.health.kind == ProbeKind::None && self.backends.iter().any(|backend| backend.backup)
@@ -239,6 +254,14 @@ impl Service {
         if !is_probed && self.health.eviction_limit().is_some() {
             warnings.push(
                 "with `kind: none` every backend counts as up, so `evict-after` evicts nobody"
+                    .to_owned(),
+            );
+        }
+        if self.guard
+            && (self.health.kind == ProbeKind::None || self.health.silence_limit().is_none())
+        {
+            warnings.push(
+                "with `kind: none` or `reset-after: never` no backend counts as lost, so `guard` resets nobody"
                     .to_owned(),
             );
         }

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Result, anyhow, ensure};
 use glob::Pattern;
-use lb_common::layout::MAX_NAT_ADDRESSES;
+use lb_common::layout::{COMPACT_HANDSHAKES, MAX_NAT_ADDRESSES, is_compact};
 use serde::{Deserialize, Serialize};
 
 use super::{PortRange, values::keywords};
@@ -26,10 +26,21 @@ keywords! {
     }
 }
 
+keywords! {
+    /// What kind of node this is.
+    pub enum Profile {
+        #[default]
+        Standard = "standard",
+        // One of thousands, which must spare the apiservers and its own memory.
+        Worker = "worker",
+    }
+}
+
 /// Its serde form is for the control socket. A file is read as a `Document`.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
 pub(crate) struct Settings {
+    pub profile: Profile,
     /// Names and patterns. `None` lets the agent choose.
     pub interfaces: Option<Vec<String>>,
     pub datapath: Mode,
@@ -47,10 +58,18 @@ pub(crate) struct Settings {
 
 impl Default for Settings {
     fn default() -> Self {
+        Self::of(Profile::default())
+    }
+}
+
+impl Settings {
+    /// The defaults of a profile.
+    pub(crate) fn of(profile: Profile) -> Self {
         Self {
+            profile,
             interfaces: None,
             datapath: Mode::default(),
-            max_connections: 65_536,
+            max_connections: if profile == Profile::Worker { 8192 } else { 65_536 },
             nat_ports: PortRange { first: 1024, last: 29_999 },
             nat_addresses: Vec::new(),
             local_clients: true,
@@ -61,9 +80,12 @@ impl Default for Settings {
             connection_log: None,
         }
     }
-}
 
-impl Settings {
+    /// Whether the maps should be the compact ones.
+    pub(crate) fn wants_compact_maps(&self) -> bool {
+        self.profile == Profile::Worker && is_compact(self.max_connections + COMPACT_HANDSHAKES)
+    }
+
     /// The entries of `interfaces` that are plain names.
     pub(crate) fn interface_names(&self) -> impl Iterator<Item = &String> {
         self.interfaces.iter().flatten().filter(|entry| !is_pattern(entry))

@@ -11,8 +11,9 @@ use super::values::{trimmed, trimmed_option};
 #[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct EndpointSlices {
-    #[serde(deserialize_with = "trimmed")]
-    pub kubeconfig: PathBuf,
+    /// `None` means the service account of the pod that the agent runs in.
+    #[serde(default, deserialize_with = "trimmed_option", skip_serializing_if = "Option::is_none")]
+    pub kubeconfig: Option<PathBuf>,
     /// `NAMESPACE/NAME`.
     #[serde(default = "apiservers", deserialize_with = "trimmed")]
     pub service: String,

@@ -50,7 +50,7 @@ fn reads_every_key() {
         service.backends.iter().map(|backend| backend.weight.0).collect::<Vec<_>>(),
         [1, 1, 2]
     );
-    assert_eq!(service.health.interval.0, Duration::from_millis(250));
+    assert_eq!(service.health.interval, Some(Period(Duration::from_millis(250))));
     assert_eq!(service.health.ca.as_deref(), Some(Path::new("/etc/apilb/ca.crt")));
 }
 

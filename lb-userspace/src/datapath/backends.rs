@@ -9,7 +9,7 @@ use anyhow::{Context as _, Result};
 use aya::maps::{Array, IterableMap as _, MapData};
 use bytemuck::Zeroable as _;
 use lb_common::{
-    layout::{Backend, BackendFlags, Load, MAX_BACKENDS, SynCounts},
+    layout::{Backend, BackendFlags, Load, SynCounts},
     net::Hop,
 };
 
@@ -98,7 +98,7 @@ impl Backends {
             return Ok(index);
         }
         let index = self.free.pop_front().with_context(|| {
-            format!("all {MAX_BACKENDS} entries are taken; a removed backend keeps its own until its connections end")
+            format!("all {} entries are taken; a removed backend keeps its own until its connections end", self.entries.len())
         })?;
         conntrack.loads.set(&u32::from(index), &Load::default())?;
         conntrack.syn_counts.set(&u32::from(index), &SynCounts::default())?;

@@ -9,8 +9,8 @@ use std::{
 use anyhow::{Context as _, Result};
 use lb_common::{
     layout::{
-        AgentCommand, COMMAND_OFFSET, ConntrackEntry, GlobalSettings, IndexValue, Load,
-        MAX_HANDSHAKES, Pool, SWEEP_BATCH, SavedSyn, SynCounts, Totals, Verb,
+        AgentCommand, COMMAND_OFFSET, ConntrackEntry, GlobalSettings, IndexValue, Load, Pool,
+        SWEEP_BATCH, SavedSyn, SynCounts, Totals, Verb,
     },
     net::Tuple,
     tcp::State,
@@ -115,7 +115,12 @@ impl Table {
 
     /// Upper bound on the established connections that the table has room for.
     pub(crate) fn capacity(&self) -> u32 {
-        self.slot_count() - MAX_HANDSHAKES
+        self.slot_count() - self.handshake_count()
+    }
+
+    /// The length of the ring of handshakes.
+    pub(crate) fn handshake_count(&self) -> u32 {
+        self.handshakes.shape().max_entries
     }
 
     /// The number of established connections.
@@ -146,7 +151,7 @@ impl Table {
 
     /// The entry of the handshake with this number, if that is still under way.
     pub(crate) fn handshake(&self, number: u32) -> Result<Option<ConntrackEntry>> {
-        let syn: SavedSyn = self.handshakes.at(number % MAX_HANDSHAKES)?;
+        let syn: SavedSyn = self.handshakes.at(number % self.handshake_count())?;
         Ok(self.entry((syn.slot, syn.state))?.filter(|entry| entry.state.is_opening()))
     }
 

@@ -157,10 +157,11 @@ fn pool(frontend: &Frontend, backends: &Backends) -> Result<Pool> {
     pool.schedule[..schedule.len()].copy_from_slice(&schedule);
     for (slot, &(address, weight)) in pool.candidates.iter_mut().zip(&frontend.candidates) {
         let backend = backends.index(BackendKey { service: frontend.service, address });
-        *slot = Candidate {
-            backend: backend.with_context(|| format!("{address} is not in the backend table"))?,
-            weight,
-        };
+        let backend = backend.with_context(|| format!("{address} is not in the backend table"))?;
+        *slot = Candidate { backend, weight };
+        if frontend.preferred == Some(address) {
+            pool.padding = backend + 1;
+        }
     }
     Ok(pool)
 }

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context as _, Result};
 use aya::maps::{HashMap, MapData};
 use lb_common::{
-    layout::{InterfaceInfo, MAX_HANDSHAKES},
+    layout::{COMPACT_HANDSHAKES, InterfaceInfo, MAX_HANDSHAKES, is_compact},
     time::Instant,
 };
 
@@ -18,12 +18,13 @@ use super::{
     conntrack::{Conntrack, Table},
     hook::Hook,
     kept,
-    layouts::Layout,
+    layouts::{self, Layout},
     migration::{self, Migration},
     pins::Pins,
     programs::Programs,
 };
 use crate::{
+    error,
     model::status::OtherProgram,
     plan::{Attached, Interface, Interfaces, Role},
     worker,
@@ -108,12 +109,29 @@ impl Hooks {
         Ok(true)
     }
 
+    /// Replaces compact maps with those of full size. No map may have been opened yet.
+    pub(super) fn enlarge_maps(&mut self, max_connections: u32) -> Result<()> {
+        let room = max_connections.max(self.conntrack.read().capacity());
+        let migrated = self.migration().run(Layout::current(), layouts::slots(room, false));
+        migrated.context("cannot enlarge the maps")?;
+        log::info!("the maps now have their full size");
+        Ok(())
+    }
+
     /// Gives the table room for `max_connections`. One that is too full to shrink keeps its size.
     pub(crate) fn resize(&mut self, max_connections: u32) -> Result<()> {
+        let has_compact_maps = is_compact(self.pins.slots());
+        let slots = layouts::slots(max_connections, has_compact_maps);
+        if has_compact_maps && !is_compact(slots) {
+            let most = MAX_HANDSHAKES - COMPACT_HANDSHAKES;
+            return Err(error::with_help(
+                format!("the compact maps of `profile: worker` take at most {most} connections"),
+                "restart the agent, which enlarges them and keeps every connection",
+            ));
+        }
         if max_connections >= self.conntrack.read().established()? {
             let _waiting = worker::waiting_for("netlink, to swap the programs");
-            let migrated =
-                self.migration().run(Layout::current(), max_connections + MAX_HANDSHAKES);
+            let migrated = self.migration().run(Layout::current(), slots);
             migrated.context("cannot resize the connection table")?;
             log::info!("the table now has room for {max_connections} connections");
         }
@@ -160,7 +178,12 @@ impl Hooks {
 
     /// Removes the datapath from the kernel if this process made it, and says whether it did.
     pub(crate) fn withdraw(self) -> Result<bool> {
-        if self.pins.existed() { Ok(false) } else { self.pins.remove_all().map(|()| true) }
+        if self.pins.existed() { Ok(false) } else { self.remove().map(|()| true) }
+    }
+
+    /// Removes the datapath from the kernel.
+    pub(crate) fn remove(self) -> Result<()> {
+        self.pins.remove_all()
     }
 
     /// Enters the interfaces that are new, so that no program runs on one without knowing its role.

@@ -7,7 +7,9 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context as _, Result};
 use aya_obj::generated::bpf_map_type;
-use lb_common::layout::VERSION;
+use lb_common::layout::{
+    COMPACT_BACKENDS, COMPACT_HANDSHAKES, MAX_HANDSHAKES, VERSION, is_compact,
+};
 
 use super::raw_map::Shape;
 
@@ -42,7 +44,7 @@ pub(super) const TABLE_MAPS: [&str; 7] =
 
 /// Every other map that carries something from one agent to the next. One may be added within a
 /// layout version, if an empty one will do, and an agent that ignores it does no harm.
-pub(super) const OTHER_MAPS: [&str; 25] = [
+pub(super) const OTHER_MAPS: [&str; 26] = [
     "AFFINITIES",
     "ALLOWED",
     "BACKENDS",
@@ -55,6 +57,7 @@ pub(super) const OTHER_MAPS: [&str; 25] = [
     "EVENTS",
     "EXTRA_SETTINGS",
     "FRONTENDS",
+    "GUARDED",
     "HALF_OPEN",
     "INTERFACES",
     "NAT_ADDRESSES",
@@ -78,12 +81,33 @@ const SIZED_BY_TABLE: [(&str, u32); 3] = [("CONNECTIONS", 1), ("REUSABLE", 1), (
 const SIZED_BY_CPUS: [&str; 2] = ["POD_SYNS", "POD_TUPLES"];
 const ENTRIES_PER_CPU: u32 = 256;
 
+/// The maps that are shorter in a compact datapath, and their lengths there. A ring's is in bytes.
+const COMPACT: [(&str, u32); 10] = [
+    ("AFFINITIES", 1024),
+    ("BACKENDS", COMPACT_BACKENDS),
+    ("CLIENTS", 1024),
+    ("DIRECT_TESTS", 1024),
+    ("EVENTS", 64 << 10),
+    ("HALF_OPEN", 64 << 10),
+    ("HANDSHAKES", COMPACT_HANDSHAKES),
+    ("LOADS", COMPACT_BACKENDS),
+    ("ROLES", 8 * COMPACT_BACKENDS),
+    ("SYN_COUNTS", COMPACT_BACKENDS),
+];
+
+/// The length of a table for so many established connections, and for its handshakes.
+pub(super) fn slots(max_connections: u32, is_compact: bool) -> u32 {
+    max_connections + if is_compact { COMPACT_HANDSHAKES } else { MAX_HANDSHAKES }
+}
+
 /// The length of each map that is sized when it is loaded, with a table of `slots`.
 pub(super) fn lengths(slots: u32) -> Result<BTreeMap<&'static str, u32>> {
     let by_cpus = ENTRIES_PER_CPU * cpus()?;
     let by_table = SIZED_BY_TABLE.map(|(name, entries)| (name, entries * slots));
     let others = SIZED_BY_CPUS.map(|name| (name, by_cpus));
-    Ok(by_table.into_iter().chain(others).chain([("FLOW_CACHE", slots.div_ceil(2))]).collect())
+    let compact = COMPACT.into_iter().filter(|_| is_compact(slots));
+    let flow_cache = ("FLOW_CACHE", slots.div_ceil(2));
+    Ok(by_table.into_iter().chain(others).chain(compact).chain([flow_cache]).collect())
 }
 
 fn cpus() -> Result<u32> {
@@ -161,7 +185,7 @@ mod tests {
              ALLOWED 24 1 131072, BACKENDS 4 72 16384, CLIENTS 20 4 16384, COUNTERS 4 8 64, \
              DIRECT_PORTS 4 68 500, DIRECT_ROUTES 20 20 1024, DIRECT_TESTS 4 4 16384, \
              EVENTS 0 0 524288, EXTRA_SETTINGS 4 32 1, \
-             FRONTENDS 20 4 2048, HALF_OPEN 0 0 262144, INTERFACES 4 12 1024, NAT_ADDRESSES 4 16 128, \
+             FRONTENDS 20 4 2048, GUARDED 20 4 1024, HALF_OPEN 0 0 262144, INTERFACES 4 12 1024, NAT_ADDRESSES 4 16 128, \
              POD_SYNS 36 116 256, POD_TUPLES 36 8 256, POOLS 4 4 1, \
              PORT_CURSORS 4 4 4096, PORT_FILTER 4 8192 1, ROLES 20 4 65536, ROUTES 36 20 65536, SYN_COUNTS 4 32 16384, TRACING 4 4 1, \
              TURNS 4 4 1024, POOLS.inner 4 9228 1"

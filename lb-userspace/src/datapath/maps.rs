@@ -11,6 +11,7 @@ use super::{
     conntrack::{Conntrack, Table, TableGuard},
     direct::DirectMaps,
     frontends::Frontends,
+    guarded::GuardedMap,
     pins::Pins,
     recover,
     roles::RoleMaps,
@@ -36,6 +37,7 @@ pub(crate) struct Maps {
     roles: RoleMaps,
     routes: RouteMap,
     direct: DirectMaps,
+    guarded: GuardedMap,
     /// The id of the cgroup whose processes are this host's clients, or 0 for all.
     cgroup: u64,
 }
@@ -50,6 +52,7 @@ impl Maps {
             roles: RoleMaps::adopt(pins)?,
             routes: RouteMap::adopt(pins)?,
             direct: DirectMaps::adopt(pins)?,
+            guarded: GuardedMap::adopt(pins)?,
             cgroup,
         })
     }
@@ -61,7 +64,7 @@ impl Maps {
         plan: &Plan,
         on_loopback: bool,
     ) -> Result<()> {
-        plan.check_limits()?;
+        plan.check_limits(settings)?;
         let _waiting = worker::waiting_for("the kernel, to update the maps");
         let conntrack = self.conntrack.clone();
         let table = conntrack.write();
@@ -75,6 +78,7 @@ impl Maps {
         // Backends first, so that no pool names an entry that is not there yet.
         self.backends.write(&table, plan).context("cannot update the backend table")?;
         self.frontends.write(plan, &self.backends).context("cannot update the frontend tables")?;
+        self.guarded.write(plan, &self.backends).context("cannot update the guarded backends")?;
         self.direct.write(plan, &self.backends).context("cannot update the direct ports")
     }
 

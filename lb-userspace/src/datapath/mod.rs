@@ -11,6 +11,7 @@ mod counters;
 mod direct;
 mod events;
 mod frontends;
+mod guarded;
 mod half_open;
 mod hook;
 mod hooks;
@@ -45,13 +46,15 @@ pub(crate) use half_open::HalfOpenReports;
 pub(crate) use hook::inspect;
 pub(crate) use hooks::{HookReport, Hooks};
 use layouts::Layout;
-use lb_common::layout::MAX_HANDSHAKES;
+use lb_common::layout::is_compact;
 pub(crate) use maps::Maps;
 use pins::Pins;
 pub(crate) use privilege::check as check_privilege;
 pub(crate) use refusal::Refusal;
 pub(crate) use sender::Sender;
 pub(crate) use slots::now;
+
+use crate::config::Settings;
 
 /// For the advice in an error. No version number is ever checked.
 pub(crate) const KERNEL_NEEDS: &str = "the eBPF features of Linux 5.15, and a kernel with BTF";
@@ -74,13 +77,17 @@ impl Datapath {
     pub(crate) fn open(
         pin_dir: &Path,
         state_dir: &Path,
-        max_connections: u32,
+        settings: &Settings,
         cgroup: u64,
     ) -> Result<(Hooks, Self)> {
-        let pins = Pins::claim(pin_dir, state_dir, max_connections + MAX_HANDSHAKES)?;
+        let slots = layouts::slots(settings.max_connections, settings.wants_compact_maps());
+        let pins = Pins::claim(pin_dir, state_dir, slots)?;
         let open = || {
             let mut hooks = Hooks::load(pins.clone())?;
             hooks.change_layout(Layout::current())?;
+            if is_compact(hooks.pins().slots()) && !is_compact(slots) {
+                hooks.enlarge_maps(settings.max_connections)?;
+            }
             let (pins, conntrack) = (hooks.pins(), hooks.conntrack().clone());
             let this = Self {
                 maps: Maps::adopt(pins, conntrack.clone(), cgroup)?,

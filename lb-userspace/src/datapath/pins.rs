@@ -70,7 +70,7 @@ impl Pins {
                     directory.display(),
                     theirs.display()
                 ),
-                "pass that as --state-dir, or choose another --pin-dir",
+                "pass that as --state-dir, even if it is gone; only a second apilb needs another --pin-dir",
             ));
         }
         let Owner { layout_version, slots, .. } = owner;

@@ -66,7 +66,13 @@ pub(super) fn services(
             || pools.iter().flat_map(|pool| &pool.candidates[..pool.candidate_count.into()]);
         let own = installed.iter().filter(|(key, _)| pool_id(key.service) == id);
         let limit = own.clone().map(|(_, backend)| backend.client_limit).find(|&limit| limit != 0);
-        let service = Service { max_connections_per_client: limit.map(Bounded), ..service };
+        let has = |flag| own.clone().any(|(_, backend)| backend.flags.contains(flag));
+        let service = Service {
+            max_connections_per_client: limit.map(Bounded),
+            guard: has(BackendFlags::GUARD),
+            prefer_local: has(BackendFlags::PREFER_LOCAL),
+            ..service
+        };
         let backends = own.filter(|(_, backend)| backend.was_listed()).map(|(key, backend)| {
             let candidate = candidates().find(|candidate| candidate.backend == backend.index);
             // One that is up, and no candidate for no other reason, is being drained.

@@ -32,6 +32,9 @@ pub(super) enum Way {
     Routed(Option<Hop>),
     /// To a socket of this host, even if the host has lost that socket's address.
     Loopback,
+    /// As if it arrived on the interface by which the hop's own segments leave. So it meets the NAT
+    /// of netfilter, or of a CNI, as the backend's segments do.
+    Inbound(Hop),
 }
 
 impl Way {
@@ -106,6 +109,9 @@ pub(crate) struct End {
 impl End {
     /// Its segments go the way of the replies, if `hop_epoch` still holds.
     pub(crate) fn client(&entry: &ConntrackEntry, hop_epoch: u32) -> Self {
+        if entry.state.is_guarded() {
+            return Self::guarded_client(entry);
+        }
         let way = match entry.client_hop {
             // That hop leads to the entry node.
             _ if entry.handed_over_to().is_some() => Way::Routed(None),
@@ -115,6 +121,17 @@ impl End {
             hop => Way::Routed(Some(hop)),
         };
         Self { entry, side: Side::Client, way }
+    }
+
+    fn guarded_client(mut entry: ConntrackEntry) -> Self {
+        let hop = entry.client_hop;
+        if hop.neighbour == Mac::UNKNOWN {
+            // The way out is a tunnel, which takes no frame. Netfilter undoes its NAT at the output too.
+            return Self { entry, side: Side::Client, way: Way::Routed(None) };
+        }
+        // Ingress gives the client its own port back, if it has got another.
+        entry.tuples[0] = entry.tuples[1].reversed();
+        Self { entry, side: Side::Client, way: Way::Inbound(hop) }
     }
 
     pub(crate) fn backend(&entry: &ConntrackEntry, reach: Reach) -> Self {
@@ -139,6 +156,12 @@ impl End {
             .into_iter()
             .map(|number| self.segment(number, PacketBuilderStep::rst, &[]))
             .collect()
+    }
+
+    /// Tells a guarded client whose SYN has had no answer that none will come.
+    pub(crate) fn refusal(&self) -> Segment {
+        let isn_plus_one = self.entry.seq[self.side as usize].next_seq;
+        self.segment(0, |tcp| tcp.rst().ack(isn_plus_one), &[])
     }
 
     /// A SYN-ACK, which any socket answers with a challenge ACK.

@@ -9,7 +9,10 @@ use std::{
 
 use anyhow::{Context as _, Result};
 use etherparse::{EtherType, Ethernet2Header};
-use lb_common::{layout::AGENT_PRIORITY, net::Hop};
+use lb_common::{
+    layout::{AGENT_PRIORITY, INBOUND_PRIORITY},
+    net::Hop,
+};
 use nix::sys::socket::{
     ControlMessage, LinkAddr, MsgFlags, SockaddrLike as _, SockaddrStorage, sendmsg, sendto,
 };
@@ -20,6 +23,7 @@ use super::segments::{Segment, Way};
 /// Sending may wait for a NIC, so the loop has none.
 pub(crate) struct Sender {
     frames: Socket,
+    inbound: Socket,
     ipv4: Socket,
     /// `None` on a host without IPv6.
     ipv6: Option<Socket>,
@@ -32,13 +36,16 @@ impl Sender {
             socket.set_priority(AGENT_PRIORITY)?;
             socket.set_nonblocking(true).map(|()| socket)
         };
-        let open = || {
-            let frames = Socket::new(Domain::PACKET, Type::RAW, None)?;
-            frames.set_priority(AGENT_PRIORITY)?;
+        let framed = |priority| {
+            let socket = Socket::new(Domain::PACKET, Type::RAW, None)?;
+            socket.set_priority(priority)?;
             // Long enough for a NIC to drain its queue.
-            frames.set_write_timeout(Some(Duration::from_millis(1)))?;
+            socket.set_write_timeout(Some(Duration::from_millis(1))).map(|()| socket)
+        };
+        let open = || {
             io::Result::Ok(Self {
-                frames,
+                frames: framed(AGENT_PRIORITY)?,
+                inbound: framed(INBOUND_PRIORITY)?,
                 ipv4: routed(Domain::IPV4)?,
                 ipv6: routed(Domain::IPV6).ok(),
             })
@@ -54,29 +61,21 @@ impl Sender {
     pub(crate) fn try_send(&self, segment: &Segment) -> io::Result<()> {
         let Segment { from, to, way, .. } = *segment;
         match way {
-            Way::Link(hop) => self.send_frame(segment, hop),
+            Way::Link(hop) => send_frame(&self.frames, segment, hop),
+            // Both MAC addresses are the host's. Should the frame leave, no switch learns a wrong one.
+            Way::Inbound(hop) => {
+                send_frame(&self.inbound, segment, Hop { own: hop.neighbour, ..hop })
+            }
             Way::Routed(last) => {
                 // A rule may choose by the source, but for IPv6 the kernel takes only its own as one.
                 let routed =
                     self.route(segment, Some(from), to).or_else(|_| self.route(segment, None, to));
                 // Only the datapath knows whether replies follow the route or keep to that hop.
-                last.and_then(|hop| self.send_frame(segment, hop).ok()).map_or(routed, Ok)
+                last.and_then(|hop| send_frame(&self.frames, segment, hop).ok()).map_or(routed, Ok)
             }
             Way::Loopback if to.is_ipv4() => self.route(segment, None, Ipv4Addr::LOCALHOST.into()),
             Way::Loopback => self.route(segment, None, Ipv6Addr::LOCALHOST.into()),
         }
-    }
-
-    fn send_frame(&self, Segment { to, packet, .. }: &Segment, hop: Hop) -> io::Result<()> {
-        let header = Ethernet2Header {
-            source: bytemuck::cast(hop.own),
-            destination: bytemuck::cast(hop.neighbour),
-            ether_type: if to.is_ipv4() { EtherType::IPV4 } else { EtherType::IPV6 },
-        };
-        let frame = [&header.to_bytes(), &packet[..]].concat();
-        let link = link_address(hop.interface).ok_or(io::ErrorKind::InvalidInput)?;
-        sendto(self.frames.as_raw_fd(), &frame, &link, MsgFlags::empty())?;
-        Ok(())
     }
 
     /// Sends the packet as it is, by the route from `from` to `to`.
@@ -103,6 +102,18 @@ impl Sender {
         sendmsg(socket, &packet, source.as_slice(), MsgFlags::empty(), Some(&to))?;
         Ok(())
     }
+}
+
+fn send_frame(socket: &Socket, Segment { to, packet, .. }: &Segment, hop: Hop) -> io::Result<()> {
+    let header = Ethernet2Header {
+        source: bytemuck::cast(hop.own),
+        destination: bytemuck::cast(hop.neighbour),
+        ether_type: if to.is_ipv4() { EtherType::IPV4 } else { EtherType::IPV6 },
+    };
+    let frame = [&header.to_bytes(), &packet[..]].concat();
+    let link = link_address(hop.interface).ok_or(io::ErrorKind::InvalidInput)?;
+    sendto(socket.as_raw_fd(), &frame, &link, MsgFlags::empty())?;
+    Ok(())
 }
 
 /// The address of an interface for a packet socket. Listing the interfaces would take the RTNL lock.

@@ -1,28 +1,29 @@
 //! Backends that are looked up: DNS names and Kubernetes endpoints. The last good answer always stands.
 
+mod endpoints;
 mod slices;
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
     fmt,
     net::SocketAddr,
+    path::Path,
     time::Duration,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use lb_common::layout::MAX_CANDIDATES;
 use tokio::{sync::mpsc, time::timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    config::{Backend, BackendAddress, Period, Service},
+    config::{Backend, BackendAddress, Period, Profile, Service},
     model::{Answers, sources::Sources},
     worker,
 };
 
 /// The system's resolver does not tell an answer's lifetime.
 const NAME_INTERVAL: Duration = Duration::from_secs(5);
-const SLICE_INTERVAL: Duration = Duration::from_secs(1);
 /// A name's look-up that takes longer is reported as failed until it ends. So this is also how long
 /// a change waits for a new name, lest its service start empty.
 const NAME_TIMEOUT: Duration = Duration::from_secs(2);
@@ -43,7 +44,7 @@ impl Question {
                     "{}:{} in {}",
                     spec.service,
                     spec.port.as_deref().unwrap_or_default(),
-                    spec.kubeconfig.display()
+                    spec.kubeconfig.as_deref().unwrap_or(Path::new("this cluster")).display()
                 )
             }
         }
@@ -62,12 +63,19 @@ impl fmt::Display for Question {
 }
 
 /// Addresses, never none, or why there are none. Those of a name have port 0.
-type Finding = Result<Vec<SocketAddr>, String>;
+type Finding = Result<Vec<SocketAddr>, Failure>;
+
+#[derive(Clone, PartialEq)]
+struct Failure {
+    why: String,
+    /// Whether the node has no credentials to ask with, as after it has left its cluster.
+    lacks_kubeconfig: bool,
+}
 
 struct Following {
     /// Empty until the first success.
     last: Vec<SocketAddr>,
-    failure: Option<String>,
+    failure: Option<Failure>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -76,6 +84,7 @@ pub(crate) struct Discovery {
     following: HashMap<Question, Following>,
     /// What the state directory holds.
     stored: Answers,
+    profile: Profile,
     sender: mpsc::UnboundedSender<(Question, Finding)>,
     findings: mpsc::UnboundedReceiver<(Question, Finding)>,
 }
@@ -83,12 +92,17 @@ pub(crate) struct Discovery {
 impl Discovery {
     pub(crate) fn new(stored: Answers) -> Self {
         let (sender, findings) = mpsc::unbounded_channel();
-        Self { following: HashMap::new(), stored, sender, findings }
+        Self { following: HashMap::new(), stored, profile: Profile::default(), sender, findings }
     }
 
     /// Follows what these services need, and nothing else.
-    pub(crate) fn watch<'a>(&mut self, services: impl Iterator<Item = &'a Service>) {
-        let wanted: HashSet<_> = services.flat_map(questions).collect();
+    pub(crate) fn watch<'a>(
+        &mut self,
+        services: impl Iterator<Item = &'a Service>,
+        profile: Profile,
+    ) {
+        self.profile = profile;
+        let wanted: HashSet<_> = services.flat_map(|it| questions(it, profile)).collect();
         self.following.retain(|question, _| wanted.contains(question));
         for question in wanted {
             self.following.entry(question).or_insert_with_key(|question| {
@@ -102,7 +116,7 @@ impl Discovery {
 
     /// A name of these services whose first answer is still worth waiting for.
     pub(crate) fn pending_name(&self, sources: &Sources) -> Option<&str> {
-        let mut asked = sources.iter().flat_map(|owned| questions(owned.service));
+        let mut asked = sources.iter().flat_map(|owned| questions(owned.service, self.profile));
         asked.find_map(|question| match self.following.get_key_value(&question)? {
             (Question::Name(name), Following { last, failure: None, .. }) if last.is_empty() => {
                 Some(name.as_str())
@@ -113,7 +127,7 @@ impl Discovery {
 
     /// Whether each look-up of the service has an answer.
     pub(crate) fn has_answered(&self, service: &Service) -> bool {
-        questions(service)
+        questions(service, self.profile)
             .all(|question| self.following.get(&question).is_some_and(|it| !it.last.is_empty()))
     }
 
@@ -151,7 +165,11 @@ impl Discovery {
                 backup: *backup,
             }));
         }
-        if let Some(found @ [_, ..]) = slices::Query::of(service).map(Question::Slices).map(last) {
+        let slices = slices::Query::of(service, self.profile).map(Question::Slices);
+        let slices = slices.and_then(|question| self.following.get(&question));
+        if let Some(Following { last: found, failure, .. }) = slices
+            && !found.is_empty()
+        {
             // One that is also listed keeps its weight.
             let listed = |address| {
                 backends
@@ -160,7 +178,12 @@ impl Discovery {
                     .cloned()
                     .unwrap_or(address.into())
             };
-            backends = found.iter().copied().map(BackendAddress::Ip).map(listed).collect();
+            let found = found.iter().copied().map(BackendAddress::Ip).map(listed);
+            // The list may be of a cluster that is no more, and joining the next one needs the frontend.
+            let has_left = failure.as_ref().is_some_and(|failure| failure.lacks_kubeconfig);
+            let spare = backends.iter().filter(|_| has_left);
+            backends =
+                found.chain(spare.map(|it| Backend { backup: true, ..it.clone() })).collect();
         }
         backends.extend_from_slice(others);
         let mut seen = HashSet::new();
@@ -187,18 +210,18 @@ impl Discovery {
             following
                 .failure
                 .as_ref()
-                .map(|failure| format!("cannot look up {question}: {failure}{kept}"))
+                .map(|failure| format!("cannot look up {question}: {}{kept}", failure.why))
         };
         self.following.iter().filter_map(warning).collect()
     }
 }
 
-fn questions(service: &Service) -> impl Iterator<Item = Question> {
+fn questions(service: &Service, profile: Profile) -> impl Iterator<Item = Question> {
     let names = service.backends.iter().filter_map(|backend| match &backend.address {
         BackendAddress::Named(name, _) => Some(Question::Name(name.clone())),
         BackendAddress::Ip(_) => None,
     });
-    names.chain(slices::Query::of(service).map(Question::Slices))
+    names.chain(slices::Query::of(service, profile).map(Question::Slices))
 }
 
 async fn follow(
@@ -206,37 +229,40 @@ async fn follow(
     last: Vec<SocketAddr>,
     findings: mpsc::UnboundedSender<(Question, Finding)>,
 ) {
-    let (mut client, mut reported, mut is_failing) = (slices::Client::new(last), None, false);
-    let mut report = |finding: Finding| {
+    let mut reported = None;
+    let report = |found: Result<Vec<SocketAddr>>| {
+        let finding = found.and_then(usable).map_err(|error| Failure {
+            why: format!("{error:#}"),
+            lacks_kubeconfig: error.is::<slices::NoKubeconfig>(),
+        });
         if reported.replace(finding.clone()).as_ref() != Some(&finding) {
             // The receiver outlives this task.
             let _ = findings.send((question.clone(), finding));
         }
     };
+    match &question {
+        Question::Name(name) => follow_name(name, report).await,
+        Question::Slices(query) => slices::follow(query, last, report).await,
+    }
+}
+
+async fn follow_name(name: &str, mut report: impl FnMut(Result<Vec<SocketAddr>>)) {
+    let mut is_failing = false;
     loop {
-        let (found, pause) = match &question {
-            Question::Name(name) => {
-                // The resolver cannot be cancelled, so a slow look-up is awaited and not begun again.
-                let mut look_up = std::pin::pin!(resolve(name));
-                let found = if let Ok(found) = timeout(NAME_TIMEOUT, &mut look_up).await {
-                    found
-                } else {
-                    if !is_failing {
-                        report(Err(format!(
-                            "DNS has not answered within {}",
-                            Period(NAME_TIMEOUT)
-                        )));
-                    }
-                    look_up.await
-                };
-                (found, NAME_INTERVAL)
+        // The resolver cannot be cancelled, so a slow look-up is awaited and not begun again.
+        let mut look_up = std::pin::pin!(resolve(name));
+        let found = if let Ok(found) = timeout(NAME_TIMEOUT, &mut look_up).await {
+            found
+        } else {
+            if !is_failing {
+                report(Err(anyhow!("DNS has not answered within {}", Period(NAME_TIMEOUT))));
             }
-            Question::Slices(query) => (client.list(query).await, SLICE_INTERVAL),
+            look_up.await
         };
-        let finding = found.and_then(usable).map_err(|error| format!("{error:#}"));
-        is_failing = finding.is_err();
-        report(finding);
-        tokio::time::sleep(pause).await;
+        let found = found.and_then(usable);
+        is_failing = found.is_err();
+        report(found);
+        tokio::time::sleep(NAME_INTERVAL).await;
     }
 }
 

@@ -1,19 +1,35 @@
-//! Lists the ready endpoints of a Kubernetes service.
+//! Follows the ready endpoints of a Kubernetes service: lists them once, and then watches.
 
 use std::{net::SocketAddr, time::Duration};
 
 use anyhow::{Context as _, Result, ensure};
-use serde::Deserialize;
-use tokio::{net::TcpStream, time::timeout};
+use http_body_util::BodyExt as _;
+use hyper::StatusCode;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::{
+    net::{TcpStream, ToSocketAddrs},
+    time::{sleep, timeout},
+};
 
+use super::endpoints::List;
 use crate::{
-    config::{BackendAddress, EndpointSlices, Frontend, Service},
+    config::{BackendAddress, EndpointSlices, Frontend, Profile, Service},
     https::{Connection, Kubeconfig},
     worker,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_BODY: usize = 8 << 20;
+/// The pause after a failure, and between two lists for a user who may not watch.
+const PAUSE: Duration = Duration::from_secs(1);
+/// How long a watch is asked to last. One that outlasts that has a server that is frozen or gone.
+const WATCH_TIME: Duration = Duration::from_secs(5);
+/// The least of each for a worker, whose pause also doubles with each failure, up to the third.
+const WORKER_PAUSE: Duration = Duration::from_secs(2);
+const WORKER_WATCH_TIME: Duration = Duration::from_mins(5);
+const WORKER_LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// How long a watch's connection may be idle, before TCP asks whether its server is alive.
+const KEEP_ALIVE_TIME: Duration = Duration::from_secs(15);
 
 /// What to list, and the service that it is for.
 #[derive(Clone, Eq, Hash, PartialEq)]
@@ -21,176 +37,206 @@ pub(super) struct Query {
     pub spec: EndpointSlices,
     frontends: Vec<Frontend>,
     listed: Vec<BackendAddress>,
+    profile: Profile,
 }
 
 impl Query {
-    pub(super) fn of(service: &Service) -> Option<Self> {
+    pub(super) fn of(service: &Service, profile: Profile) -> Option<Self> {
         let listed = service.backends.iter().map(|backend| backend.address.clone()).collect();
-        Some(Self {
-            spec: service.endpoint_slices.clone()?,
-            frontends: service.frontends.clone(),
-            listed,
-        })
-    }
-}
-
-pub(super) struct Client {
-    /// The connection, and the path to ask it for.
-    kept: Option<(Connection, String)>,
-    last: Vec<SocketAddr>,
-}
-
-impl Client {
-    /// `last` are the endpoints that were found before.
-    pub(super) fn new(last: Vec<SocketAddr>) -> Self {
-        Self { kept: None, last }
+        let (spec, frontends) = (service.endpoint_slices.clone()?, service.frontends.clone());
+        Some(Self { spec, frontends, listed, profile })
     }
 
-    pub(super) async fn list(&mut self, query: &Query) -> Result<Vec<SocketAddr>> {
-        if let Some((connection, path)) = self.kept.take()
-            && let Ok(Ok(found)) = timeout(TIMEOUT, self.ask(connection, path, query)).await
-        {
-            return Ok(found);
-        }
-        let path = query.spec.kubeconfig.clone();
-        let what = format!("the kubeconfig {}", path.display());
-        let api = worker::read_files(what, move || Kubeconfig::load(&path)).await?;
-        let first = self.ask_anew(&api, (api.host.as_str(), api.port), query).await;
-        // The API may be behind this very service, which does not balance the host's own
-        // connections. Its backends must show the same certificate, so they are as safe to ask.
-        if first.is_err() && query.frontends.iter().any(|frontend| frontend.port() == api.port) {
-            let known = self
-                .last
-                .iter()
-                .copied()
-                .map(BackendAddress::Ip)
-                .chain(query.listed.iter().cloned());
-            for backend in known.map(|backend| backend.to_string()).collect::<Vec<_>>() {
-                if let Ok(found) = self.ask_anew(&api, backend, query).await {
-                    return Ok(found);
-                }
+    /// The pause before the next list, after so many in a row that no lasting watch followed.
+    fn pause(&self, failures: u32) -> Duration {
+        match self.profile {
+            Profile::Standard => PAUSE,
+            Profile::Worker => {
+                spread(WORKER_PAUSE.saturating_mul(1 << failures.min(8)).min(WORKER_LONGEST_PAUSE))
             }
         }
-        first
     }
 
-    async fn ask_anew(
-        &mut self,
-        api: &Kubeconfig,
-        server: impl tokio::net::ToSocketAddrs,
-        query: &Query,
-    ) -> Result<Vec<SocketAddr>> {
+    fn watch_time(&self, is_fallback: bool) -> Duration {
+        match self.profile {
+            Profile::Standard => WATCH_TIME,
+            Profile::Worker if is_fallback => spread(WORKER_LONGEST_PAUSE),
+            Profile::Worker => spread(WORKER_WATCH_TIME),
+        }
+    }
+}
+
+/// From `least` to twice that.
+fn spread(least: Duration) -> Duration {
+    least.mul_f64(1.0 + fastrand::f64())
+}
+
+/// A connection to the API, and what it has said.
+struct Session {
+    connection: Connection,
+    /// The slices' path, with the start of a query.
+    path: String,
+    list: List,
+    /// Whether it goes to a backend, since the kubeconfig's server has failed.
+    is_fallback: bool,
+}
+
+/// Reports each answer, and each failure to get one. `last` are the endpoints that were found before.
+pub(super) async fn follow(
+    query: &Query,
+    mut last: Vec<SocketAddr>,
+    mut report: impl FnMut(Result<Vec<SocketAddr>>),
+) {
+    let mut failures = 0;
+    loop {
+        match load(query).await {
+            // That has cost the API nothing.
+            Err(error) => {
+                report(Err(NoKubeconfig(error).into()));
+                failures = 0;
+            }
+            Ok(api) => match open(&api, query, &last).await {
+                Err(error) => report(Err(error)),
+                Ok(session) => {
+                    let began = tokio::time::Instant::now();
+                    let take = |list: &List| {
+                        let found = list.ready(query.spec.port.as_deref());
+                        if !found.is_empty() {
+                            last.clone_from(&found);
+                        }
+                        report(Ok(found));
+                    };
+                    // The next list says whether the API is in trouble.
+                    let _ = session.follow(query, take).await;
+                    if began.elapsed() >= WORKER_LONGEST_PAUSE {
+                        failures = 0;
+                    }
+                }
+            },
+        }
+        sleep(query.pause(failures)).await;
+        failures = failures.saturating_add(1);
+    }
+}
+
+async fn load(query: &Query) -> Result<Kubeconfig> {
+    let path = query.spec.kubeconfig.clone();
+    let what = path.as_ref().map(|path| format!("the kubeconfig {}", path.display()));
+    let what = what.unwrap_or("the pod's service account".to_owned());
+    worker::read_files(what, move || Kubeconfig::load_or_in_cluster(path.as_deref())).await
+}
+
+async fn open(api: &Kubeconfig, query: &Query, last: &[SocketAddr]) -> Result<Session> {
+    let first = Session::open(api, (api.host.as_str(), api.port), query).await;
+    // The API may be behind this very service, which may not be attached yet or may not balance the
+    // host's own connections. Its backends must show the same certificate, so they are as safe to ask.
+    let is_unreached = first.as_ref().is_err_and(|error| !error.is::<Denied>());
+    if is_unreached && query.frontends.iter().any(|frontend| frontend.port() == api.port) {
+        let known =
+            last.iter().copied().map(BackendAddress::Ip).chain(query.listed.iter().cloned());
+        for backend in known.map(|backend| backend.to_string()).collect::<Vec<_>>() {
+            if let Ok(session) = Session::open(api, backend, query).await {
+                return Ok(Session { is_fallback: true, ..session });
+            }
+        }
+    }
+    first
+}
+
+/// Why the kubeconfig cannot be used.
+#[derive(Debug)]
+pub(super) struct NoKubeconfig(anyhow::Error);
+
+impl std::fmt::Display for NoKubeconfig {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(out, "{:#}", self.0)
+    }
+}
+
+impl std::error::Error for NoKubeconfig {}
+
+/// The API does not let this user list, and no other server of it would.
+#[derive(Debug)]
+struct Denied;
+
+impl std::fmt::Display for Denied {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str("its user needs to `list` and `watch` `endpointslices`, as worker-rbac.yaml grants a node")
+    }
+}
+
+impl std::error::Error for Denied {}
+
+impl Session {
+    async fn open(api: &Kubeconfig, server: impl ToSocketAddrs, query: &Query) -> Result<Self> {
         let (namespace, name) = query.spec.namespace_and_name();
-        // `resourceVersion=0` is answered from the apiserver's cache, also while etcd stalls.
         let path = format!(
-            "{}/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices?labelSelector=kubernetes.io%2Fservice-name%3D{name}&resourceVersion=0",
+            "{}/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices?labelSelector=kubernetes.io%2Fservice-name%3D{name}",
             api.prefix
         );
         let exchange = async {
+            let stream = TcpStream::connect(server).await?;
+            let keep_alive = TcpKeepalive::new().with_time(KEEP_ALIVE_TIME).with_interval(PAUSE);
+            SockRef::from(&stream).set_tcp_keepalive(&keep_alive)?;
             let secure = (api.credentials.clone(), api.server_name.clone());
-            let connection =
-                Connection::open(TcpStream::connect(server).await?, Some(secure)).await?;
-            self.ask(connection, path, query).await
+            let mut connection = Connection::open(stream, Some(secure)).await?;
+            let list = list(&mut connection, &path).await?;
+            Ok(Self { connection, path, list, is_fallback: false })
         };
         timeout(TIMEOUT, exchange).await.ok().context("the API does not answer")?
     }
 
-    async fn ask(
-        &mut self,
-        mut connection: Connection,
-        path: String,
-        query: &Query,
-    ) -> Result<Vec<SocketAddr>> {
-        let (status, body) = connection.get(&path, MAX_BODY).await?;
-        ensure!(status.is_success(), "the API answers {status}");
-        let list: List = serde_json::from_slice(&body.context("the API's answer is cut off")?)
-            .context("the API's answer is no list")?;
-        let found = list.ready(query.spec.port.as_deref());
-        if !found.is_empty() {
-            self.last.clone_from(&found);
+    /// Passes each state of the slices to `take`, for as long as the connection serves.
+    async fn follow(mut self, query: &Query, mut take: impl FnMut(&List)) -> Result<()> {
+        take(&self.list);
+        loop {
+            let (time, began) = (query.watch_time(self.is_fallback), tokio::time::Instant::now());
+            if !timeout(time + TIMEOUT, self.watch(time, &mut take)).await?? {
+                break;
+            }
+            // The kubeconfig's server gets another try, and a server that ends each watch at once a pause.
+            if self.is_fallback || began.elapsed() < time / 2 {
+                return Ok(());
+            }
         }
-        self.kept = Some((connection, path));
-        Ok(found)
-    }
-}
-
-#[derive(Deserialize)]
-struct List {
-    items: Vec<Slice>,
-}
-
-#[derive(Deserialize)]
-struct Slice {
-    endpoints: Option<Vec<Endpoint>>,
-    ports: Option<Vec<Port>>,
-}
-
-#[derive(Deserialize)]
-struct Endpoint {
-    addresses: Vec<String>,
-    #[serde(default)]
-    conditions: Conditions,
-}
-
-#[derive(Default, Deserialize)]
-struct Conditions {
-    /// Absent means ready.
-    ready: Option<bool>,
-}
-
-#[derive(Deserialize)]
-struct Port {
-    name: Option<String>,
-    #[serde(rename = "port")]
-    number: Option<u16>,
-    protocol: Option<String>,
-}
-
-impl List {
-    fn ready(&self, port_name: Option<&str>) -> Vec<SocketAddr> {
-        let is_wanted = |port: &&Port| {
-            port.protocol.as_deref().is_none_or(|protocol| protocol == "TCP")
-                && (port_name.is_none() || port.name.as_deref() == port_name)
-        };
-        let mut found = Vec::new();
-        for slice in &self.items {
-            let Some(port) =
-                slice.ports.iter().flatten().find(is_wanted).and_then(|port| port.number)
-            else {
-                continue;
-            };
-            let ready = slice
-                .endpoints
-                .iter()
-                .flatten()
-                .filter(|endpoint| endpoint.conditions.ready != Some(false));
-            // Only an endpoint's first address has a meaning.
-            found.extend(ready.filter_map(|endpoint| {
-                Some(SocketAddr::new(endpoint.addresses.first()?.parse().ok()?, port))
-            }));
+        loop {
+            sleep(query.pause(u32::MAX)).await;
+            take(&timeout(TIMEOUT, list(&mut self.connection, &self.path)).await??);
         }
-        found
+    }
+
+    /// Watches until the server ends that, after `time`. Returns whether the user may.
+    async fn watch(&mut self, time: Duration, take: &mut impl FnMut(&List)) -> Result<bool> {
+        let path = format!(
+            "{}&watch=1&allowWatchBookmarks=true&timeoutSeconds={}&resourceVersion={}",
+            self.path,
+            time.as_secs(),
+            self.list.version()
+        );
+        let (status, mut body) = self.connection.stream(&path).await?;
+        let mut pending = Vec::new();
+        while let Some(frame) = body.frame().await.transpose()? {
+            pending.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
+            ensure!(pending.len() <= MAX_BODY, "the API's event is too long");
+            while let Some(end) = pending.iter().position(|&byte| byte == b'\n')
+                && status.is_success()
+            {
+                self.list.apply(pending.drain(..=end).as_slice())?;
+                take(&self.list);
+            }
+        }
+        ensure!(status.is_success() || status == StatusCode::FORBIDDEN, "the API answers {status}");
+        Ok(status.is_success())
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn takes_the_ready_endpoints_of_the_wanted_port() {
-        let ports = serde_json::json!([{"port": 53, "protocol": "UDP"}, {"name": "a", "port": 1}, {"name": "b", "port": 2}]);
-        let list: List = serde_json::from_value(serde_json::json!({"items": [
-            {"ports": ports, "endpoints": [
-                {"addresses": ["192.0.2.1", "192.0.2.9"]},
-                {"addresses": ["192.0.2.2"], "conditions": {"ready": false}}]},
-            {"ports": ports, "endpoints": [{"addresses": ["2001:db8::1"], "conditions": {"ready": true}}]},
-            {"ports": null, "endpoints": null},
-        ]}))
-        .unwrap();
-        let ready = |name| list.ready(name).iter().map(ToString::to_string).collect::<Vec<_>>();
-        assert_eq!(ready(None), ["192.0.2.1:1", "[2001:db8::1]:1"]);
-        assert_eq!(ready(Some("b")), ["192.0.2.1:2", "[2001:db8::1]:2"]);
-        assert!(ready(Some("c")).is_empty());
+async fn list(connection: &mut Connection, path: &str) -> Result<List> {
+    // `resourceVersion=0` is answered from the apiserver's cache, also while etcd stalls.
+    let (status, body) = connection.get(&format!("{path}&resourceVersion=0"), MAX_BODY).await?;
+    if status == StatusCode::FORBIDDEN {
+        return Err(Denied).context(format!("the API answers {status}"));
     }
+    ensure!(status.is_success(), "the API answers {status}");
+    serde_json::from_slice(&body.context("the API's answer is cut off")?)
+        .context("the API's answer is no list")
 }

@@ -13,9 +13,11 @@ const CHECK: &str = "firewall";
 
 pub(super) fn check(survey: &Survey, machine: &Machine) -> Vec<Finding> {
     let mut findings = Vec::new();
-    for owned in survey.sources.iter() {
+    // A loopback frontend's clients are this host's own, and its packets pass netfilter.
+    for owned in survey.sources.iter().filter(|owned| owned.service.is_exposed()) {
         let (name, frontends) = (&owned.service.name, survey.frontends(owned));
-        let frontends: Vec<_> = frontends.into_iter().map(|(address, _)| address).collect();
+        let frontends = frontends.into_iter().map(|(address, _)| address);
+        let frontends: Vec<_> = frontends.filter(|it| !it.ip().is_loopback()).collect();
         let rules = machine.rulesets.iter().flat_map(|listing| guards(listing, &frontends));
         let mut rules: Vec<_> = rules.map(|rule| format!("`{rule}`")).collect();
         rules.sort();

@@ -7,10 +7,12 @@ use crate::{
     config::{OwnAddress, Service},
     host::{Route, machine::Machine},
     model::sources::Owned,
+    plan::Conflict,
 };
 
 pub(super) fn check(survey: &Survey, machine: &Machine) -> Vec<Finding> {
-    let mut findings = Vec::new();
+    let conflict = |it: &Conflict| Finding::error("frontend", it.to_string(), Conflict::HELP);
+    let mut findings: Vec<_> = survey.plan.conflicts.values().map(conflict).collect();
     for owned in survey.sources.iter() {
         for (frontend, is_local) in survey.frontends(owned) {
             findings.push(address(survey, frontend, is_local));
@@ -25,6 +27,9 @@ pub(super) fn check(survey: &Survey, machine: &Machine) -> Vec<Finding> {
 
 fn address(survey: &Survey, frontend: SocketAddr, is_local: bool) -> Finding {
     const CHECK: &str = "frontend";
+    if is_local && frontend.ip().is_loopback() {
+        return Finding::ok(CHECK, format!("{frontend} serves this host's own processes"));
+    }
     if is_local {
         return Finding::ok(CHECK, format!("{frontend} is on an address of this host"));
     }
@@ -108,11 +113,12 @@ fn shadow(
         ..Machine::default()
     };
     let user = strangers.user_of(frontend, is_local)?;
+    let otherwise = if frontend.ip().is_loopback() { "" } else { "list it as a backend, or " };
     Some(Finding::warning(
         CHECK,
         format!("{frontend} takes its new connections from {user}"),
         format!(
-            "if apilb replaces it, stop it once its connections have ended; else list it as a backend, or move the frontend (`ss -ltnp sport = :{}` names a server)",
+            "if apilb replaces it, stop it once its connections have ended; else {otherwise}move the frontend (`ss -ltnp sport = :{}` names a server)",
             frontend.port()
         ),
     ))

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::Finding;
 use crate::{
     api::control::{self, Request},
-    config::{Config, Service, Settings},
+    config::{Config, Profile, Service, Settings},
     discovery::Discovery,
     host::{Host, Netlink},
     model::{
@@ -15,7 +15,7 @@ use crate::{
         sources::{self, Owned, Sources},
         status::Status,
     },
-    plan::{self, Attached, Inputs, Plan, direct::Knowledge},
+    plan::{self, Attached, Conflicts, Inputs, Plan, direct::Knowledge},
     store,
 };
 
@@ -70,6 +70,7 @@ impl Survey {
             has_key: false,
             drained: &BTreeSet::new(),
             direct: &Knowledge::default(),
+            conflicts: &Conflicts::new(),
         });
         Ok(Self { settings, sources, host, plan, status })
     }
@@ -143,7 +144,7 @@ fn subject(
 
 async fn resolve(sources: &Sources, state_dir: &Path, findings: &mut Vec<Finding>) -> Sources {
     let mut discovery = Discovery::new(store::peek_answers(state_dir).unwrap_or_default());
-    discovery.watch(sources.iter().map(|owned| owned.service));
+    discovery.watch(sources.iter().map(|owned| owned.service), Profile::Standard);
     while discovery.pending_name(sources).is_some() {
         discovery.next().await;
     }
@@ -160,7 +161,7 @@ async fn resolve(sources: &Sources, state_dir: &Path, findings: &mut Vec<Finding
         findings.push(Finding::warning(
             CHECK,
             warning,
-            "correct the name or the kubeconfig, or list the backends by address",
+            "correct the name, the kubeconfig or its rights, or list the backends by address",
         ));
     }
     for warning in sources.iter().flat_map(|owned| owned.service.warnings()) {

@@ -6,9 +6,13 @@ use std::{
 };
 
 use hyper::StatusCode;
+use socket2::{SockRef, TcpKeepalive};
 use tokio::time::{sleep, timeout};
 
-use super::{Health, State, Target, dialer::Dialer, liveness::ProbeHandle, tcp_info::Meter};
+use super::{
+    Health, State, Target, cadence::KEEP_ALIVE_INTERVAL, dialer::Dialer, liveness::ProbeHandle,
+    tcp_info::Meter,
+};
 use crate::{config::ProbeKind, https::Connection};
 
 /// A longer body is not read to its end, at the price of a new connection for the next probe.
@@ -19,6 +23,15 @@ const LATE_ANSWER_TIMEOUT: Duration = Duration::from_secs(12);
 const ACK_POLL_INTERVAL: Duration = Duration::from_millis(25);
 /// Allows for one retransmitted SYN.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
+
+/// What a backend is asked.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Question {
+    /// The check's own request.
+    Readiness,
+    /// Only whether the process answers, which then counts as up.
+    Ping,
+}
 
 /// A connection that can be used again.
 pub(super) struct Kept {
@@ -42,6 +55,7 @@ pub(super) enum Outcome {
 /// Asks on a connection that an earlier attempt left, or else on a new one.
 pub(super) async fn run(
     target: &Target,
+    question: Question,
     kept: Option<Kept>,
     handle: &ProbeHandle,
     dialer: &Dialer,
@@ -50,14 +64,17 @@ pub(super) async fn run(
     let sent = Instant::now();
     handle.liveness().on_question(sent);
     let outcome = match kept {
-        Some(kept) => timeout(limit, on_kept_connection(target, kept, handle, sent)).await,
-        None => timeout(limit, on_new_connection(target, handle, dialer, sent)).await,
+        Some(kept) => {
+            timeout(limit, on_kept_connection(target, question, kept, handle, sent)).await
+        }
+        None => timeout(limit, on_new_connection(target, question, handle, dialer, sent)).await,
     };
     outcome.unwrap_or(Outcome::Nothing(None))
 }
 
 async fn on_kept_connection(
     target: &Target,
+    question: Question,
     kept: Kept,
     handle: &ProbeHandle,
     sent: Instant,
@@ -65,7 +82,7 @@ async fn on_kept_connection(
     let (Kept { connection, meter, opened }, mut is_acked) = (kept, false);
     let before = meter.read().bytes_acked;
     let answer = {
-        let mut answer = std::pin::pin!(ask(target, connection));
+        let mut answer = std::pin::pin!(ask(target, question, connection));
         loop {
             let answer = tokio::select! {
                 biased;
@@ -94,6 +111,7 @@ async fn on_kept_connection(
 
 async fn on_new_connection(
     target: &Target,
+    question: Question,
     handle: &ProbeHandle,
     dialer: &Dialer,
     sent: Instant,
@@ -104,7 +122,13 @@ async fn on_new_connection(
         check.port.map_or(target.backend.port(), |port| port.0),
     );
     let connect = async {
-        dialer.connect(address).await.and_then(|stream| Ok((Meter::new(&stream)?, stream)))
+        let stream = dialer.connect(address).await?;
+        if target.cadence.is_worker {
+            let every = KEEP_ALIVE_INTERVAL;
+            SockRef::from(&stream)
+                .set_tcp_keepalive(&TcpKeepalive::new().with_time(every).with_interval(every))?;
+        }
+        std::io::Result::Ok((Meter::new(&stream)?, stream))
     };
     let (meter, stream) = match timeout(check.fall_timeout().max(CONNECT_TIMEOUT), connect).await {
         Ok(Ok(connected)) => connected,
@@ -129,7 +153,7 @@ async fn on_new_connection(
         }
         _ => None,
     };
-    let exchange = async { ask(target, Connection::open(stream, secure).await?).await };
+    let exchange = async { ask(target, question, Connection::open(stream, secure).await?).await };
     let (health, connection) =
         exchange.await.unwrap_or_else(|error| (Health::new(State::Hung, error), None));
     Outcome::Answer(health, connection.map(|connection| Kept { connection, meter, opened: sent }))
@@ -159,8 +183,13 @@ fn failed(error: &std::io::Error) -> Outcome {
 /// Also returns the connection, if it can be used again.
 async fn ask(
     Target { check, .. }: &Target,
+    question: Question,
     mut connection: Connection,
 ) -> anyhow::Result<(Health, Option<Connection>)> {
+    if question == Question::Ping {
+        let is_reusable = connection.ping(MAX_BODY).await?;
+        return Ok((Health::new(State::Up, "answers"), is_reusable.then_some(connection)));
+    }
     let (status, body) = connection.get(&check.path, MAX_BODY).await?;
     let denied = matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN);
     let has_credentials = check.has_credentials();

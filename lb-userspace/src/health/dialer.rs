@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use lb_common::layout::PROBE_PRIORITY;
 use socket2::{Domain, Socket, Type};
 use tokio::net::TcpStream;
 
@@ -71,6 +72,8 @@ fn begin_from(from: SocketAddr, to: SocketAddr) -> io::Result<Socket> {
     socket.set_tcp_nodelay(true)?;
     // In TIME_WAIT, the few ports would run out.
     socket.set_linger(Some(Duration::ZERO))?;
+    // `guard` must not take it for a client's. Only `doctor` may lack the privilege, and does no harm.
+    let _ = socket.set_priority(PROBE_PRIORITY);
     socket.bind(&from.into())?;
     match socket.connect(&to.into()) {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),

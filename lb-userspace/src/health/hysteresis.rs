@@ -66,6 +66,11 @@ impl Hysteresis {
         self.current.state
     }
 
+    /// Whether the last result was against the state, and more are needed to change it.
+    pub(super) fn is_doubted(&self) -> bool {
+        self.contrary > 0
+    }
+
     /// Like [`observe`](Self::observe), for a finding that needs no second opinion.
     pub(super) fn force(&mut self, seen: Health) -> Option<Health> {
         self.contrary = 0;

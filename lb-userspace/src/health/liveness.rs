@@ -82,6 +82,11 @@ impl Liveness {
         self.forget_questions();
     }
 
+    /// The host answered a keep-alive of the kernel's then. When that was sent is not known.
+    pub(super) fn on_keep_alive(&mut self, heard: Instant) {
+        self.last_heard = self.last_heard.max(heard);
+    }
+
     /// The host's kernel has taken a request, or a connection for one.
     pub(super) fn on_delivered(&mut self) {
         self.starving.get_or_insert_default();
@@ -168,6 +173,15 @@ impl ProbeHandle {
     /// Has the probe ask at once, as a witness for the way to another backend.
     pub(crate) fn hurry(&self) {
         self.0.hurry.notify_one();
+    }
+
+    /// A client has had no answer for `time`. Has the probe ask, unless it has heard the host since.
+    pub(crate) fn suspect(&self, time: Duration, now: Instant) {
+        let liveness = *self.liveness();
+        let is_unheard = now.saturating_duration_since(liveness.last_heard) >= time;
+        if is_unheard && liveness.asked.is_none() {
+            self.hurry();
+        }
     }
 
     /// Has the probe give up its kept connection, which says nothing about new ones.

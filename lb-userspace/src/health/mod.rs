@@ -1,6 +1,7 @@
 //! Keeps one probe running for each backend and check, and knows what they found.
 
 mod attempt;
+mod cadence;
 mod client_path;
 mod dialer;
 pub(crate) mod direct_path;
@@ -8,14 +9,20 @@ mod hysteresis;
 pub(crate) mod judge;
 mod liveness;
 mod probe;
+mod sparing;
 mod tcp_info;
 
 use std::{
     collections::HashMap,
     net::SocketAddr,
-    time::{Instant, SystemTime},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant, SystemTime},
 };
 
+use cadence::Cadence;
 pub(crate) use client_path::PathRecord;
 pub(crate) use dialer::Dialer;
 pub(crate) use liveness::{Liveness, ProbeHandle, ROUND};
@@ -24,7 +31,7 @@ use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    config::{HealthCheck, ProbeKind, Service},
+    config::{HealthCheck, ProbeKind, Profile, Service},
     https::CredentialCache,
     model::health::{Health, State},
 };
@@ -38,7 +45,16 @@ pub(crate) type Targets = HashMap<HealthCheck, HashMap<SocketAddr, State>>;
 struct Target {
     backend: SocketAddr,
     check: HealthCheck,
+    cadence: Cadence,
     credentials: CredentialCache,
+    is_any_up: Arc<AtomicBool>,
+}
+
+impl Target {
+    /// Whether any backend passes this check.
+    fn is_any_up(&self) -> bool {
+        self.is_any_up.load(Ordering::Relaxed)
+    }
 }
 
 /// A probe's new finding.
@@ -74,11 +90,22 @@ struct Running {
 struct Check {
     credentials: CredentialCache,
     probes: HashMap<SocketAddr, Running>,
+    is_any_up: Arc<AtomicBool>,
+}
+
+impl Check {
+    fn note_states(&self) {
+        let is_any_up = self.probes.values().any(|it| it.finding.health.state == State::Up);
+        self.is_any_up.store(is_any_up, Ordering::Relaxed);
+    }
 }
 
 /// The running probes.
 pub(crate) struct Monitor {
     checks: HashMap<HealthCheck, Check>,
+    profile: Profile,
+    /// From 0 to 1: where in a fleet's resets this node's come.
+    draw: f64,
     dialer: Dialer,
     reports: mpsc::UnboundedSender<Report>,
 }
@@ -87,18 +114,24 @@ impl Monitor {
     /// Pass what the receiver yields to [`record`](Self::record).
     pub(crate) fn new() -> (Self, mpsc::UnboundedReceiver<Report>) {
         let (reports, receiver) = mpsc::unbounded_channel();
-        (Self { checks: HashMap::new(), dialer: Dialer::default(), reports }, receiver)
+        let (checks, profile, dialer) = Default::default();
+        (Self { checks, profile, draw: fastrand::f64(), dialer, reports }, receiver)
     }
 
     /// Probes these targets and no others. A new one is in the given state until its first probe.
-    pub(crate) fn watch(&mut self, targets: Targets) {
-        self.checks.retain(|check, _| targets.contains_key(check));
+    pub(crate) fn watch(&mut self, targets: Targets, profile: Profile) {
+        let is_same_profile = std::mem::replace(&mut self.profile, profile) == profile;
+        self.checks.retain(|check, _| is_same_profile && targets.contains_key(check));
         for (check, backends) in targets {
-            let new =
-                || Check { credentials: CredentialCache::new(&check), probes: HashMap::new() };
-            let Check { credentials, probes } =
-                self.checks.entry(check.clone()).or_insert_with(new);
-            probes.retain(|backend, _| backends.contains_key(backend));
+            let running = self.checks.entry(check.clone()).or_insert_with(|| Check {
+                credentials: CredentialCache::new(&check),
+                probes: HashMap::new(),
+                is_any_up: Arc::default(),
+            });
+            running.probes.retain(|backend, _| backends.contains_key(backend));
+            running.note_states();
+            let (Check { credentials, probes, is_any_up }, cadence) =
+                (running, Cadence::of(&check, profile));
             for (backend, state) in backends {
                 probes.entry(backend).or_insert_with(|| {
                     if check.kind == ProbeKind::None {
@@ -107,9 +140,10 @@ impl Monitor {
                             task: None,
                         };
                     }
-                    let (handle, credentials) =
-                        (ProbeHandle::new(Instant::now()), credentials.clone());
-                    let target = Target { backend, check: check.clone(), credentials };
+                    let handle = ProbeHandle::new(Instant::now());
+                    let (credentials, is_any_up) = (credentials.clone(), is_any_up.clone());
+                    let target =
+                        Target { backend, check: check.clone(), cadence, credentials, is_any_up };
                     let probe = Probe::new(
                         target,
                         state,
@@ -117,7 +151,12 @@ impl Monitor {
                         self.dialer.clone(),
                         self.reports.clone(),
                     );
-                    let task = Some((handle, AbortOnDropHandle::new(tokio::spawn(probe.run()))));
+                    let task = if cadence.is_worker {
+                        tokio::spawn(sparing::run(probe))
+                    } else {
+                        tokio::spawn(probe.run())
+                    };
+                    let task = Some((handle, AbortOnDropHandle::new(task)));
                     Running { finding: Finding::new(state, "not probed yet"), task }
                 });
             }
@@ -128,8 +167,8 @@ impl Monitor {
         &mut self,
         Report { target: Target { backend, check, .. }, health, sent }: Report,
     ) {
-        let running = self.checks.get_mut(&check).and_then(|check| check.probes.get_mut(&backend));
-        let Some(Running { finding, task }) = running else { return };
+        let Some(check) = self.checks.get_mut(&check) else { return };
+        let Some(Running { finding, task }) = check.probes.get_mut(&backend) else { return };
         if finding.health.state != health.state {
             let level = if health.state == State::Up { log::Level::Info } else { log::Level::Warn };
             log::log!(level, backend:% = backend, state:% = health.state, reason:% = health.reason; "backend {backend} is {}: {}", health.state, health.reason);
@@ -142,6 +181,15 @@ impl Monitor {
             }
         }
         finding.health = health;
+        check.note_states();
+    }
+
+    /// How long a backend with this check may be silent before its clients are reset, unless never.
+    pub(crate) fn silence_limit(&self, check: &HealthCheck) -> Option<Duration> {
+        check.silence_limit().map(|limit| match self.profile {
+            Profile::Standard => limit,
+            Profile::Worker => cadence::workers_silence_limit(limit, self.draw),
+        })
     }
 
     /// The worst of what the service's checks found.

@@ -16,7 +16,7 @@ use tokio::{
 
 use super::{
     Health, Report, State, Target,
-    attempt::{self, Kept, Outcome},
+    attempt::{self, Kept, Outcome, Question},
     dialer::Dialer,
     hysteresis::{Denials, Hysteresis},
     judge::is_troubled,
@@ -26,22 +26,18 @@ use crate::config::{HealthCheck, Period};
 
 /// How often a waiting probe looks at the time.
 const STEP: Duration = Duration::from_millis(25);
-/// The pause between new connections to a server that takes requests and is slow, perhaps from overload.
-const OVERLOAD_RETRY_INTERVAL: Duration = Duration::from_millis(500);
-/// A host that is silent for longer is asked only at the check's own interval.
-const LASTING_SILENCE: Duration = Duration::from_secs(5);
 /// How old the credentials may get while a probe keeps its connection, so that the next has current ones.
 const CREDENTIALS_MAX_AGE: Duration = Duration::from_secs(10);
 /// How long a connection is kept. One that another node balanced before it knew us is on the wrong backend.
 const CONNECTION_MAX_AGE: Duration = Duration::from_mins(1);
 
 pub(super) struct Probe {
-    target: Target,
-    hysteresis: Hysteresis,
+    pub target: Target,
+    pub hysteresis: Hysteresis,
     denials: Denials,
     /// How long the last answer took.
     last_time: Duration,
-    handle: ProbeHandle,
+    pub handle: ProbeHandle,
     dialer: Dialer,
     reports: mpsc::UnboundedSender<Report>,
 }
@@ -67,12 +63,11 @@ impl Probe {
     }
 
     pub(super) async fn run(mut self) {
-        let mut turns = ticks(self.target.check.interval.0);
+        let mut turns = ticks(self.target.cadence.interval);
         let (mut is_early, mut is_hurried, mut kept) = (false, false, None);
         loop {
-            // The first reading is awaited here, where the wait does not count against the backend.
-            let _ = self.target.credentials.get(CREDENTIALS_MAX_AGE).await;
-            kept = self.once(kept, is_hurried).await;
+            self.await_credentials().await;
+            kept = self.once(kept, Question::Readiness, is_hurried).await;
             // Never twice in a row, since a server may close every connection after its answer.
             let watched = kept.as_mut().filter(|_| !is_early);
             (is_early, is_hurried) = tokio::select! {
@@ -90,8 +85,18 @@ impl Probe {
         }
     }
 
+    /// Waits for the first reading of the credentials, at a time that does not count against the backend.
+    pub(super) async fn await_credentials(&self) {
+        let _ = self.target.credentials.get(CREDENTIALS_MAX_AGE).await;
+    }
+
     /// Goes on until something answers. Returns a connection for the next time.
-    async fn once(&mut self, kept: Option<Kept>, is_hurried: bool) -> Option<Kept> {
+    pub(super) async fn once(
+        &mut self,
+        kept: Option<Kept>,
+        question: Question,
+        is_hurried: bool,
+    ) -> Option<Kept> {
         let Self { target, hysteresis, denials, last_time, handle, dialer, reports } = self;
         let (target, handle, dialer, check) = (&*target, &*handle, &*dialer, &target.check);
         let report = |health: Option<Health>| {
@@ -102,7 +107,7 @@ impl Probe {
             }
         };
         let start = |kept, began: Duration| async move {
-            (attempt::run(target, kept, handle, dialer).await, began)
+            (attempt::run(target, question, kept, handle, dialer).await, began)
         };
         let mut awaits_kept = kept.is_some();
         let (started, step, mut broke) = (Instant::now(), STEP.min(check.timeout.0), false);
@@ -124,6 +129,9 @@ impl Probe {
                             handle.disturb();
                         }
                         *last_time = waited.saturating_sub(began);
+                        if question == Question::Ping && health.state == State::Up {
+                            return connection;
+                        }
                         if health.state != State::Down {
                             handle.times().observe(started.elapsed());
                         }
@@ -134,7 +142,7 @@ impl Probe {
                             health = late(check.fall_timeout());
                         }
                         // `rise` and `fall` count probes at the check's own interval.
-                        if !is_hurried || *last_time >= check.interval.0 {
+                        if !is_hurried || *last_time >= target.cadence.interval {
                             report(hysteresis.observe(health));
                         }
                         return connection;
@@ -161,14 +169,17 @@ impl Probe {
                     let allowance = if state == State::Unready { *last_time * 2 } else { Duration::ZERO };
                     let failure = failure(check, &seen, waited, allowance, cause.as_deref(), Instant::now());
                     report(failure.and_then(|failure| hysteresis.force(failure)));
-                    if waited >= latest + pace(check, &seen) {
+                    if waited >= latest + target.cadence.retry_pause(&seen) {
                         latest = waited;
                         attempts.push(start(None, waited));
                     }
                 }
                 () = handle.hurried(), if waited >= latest + ROUND / 2 => {
-                    latest = waited;
-                    attempts.push(start(None, waited));
+                    // A fleet's new connections would only slow down a process that is slow already.
+                    if !target.cadence.is_worker || handle.liveness().starving.is_none() {
+                        latest = waited;
+                        attempts.push(start(None, waited));
+                    }
                 }
             }
         }
@@ -211,19 +222,6 @@ pub(super) fn failure(
         Some(Health::new(State::Down, cause.unwrap_or("no TCP handshake")))
     } else {
         (is_overdue && waited >= allowance).then(|| late(check.fall_timeout()))
-    }
-}
-
-/// How long after the last attempt the next one starts.
-pub(super) fn pace(check: &HealthCheck, liveness: &Liveness) -> Duration {
-    if liveness.asked.is_none() && liveness.starving.is_some() {
-        OVERLOAD_RETRY_INTERVAL.max(check.interval.0)
-    } else if liveness.silence > LASTING_SILENCE {
-        ROUND.max(check.interval.0)
-    } else if liveness.is_lapsing() {
-        ROUND
-    } else {
-        liveness.patience()
     }
 }
 

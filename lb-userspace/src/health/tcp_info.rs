@@ -18,6 +18,8 @@ pub(super) struct TcpInfo {
     pub bytes_acked: u64,
     /// The shortest round trip of late, which no delayed ACK has stretched.
     pub rtt: Duration,
+    /// How long ago the other end last acknowledged anything, a keep-alive included.
+    pub since_last_ack: Duration,
     pub was_reset: bool,
 }
 
@@ -44,6 +46,7 @@ impl Meter {
         TcpInfo {
             bytes_acked: info.tcpi_bytes_acked,
             rtt: Duration::from_micros(info.tcpi_min_rtt.min(info.tcpi_rtt).into()),
+            since_last_ack: Duration::from_millis(info.tcpi_last_ack_recv.into()),
             was_reset: info.tcpi_state == CLOSED,
         }
     }

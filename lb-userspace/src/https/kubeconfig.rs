@@ -1,6 +1,9 @@
 //! The current context of a kubeconfig.
 
-use std::path::{Path, PathBuf};
+use std::{
+    env,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context as _, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
@@ -10,6 +13,9 @@ use serde::{Deserialize, de::IgnoredAny};
 
 use super::{Credentials, Material};
 use crate::config::input::{self, Input};
+
+/// Where the kubelet puts a pod's credentials.
+const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 #[derive(Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -74,6 +80,31 @@ impl Kubeconfig {
     pub(crate) fn load(path: &Path) -> Result<Self> {
         let input = Input::read(path)?;
         Self::parse(&input).with_context(|| format!("kubeconfig {}", input.name))
+    }
+
+    /// With no path, the service account of the pod that this process runs in.
+    pub(crate) fn load_or_in_cluster(path: Option<&Path>) -> Result<Self> {
+        path.map_or_else(Self::in_cluster, Self::load)
+    }
+
+    fn in_cluster() -> Result<Self> {
+        let variable = |name| {
+            env::var(name).ok().with_context(|| {
+                format!(
+                    "`endpoint-slices` has no `kubeconfig`, and this is no pod: {name} is not set"
+                )
+            })
+        };
+        let (host, port) =
+            (variable("KUBERNETES_SERVICE_HOST")?, variable("KUBERNETES_SERVICE_PORT")?);
+        let file = |name| Material::read(&Path::new(SERVICE_ACCOUNT).join(name)).map(Some);
+        Ok(Self {
+            port: port.parse().context("KUBERNETES_SERVICE_PORT is no port")?,
+            prefix: String::new(),
+            server_name: host.clone().try_into().context("KUBERNETES_SERVICE_HOST is no host")?,
+            credentials: Credentials::new(file("ca.crt")?, None, file("token")?)?,
+            host,
+        })
     }
 
     fn parse(input: &Input) -> Result<Self> {

@@ -11,8 +11,8 @@ pub(crate) use certificate::ServerCertificate;
 pub(crate) use credentials::{Credentials, Material, provider};
 use http_body_util::{BodyExt as _, Empty, Limited};
 use hyper::{
-    Request, StatusCode,
-    body::Bytes,
+    Method, Request, StatusCode,
+    body::{Bytes, Incoming},
     client::conn::http1::{self, SendRequest},
     header::{AUTHORIZATION, HOST, HeaderMap, HeaderValue, USER_AGENT},
 };
@@ -76,14 +76,33 @@ impl Connection {
         path: &str,
         limit: usize,
     ) -> Result<(StatusCode, Option<Bytes>)> {
-        let mut request = Request::get(path).body(Empty::new())?;
+        let (status, body) = self.request(Method::GET, path).await?;
+        Ok((status, collect(body, limit).await))
+    }
+
+    /// Returns the status, and the body as it comes.
+    pub(crate) async fn stream(&mut self, path: &str) -> Result<(StatusCode, Incoming)> {
+        self.request(Method::GET, path).await
+    }
+
+    /// Has the server answer anything, and returns whether that came whole.
+    ///
+    /// Go's HTTP server answers `OPTIONS *` itself. So an apiserver neither authenticates nor audits it.
+    pub(crate) async fn ping(&mut self, limit: usize) -> Result<bool> {
+        let (_, body) = self.request(Method::OPTIONS, "*").await?;
+        Ok(collect(body, limit).await.is_some())
+    }
+
+    async fn request(&mut self, method: Method, path: &str) -> Result<(StatusCode, Incoming)> {
+        let mut request = Request::builder().method(method).uri(path).body(Empty::new())?;
         request.headers_mut().clone_from(&self.headers);
         self.requests.ready().await.context("HTTP failed")?;
         let (head, body) =
             self.requests.send_request(request).await.context("HTTP failed")?.into_parts();
-        Ok((
-            head.status,
-            Limited::new(body, limit).collect().await.ok().map(http_body_util::Collected::to_bytes),
-        ))
+        Ok((head.status, body))
     }
+}
+
+async fn collect(body: Incoming, limit: usize) -> Option<Bytes> {
+    Limited::new(body, limit).collect().await.ok().map(http_body_util::Collected::to_bytes)
 }

@@ -150,6 +150,13 @@ impl Draft {
         {
             notes.add(&place, format_args!("if `{name}` leads to apiservers, remove its `health`: the default asks /readyz, and so notices a shutdown in time"));
         }
+        if !service.is_exposed() {
+            notes.add(&place, "if every node of a cluster gets this config, add `profile: worker`");
+        }
+        // Its own notes say why a service admits nobody.
+        for warning in (Service { allow: None, ..service.clone() }).warnings() {
+            notes.add(&place, warning);
+        }
         Some(service)
     }
 

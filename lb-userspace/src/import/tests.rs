@@ -198,3 +198,14 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_nodes_own_proxy_gets_the_advice_that_it_needs() {
+    let (services, notes) = convert(
+        "stream { server { listen 127.0.0.1:6443; listen [::1]:6443; proxy_pass 192.0.2.11:6443; } }",
+    );
+    assert_eq!(services[0]["frontends"], json!(["127.0.0.1:6443", "[::1]:6443"]));
+    for note in ["add `profile: worker`", "[::1]:6443 has no backend of its address family"] {
+        assert!(notes.contains(note), "{note} in {notes}");
+    }
+}

@@ -179,7 +179,7 @@ fn checks(
     if checks.is_empty() {
         checks.push(HealthCheck {
             kind: ProbeKind::Tcp,
-            interval: Period(Duration::from_secs(1)),
+            interval: Some(Period(Duration::from_secs(1))),
             ..HealthCheck::default()
         });
     }
@@ -211,7 +211,7 @@ fn as_asked(check: &Check) -> Result<HealthCheck, String> {
             Protocol::Udp => return Err("apilb cannot check over UDP".to_owned()),
         },
         path: format!("/{}", path.strip_prefix('/').unwrap_or(path)),
-        interval: Period(interval),
+        interval: Some(Period(interval)),
         timeout: Period(interval.min(LONGEST_TIMEOUT)),
         rise: Bounded(1),
         fall: Bounded(u32::try_from(check.retries.0.clamp(1, 100)).unwrap_or(1)),

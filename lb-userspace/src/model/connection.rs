@@ -28,6 +28,8 @@ pub(crate) struct Row {
     pub state: &'static str,
     /// Whether it is known only from a peer.
     pub replica: bool,
+    /// Whether it goes straight to its backend, and is only tracked.
+    pub guarded: bool,
     pub opened: String,
     pub age_seconds: f64,
     pub idle_seconds: f64,
@@ -59,6 +61,7 @@ impl Row {
                 Phase::Free | Phase::Busy => "forgotten",
             },
             replica: connection.state.contains(StateFlags::REPLICA),
+            guarded: connection.state.is_guarded(),
             opened: timestamp(age),
             age_seconds: seconds(age),
             idle_seconds: seconds(idle[0].min(idle[1])),

@@ -11,7 +11,7 @@ use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    config::{Algorithm, Forwarding, Mode, Name},
+    config::{Algorithm, Forwarding, Mode, Name, Profile},
     error,
     model::{
         health::{Cause, ClientPath, ProbeTimes, State},
@@ -35,6 +35,8 @@ pub(crate) struct Status {
     /// Established, those of removed services included.
     pub connections: u64,
     pub max_connections: u32,
+    #[serde(default)]
+    pub profile: Profile,
     /// By the way they went.
     pub packets: BTreeMap<String, u64>,
     /// Answered with a RST, by reason.
@@ -96,6 +98,8 @@ impl RefusedReload {
 pub(crate) fn stale_warning(age: Duration) -> String {
     format!("{STALE}; it last ran {} s ago", age.as_secs())
 }
+
+pub(crate) const NO_ROOM_TO_GUARD: &str = "the table is three quarters full, so further straight connections are not guarded; raise `max-connections`";
 
 const STALE: &str = "the status is stale, since the agent's loop has stopped";
 
@@ -196,6 +200,7 @@ pub(crate) struct OtherProgram {
 }
 
 #[derive(Deserialize, Serialize)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent")]
 pub(crate) struct Service {
     pub name: Name,
     pub source: Name,
@@ -210,9 +215,11 @@ pub(crate) struct Service {
     /// Those of them whose interface could not be attached to.
     #[serde(default)]
     pub unattached_frontends: Vec<SocketAddr>,
-    /// Whether a frontend has a backend for a new connection.
+    /// Whether a frontend has a backend for a new connection. With no frontends: whether any would do.
     #[serde(default)]
     pub serving: bool,
+    #[serde(default)]
+    pub guard: bool,
     /// Whether remote clients get through to none of those backends.
     #[serde(default)]
     pub blocked: bool,
@@ -224,6 +231,16 @@ pub(crate) struct Service {
 }
 
 impl Service {
+    /// Names that cause of not `serving` which is no fault of the backends.
+    fn check_frontends(&self) -> Result<()> {
+        ensure!(
+            self.serving || self.guard || !self.frontends.is_empty(),
+            "service `{}` has no frontend on this host, and so no usable backend",
+            self.name
+        );
+        Ok(())
+    }
+
     fn check_attached(&self) -> Result<()> {
         let Some(frontend) = self.unattached_frontends.first() else { return Ok(()) };
         bail!("the agent is not attached to the interface of {frontend}")
@@ -247,6 +264,9 @@ pub(crate) struct Backend {
     /// Whether it is on this host.
     pub local: bool,
     pub connections: u32,
+    /// The straight connections to it that `guard` tracks.
+    #[serde(default)]
+    pub guarded: u32,
     pub connections_total: u64,
     #[serde(default)]
     pub backup: bool,
@@ -280,6 +300,8 @@ pub(crate) struct Backend {
 pub(crate) struct RemovedBackend {
     pub address: SocketAddr,
     pub connections: u32,
+    #[serde(default)]
+    pub guarded: u32,
 }
 
 /// A count for every cause, by its name.
@@ -320,6 +342,7 @@ impl Status {
             let mut found = self.services.iter().filter(is_meant).peekable();
             ensure!(found.peek().is_some(), "there is no service `{name}`");
             for service in found {
+                service.check_frontends()?;
                 ensure!(service.serving, "service `{name}` has no usable backend");
                 service.check_attached()?;
                 ensure!(
@@ -328,6 +351,7 @@ impl Status {
                 );
             }
         }
+        self.services.iter().map(Service::check_frontends).reduce(Result::or).unwrap_or(Ok(()))?;
         ensure!(
             self.services.iter().any(|service| service.serving),
             "no service has a usable backend"
@@ -349,12 +373,12 @@ impl Status {
             && self.replication.as_ref().is_none_or(|it| it.peers.iter().any(may_do_better))
     }
 
-    /// The name of the service that has this frontend.
-    pub(crate) fn service_at(&self, frontend: SocketAddr) -> Option<&Name> {
-        self.services
-            .iter()
-            .find(|service| service.frontends.contains(&frontend))
-            .map(|service| &service.name)
+    /// The name of the service that has this frontend, or else that guards this backend.
+    pub(crate) fn service_of(&self, destination: SocketAddr) -> Option<&Name> {
+        let guards =
+            |it: &&Service| it.guard && it.backends.iter().any(|it| it.address == destination);
+        let balancing = self.services.iter().find(|it| it.frontends.contains(&destination));
+        balancing.or_else(|| self.services.iter().find(guards)).map(|service| &service.name)
     }
 
     /// The connections to a backend, over all services.

@@ -10,7 +10,7 @@ use lb_common::{
 
 use super::exact_frontends;
 use crate::{
-    config::{Frontend, Mode, NatSource, Settings},
+    config::{Frontend, Mode, NatSource, Service, Settings},
     error,
     host::{Host, Link, LinkKind, Route, cni},
     model::sources::Sources,
@@ -81,6 +81,14 @@ struct Inputs<'a> {
     sources: &'a Sources,
     host: &'a Host,
     attached: &'a Attached,
+}
+
+impl Inputs<'_> {
+    /// Whether there are services, and none takes clients from other hosts or from pods.
+    fn is_for_host_alone(&self) -> bool {
+        self.sources.iter().next().is_some()
+            && !self.sources.iter().any(|owned| owned.service.is_exposed())
+    }
 }
 
 impl Interfaces {
@@ -260,7 +268,8 @@ fn in_use(inputs: &Inputs) -> BTreeSet<u32> {
     indices
 }
 
-fn uplinks(Inputs { settings, host, .. }: &Inputs, indices: &BTreeSet<u32>) -> Vec<Interface> {
+fn uplinks(inputs: &Inputs, indices: &BTreeSet<u32>) -> Vec<Interface> {
+    let (Inputs { settings, host, .. }, is_for_host_alone) = (inputs, inputs.is_for_host_alone());
     let describe = |&index: &u32| {
         let link = &host.links[&index];
         let is_named = settings.interface_names().any(|name| *name == link.name);
@@ -270,7 +279,10 @@ fn uplinks(Inputs { settings, host, .. }: &Inputs, indices: &BTreeSet<u32>) -> V
             matches!(link.kind, LinkKind::Veth | LinkKind::Bond) || host.is_parent(index);
         let (mode, note) = match settings.datapath {
             _ if link.is_tunnel => (Mode::Tc, None),
-            Mode::Auto if prefers_tc => (Mode::Tc, None),
+            Mode::Xdp if is_for_host_alone => {
+                (Mode::Tc, Some("no frontend takes clients from other hosts"))
+            }
+            Mode::Auto if prefers_tc || is_for_host_alone => (Mode::Tc, None),
             Mode::Auto if host.has_calico => {
                 (Mode::Tc, Some("Calico's Felix stalls while it cannot remove an XDP program"))
             }
@@ -287,13 +299,20 @@ fn uplinks(Inputs { settings, host, .. }: &Inputs, indices: &BTreeSet<u32>) -> V
 }
 
 /// The other links with routes. One that is attached stays so, for its connections.
-fn transit(
-    Inputs { host, sources, attached, .. }: &Inputs,
-    uplinks: &BTreeSet<u32>,
-) -> Vec<Interface> {
-    let has_services = sources.iter().next().is_some();
+///
+/// With no remote clients, only those count by which a backend's reply is likely to come.
+fn transit(inputs: &Inputs, uplinks: &BTreeSet<u32>) -> Vec<Interface> {
+    let Inputs { host, sources, attached, .. } = inputs;
+    let backends = || sources.iter().flat_map(|owned| owned.service.addresses());
+    let mut wanted = BTreeSet::new();
+    if inputs.is_for_host_alone() {
+        wanted = in_use(inputs);
+        wanted.extend(backends().flat_map(|backend| host.links_with_subnet(backend.ip())));
+    } else if sources.iter().next().is_some() {
+        wanted.clone_from(&host.routed_links);
+    }
     let is_chosen = |&(index, link): &(&u32, &Link)| {
-        ((has_services && host.routed_links.contains(index)) || attached.transit.contains(index))
+        (wanted.contains(index) || attached.transit.contains(index))
             && link.is_usable()
             && !uplinks.contains(index)
             && !leads_to_pod(host, *index)
@@ -305,14 +324,16 @@ fn transit(
 /// The ways to the host itself and to its pods. One that is attached stays so, for its connections.
 fn local(inputs: &Inputs, uplinks: &BTreeSet<u32>) -> Vec<Interface> {
     let Inputs { host, settings, sources, attached } = inputs;
-    let serves_clients = settings.local_clients && sources.iter().next().is_some();
+    let services = || sources.iter().map(|owned| owned.service);
+    let serves_clients = settings.local_clients && services().any(Service::is_exposed);
+    let has_loopback = services().flat_map(|it| &it.frontends).any(|it| it.is_loopback());
     // A service with SNAT to a VIP reaches a backend on this host through the loopback interface.
-    let has_vip = sources.iter().any(|owned| owned.service.nat_source == NatSource::Frontend);
+    let has_vip = services().any(|service| service.nat_source == NatSource::Frontend);
     let mut chosen = Vec::new();
     for (&index, link) in &host.links {
         let is_wanted = serves_clients || attached.local.contains(&index);
         let is_chosen = if index == Hop::LOOPBACK.interface {
-            is_wanted || has_vip
+            is_wanted || has_vip || has_loopback
         } else {
             is_wanted
                 && !uplinks.contains(&index)

@@ -2,6 +2,7 @@
 
 pub(crate) mod direct;
 mod interfaces;
+mod loopback;
 mod nat;
 pub(crate) mod rebalance;
 pub(crate) mod replicas;
@@ -22,9 +23,13 @@ use anyhow::{Result, ensure};
 pub(crate) use interfaces::{Attached, Interface, Interfaces, Role, check_names};
 use ipnet::IpNet;
 use lb_common::{
-    layout::{BackendFlags, MAX_ALLOWED, MAX_BACKENDS, MAX_FRONTENDS, Policy, RoleFlags},
+    layout::{
+        BackendFlags, COMPACT_BACKENDS, MAX_ALLOWED, MAX_BACKENDS, MAX_FRONTENDS,
+        MAX_GUARDED_BACKENDS, Policy, RoleFlags,
+    },
     net::{Hop, Mac},
 };
+pub(crate) use loopback::{Conflict, Conflicts};
 pub(crate) use nat::{Nat, probe_ports, probe_sources};
 pub(crate) use routes::Routes;
 
@@ -61,6 +66,8 @@ pub(crate) struct Inputs<'a> {
     pub has_key: bool,
     pub drained: &'a BTreeSet<SocketAddr>,
     pub direct: &'a direct::Knowledge,
+    /// Those of the last plan.
+    pub conflicts: &'a Conflicts,
 }
 
 /// What the datapath should hold.
@@ -73,6 +80,10 @@ pub(crate) struct Plan {
     pub roles: BTreeMap<SocketAddr, RoleFlags>,
     pub frontends: BTreeMap<SocketAddr, Frontend>,
     pub backends: BTreeMap<BackendKey, Backend>,
+    /// The backends whose straight connections are tracked, each for the first service that asks.
+    pub guarded: BTreeMap<SocketAddr, BackendKey>,
+    /// The frontends that are left out.
+    pub conflicts: Conflicts,
     pub routes: Routes,
     pub direct: direct::Direct,
     /// The frontends whose interface could not be attached to.
@@ -98,6 +109,8 @@ pub(crate) struct Frontend {
     pub allow: Option<Vec<IpNet>>,
     /// Those that get new connections, with their weights, in the order of their addresses.
     pub candidates: Vec<(SocketAddr, u16)>,
+    /// The one of them that local clients get.
+    pub preferred: Option<SocketAddr>,
 }
 
 /// What this node is for a frontend whose connections get SNAT to its own address, a VIP, so that
@@ -166,6 +179,10 @@ pub(crate) fn plan(inputs: &Inputs) -> Plan {
     let peers = nat::other_nodes(inputs, &vips);
     let mut plan =
         Plan { interfaces, warnings, nat: nat::choose(inputs, &peers), peers, ..Plan::default() };
+    plan.conflicts = Conflict::find(inputs.sources, inputs.host, inputs.conflicts);
+    plan.warnings.extend(
+        plan.conflicts.values().map(|it| format!("{it}, so it is left out; {}", Conflict::HELP)),
+    );
     for owned in inputs.sources.iter() {
         plan.add_service(inputs, &vips, owned);
     }
@@ -186,8 +203,11 @@ pub(crate) fn plan(inputs: &Inputs) -> Plan {
         Err(warning) => drop(plan.warnings.insert(warning)),
     }
     let has_failed = |index| inputs.attached.failed.contains(&index);
-    let is_unattached =
-        |address: &SocketAddr| inputs.host.links_with_subnet(address.ip()).any(has_failed);
+    let lacks_loopback = !inputs.attached.local.contains(&Hop::LOOPBACK.interface);
+    let is_unattached = |address: &SocketAddr| {
+        (address.ip().is_loopback() && lacks_loopback)
+            || inputs.host.links_with_subnet(address.ip()).any(has_failed)
+    };
     plan.unattached = plan.frontends.keys().copied().filter(is_unattached).collect();
     plan.warnings.extend(nat::warnings(inputs, &plan));
     plan
@@ -195,7 +215,7 @@ pub(crate) fn plan(inputs: &Inputs) -> Plan {
 
 impl Plan {
     /// Checks that the plan fits the maps.
-    pub(crate) fn check_limits(&self) -> Result<()> {
+    pub(crate) fn check_limits(&self, settings: &Settings) -> Result<()> {
         let frontends = self.frontends.len();
         ensure!(
             frontends <= MAX_FRONTENDS as usize,
@@ -207,10 +227,16 @@ impl Plan {
             prefixes <= MAX_ALLOWED as usize,
             "that makes {prefixes} `allow` entries over all frontends, and the limit is {MAX_ALLOWED}"
         );
+        let limit = if settings.wants_compact_maps() { COMPACT_BACKENDS } else { MAX_BACKENDS };
         ensure!(
-            self.backends.len() <= MAX_BACKENDS as usize,
-            "that makes {} backends, and the limit is {MAX_BACKENDS}; a removed backend counts until its connections end",
+            self.backends.len() <= limit as usize,
+            "that makes {} backends, and the limit is {limit}; a removed backend counts until its connections end",
             self.backends.len()
+        );
+        ensure!(
+            self.guarded.len() <= MAX_GUARDED_BACKENDS as usize,
+            "that makes {} backends with `guard`, and the limit is {MAX_GUARDED_BACKENDS}",
+            self.guarded.len()
         );
         Ok(())
     }
@@ -218,7 +244,8 @@ impl Plan {
     /// The other backends that are up and take new connections, to which the clients of `key` could
     /// go. Those of a service that is gone could go to any.
     pub(crate) fn alternatives_to(&self, key: BackendKey) -> impl Iterator<Item = &BackendKey> {
-        let is_service = self.frontends.values().any(|frontend| frontend.service == key.service);
+        let is_service = self.frontends.values().any(|frontend| frontend.service == key.service)
+            || self.guarded.values().any(|other| other.service == key.service);
         let alternatives = self.backends.iter().filter(move |(other, backend)| {
             (other.service == key.service || !is_service)
                 && other.address != key.address
@@ -227,6 +254,12 @@ impl Plan {
                 && backend.health == State::Up
         });
         alternatives.map(|(other, _)| other)
+    }
+
+    /// Whether all clients of the service are this host's own processes.
+    pub(crate) fn is_loopback_only(&self, service: u64) -> bool {
+        let mut own = self.frontends.iter().filter(|(_, frontend)| frontend.service == service);
+        own.all(|(address, _)| address.ip().is_loopback())
     }
 
     pub(crate) fn has_alternative_to(&self, key: BackendKey) -> bool {
@@ -262,6 +295,11 @@ impl Plan {
             flags.set(BackendFlags::SNAT_TO_NODE, path == ClientPath::Detour);
             flags.set(BackendFlags::BACKUP, service.is_backup(address));
             flags.set(BackendFlags::OUTRANKED, is_usable);
+            flags.set(BackendFlags::GUARD, service.guard);
+            flags.set(BackendFlags::PREFER_LOCAL, service.prefer_local);
+            if service.guard && reach != Reach::Local {
+                self.guarded.entry(address).or_insert(key);
+            }
             let client_limit = client_limit(service);
             self.backends.insert(
                 key,
@@ -282,19 +320,23 @@ impl Plan {
     fn add_service(&mut self, inputs: &Inputs, vips: &BTreeSet<IpAddr>, owned: Owned) {
         let (id, service, usable) =
             (owned.id(), owned.service, self.add_backends(inputs, vips, owned));
-        for (address, local) in self.expand(inputs.host, service) {
-            let family =
-                || usable.iter().filter(|(backend, ..)| backend.is_ipv4() == address.is_ipv4());
-            let best = family().map(|&(.., rank)| rank).min();
-            let chosen = family().filter(|&&(.., rank)| Some(rank) == best);
-            let candidates: Vec<_> =
-                chosen.map(|&(backend, weight, _)| (backend, weight)).collect();
-            for &(address, _) in &candidates {
-                self.backends.entry(BackendKey { service: id, address }).and_modify(|backend| {
-                    (backend.eligible, backend.flags) =
-                        (true, backend.flags - BackendFlags::OUTRANKED);
-                });
+        if service.guard {
+            // Its clients choose for themselves, but whether they have a better choice still counts.
+            for is_ipv4 in [true, false] {
+                self.choose_candidates(id, &usable, is_ipv4);
             }
+        }
+        for (address, local) in self.expand(inputs.host, service) {
+            if self.conflicts.contains_key(&address) {
+                continue;
+            }
+            let candidates = self.choose_candidates(id, &usable, address.is_ipv4());
+            let preferred = candidates.iter().map(|&(address, _)| address).find(|&address| {
+                let backend = self.backends[&BackendKey { service: id, address }];
+                service.prefer_local && backend.reach == Reach::Local && backend.health == State::Up
+            });
+            // Its clients are this host's own, and never move to a peer.
+            let is_loopback = address.ip().is_loopback();
             let allow = service.allow.as_ref().map(|allow| {
                 allow
                     .iter()
@@ -309,6 +351,7 @@ impl Plan {
             };
             let is_held = local && !inputs.host.has_only_for_a_service(address.ip());
             let vip_role = match service.nat_source {
+                _ if is_loopback => VipRole::None,
                 NatSource::Node => VipRole::None,
                 NatSource::Frontend if is_held || is_routed() => VipRole::Active,
                 NatSource::Frontend => VipRole::Standby,
@@ -321,13 +364,33 @@ impl Plan {
                     local,
                     is_held,
                     vip_role,
-                    forwarding: service.forwarding,
+                    forwarding: if is_loopback { Forwarding::Nat } else { service.forwarding },
                     own_address: service.own_address,
                     allow,
                     candidates,
+                    preferred,
                 },
             );
         }
+    }
+
+    /// Makes eligible, and returns, those of `usable` that have the best rank in one address family.
+    fn choose_candidates(
+        &mut self,
+        service: u64,
+        usable: &[(SocketAddr, u16, u8)],
+        is_ipv4: bool,
+    ) -> Vec<(SocketAddr, u16)> {
+        let family = || usable.iter().filter(|(backend, ..)| backend.is_ipv4() == is_ipv4);
+        let best = family().map(|&(.., rank)| rank).min();
+        let chosen = family().filter(|&&(.., rank)| Some(rank) == best);
+        let candidates: Vec<_> = chosen.map(|&(backend, weight, _)| (backend, weight)).collect();
+        for &(address, _) in &candidates {
+            self.backends.entry(BackendKey { service, address }).and_modify(|backend| {
+                (backend.eligible, backend.flags) = (true, backend.flags - BackendFlags::OUTRANKED);
+            });
+        }
+        candidates
     }
 
     /// Each address of the service's frontends, and whether the host has it.

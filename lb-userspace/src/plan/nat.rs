@@ -65,7 +65,8 @@ pub(crate) fn probe_sources(
 pub(super) fn vips(sources: &Sources) -> BTreeSet<IpAddr> {
     let services = sources.iter().map(|owned| owned.service);
     let floating = services.filter(|service| service.nat_source == NatSource::Frontend);
-    floating.flat_map(exact_frontends).map(|frontend| frontend.ip()).collect()
+    let addresses = floating.flat_map(exact_frontends).map(|frontend| frontend.ip());
+    addresses.filter(|address| !address.is_loopback()).collect()
 }
 
 /// The source of a route. IPv6 may choose a VIP, with which our own connections would move away.

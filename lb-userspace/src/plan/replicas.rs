@@ -97,23 +97,24 @@ impl Plan {
         entry.state.hands_over() && (!is_held || self.enters_elsewhere(entry))
     }
 
-    /// Whether the entry is a balanced connection that is established, and whose client a router may
-    /// send here at any time.
+    /// Whether the entry is a balanced or guarded connection that is established, and whose client a
+    /// router may send here at any time.
     pub(crate) fn may_carry(&self, entry: &ConntrackEntry) -> bool {
         entry.state.is_established()
             && entry.state.mode() != Mode::PortReservation
             && !self.is_standby_for(entry)
     }
 
-    /// Whether the entry is such a connection, and this node carries it now.
+    /// Whether the entry is such a connection, and this node balances it now.
     pub(crate) fn carries(&self, entry: &ConntrackEntry) -> bool {
-        self.may_carry(entry) && !self.enters_elsewhere(entry)
+        self.may_carry(entry) && !self.enters_elsewhere(entry) && !entry.state.is_guarded()
     }
 
     /// Whether it is for this node to find out if the connection has ended unseen.
     pub(crate) fn looks_after(&self, entry: &ConntrackEntry) -> bool {
         self.carries(entry)
-            || (entry.state.is_established() && entry.state.mode() == Mode::DirectLocal)
+            || (entry.state.is_established()
+                && matches!(entry.state.mode(), Mode::DirectLocal | Mode::Guarded))
     }
 
     /// Those of a batch of starts and ends that the peers are to hear of. A start is left out if its end
@@ -296,6 +297,7 @@ pub(super) mod tests {
             own_address: OwnAddress::default(),
             allow: None,
             candidates,
+            preferred: None,
         };
         Plan { frontends: [(VIP.parse().unwrap(), frontend)].into(), ..Plan::default() }
     }

@@ -50,7 +50,8 @@ impl Order {
     fn covers(&self, entry: &ConntrackEntry, plan: &Plan) -> bool {
         // A lost connection is lost whichever node it enters by, and that node may be lost too.
         (if self.cause.is_loss() { plan.may_carry(entry) } else { plan.carries(entry) })
-            && Some(entry.client_hop.interface) != self.spared_interface
+            && (entry.state.is_guarded()
+                || Some(entry.client_hop.interface) != self.spared_interface)
             && (self.only_handed_over_from)
                 .is_none_or(|frontend| entry.state.hands_over() && entry.frontend() == frontend)
     }

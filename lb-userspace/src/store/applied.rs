@@ -201,13 +201,13 @@ mod tests {
     fn unknown_keys_are_named_left_out_and_written_back() {
         let mut file = released();
         (file["version"], file["vip"]) = (json!(3), json!("192.0.2.100"));
-        file["sources"]["team"][0]["guard"] = json!(true);
+        file["sources"]["team"][0]["mirror"] = json!(true);
         file["sources"]["team"][0]["backends"][1]["zone"] = json!(true);
         file["sources"]["team"][0]["health"]["jitter"] = json!("60s");
         let mut applied = read(&file);
         assert_eq!(applied.sources.of(&team()), read(&released()).sources.of(&team()));
         let notes = applied.unknown.notes(version::KNOWN).join("\n");
-        for named in ["version 3", "`vip`", "`guard`", "`backends[1].zone`", "`health.jitter`"] {
+        for named in ["version 3", "`vip`", "`mirror`", "`backends[1].zone`", "`health.jitter`"] {
             assert!(notes.contains(named), "{named} is not in {notes}");
         }
         assert_eq!(encode(&applied).unwrap(), file);
@@ -238,6 +238,8 @@ mod tests {
             json!({"192.0.2.11:6443": {"secs_since_epoch": 1_800_000_000, "nanos_since_epoch": 0}});
         file["sources"]["team"][0]["max-connections-per-client"] = json!("100");
         file["sources"]["team"][0]["forwarding"] = json!("direct");
+        file["sources"]["team"][0]["guard"] = json!(true);
+        file["sources"]["team"][0]["prefer-local"] = json!(true);
         file["sources"]["team"][0]["backends"][1]["backup"] = json!(true);
         file["sources"]["team"][0]["health"]["evict-after"] = json!("1m");
         let applied = read(&file);

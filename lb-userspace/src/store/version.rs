@@ -4,6 +4,8 @@
 //! applied service. It refuses a higher version and leaves the datapath alone. So the file says 1
 //! only if such a reader understands all of it.
 
+use std::net::SocketAddr;
+
 use serde_json::Value;
 
 /// The highest version that this release understands whole.
@@ -53,12 +55,19 @@ fn is_version_1(service: &Value) -> bool {
     let is_check = |check: &Value| {
         has_only(check, &HEALTH) && is_one_of(&check["kind"], &["https", "http", "tcp", "none"])
     };
+    let is_loopback = |frontend: &Value| {
+        let address = frontend.as_str().and_then(|text| text.parse::<SocketAddr>().ok());
+        address.is_some_and(|address| address.ip().is_loopback())
+    };
+    let slices = &service["endpoint-slices"];
     has_only(service, &SERVICE)
+        && !items(&service["frontends"]).any(is_loopback)
         && is_one_of(&service["algorithm"], &["least-connections", "round-robin", "maglev"])
         && is_one_of(&service["nat-source"], &["node", "frontend"])
         && items(&service["backends"]).all(|backend| has_only(backend, &BACKEND))
         && items(&service["extra-health"]).chain([&service["health"]]).all(is_check)
-        && has_only(&service["endpoint-slices"], &SLICES)
+        && has_only(slices, &SLICES)
+        && (slices.is_null() || slices["kubeconfig"].is_string())
 }
 
 fn items(list: &Value) -> impl Iterator<Item = &Value> {
@@ -96,6 +105,11 @@ mod tests {
             let mut file = released.clone();
             file.pointer_mut(place).unwrap()[key] = json!("new");
             assert_eq!(lowest_for(&file), 2, "{place}/{key}");
+        }
+        for (key, value) in [("frontends", json!(["[::1]:7445"])), ("endpoint-slices", json!({}))] {
+            let mut file = released.clone();
+            file["sources"]["team"][0][key] = value;
+            assert_eq!(lowest_for(&file), 2, "{key}");
         }
     }
 }

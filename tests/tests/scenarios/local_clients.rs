@@ -1,8 +1,8 @@
 //! Clients on the balancer's own host, and in its pods.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 
-use testbed::{Agent, Carrier, Family, Host, Lab, MIB, Subnet, wait_until};
+use testbed::{Agent, Carrier, Host, Lab, MIB, Subnet, wait_until};
 
 use crate::{any_lab, shares};
 
@@ -60,12 +60,7 @@ fn the_local_apiserver_keeps_its_address_while_it_listens(lab: &Lab) {
     let ([remote], mut local) = (lab.add_backends(), lab.serve(&lab.balancer, lab.frontend()));
     let agent = lab.start(&lab.config(lab.frontend(), &[local.address, remote.address], ""));
     agent.await_all_up();
-    let loopback: IpAddr = if lab.family == Family::V4 {
-        Ipv4Addr::LOCALHOST.into()
-    } else {
-        Ipv6Addr::LOCALHOST.into()
-    };
-    let (loopback, clients) = (SocketAddr::new(loopback, 6443), clients(lab, &agent));
+    let (loopback, clients) = (lab.loopback(6443), clients(lab, &agent));
     assert_eq!(lab.balancer.spread(loopback, 4), shares([("lb", 4)]));
     for client in &clients {
         assert_eq!(client.spread(lab.frontend(), 4), shares([("lb", 4)]));

@@ -50,6 +50,7 @@ mod ecmp;
 mod evictions;
 mod foreign;
 mod forwarding;
+mod guard;
 mod health;
 mod interfaces;
 mod juju;
@@ -57,6 +58,7 @@ mod keepalived;
 mod kubernetes;
 mod lifecycle;
 mod local_clients;
+mod loopback;
 mod metrics;
 mod mtu;
 mod network_policy;
@@ -82,6 +84,7 @@ mod tracking;
 mod tunnels;
 mod upgrade;
 mod witnesses;
+mod workers;
 
 use std::collections::BTreeMap;
 

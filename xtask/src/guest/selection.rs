@@ -8,7 +8,7 @@ use super::binaries::SUITES;
 use crate::{arch::Arch, cross, shell::Run as _};
 
 /// What runs without a filter: the tests that start with one of these. Each takes about 25 seconds.
-const CORE: [&str; 22] = [
+const CORE: [&str; 25] = [
     "guest::",
     "packets::",
     "scenarios::cnis::",
@@ -20,7 +20,10 @@ const CORE: [&str; 22] = [
     "scenarios::forwarding::a_backend_on_another_interface",
     "scenarios::forwarding::backends_on_the_same_link",
     "scenarios::forwarding::neighbours_may_be_unknown_or_change",
+    "scenarios::guard::a_lost_backends_clients_are_reset_and_no_others",
     "scenarios::lifecycle::the_next_agent_adopts",
+    "scenarios::loopback::the_host_is_balanced_with_little_attached",
+    "scenarios::workers::a_silent_host_is_found_with_no_request_for_readiness",
     "scenarios::local_clients::kube_proxys_connections_share_the_nat_ports",
     "scenarios::local_clients::the_host_and_its_pods_are_balanced",
     "scenarios::mtu::a_narrow_link_towards_the_client",
@@ -34,7 +37,7 @@ const CORE: [&str; 22] = [
 ];
 
 /// The tests that differ most from each other, for when time is short.
-const BRIEF: [&str; 18] = [
+const BRIEF: [&str; 20] = [
     "guest::bond::default_settings_carry_ipv4",
     "guest::ipvs::",
     "guest::tunnels::direct_return_hands_over_through_wireguard",
@@ -47,8 +50,10 @@ const BRIEF: [&str; 18] = [
     "packets::translation::full_nat_changes_only_what_it_must",
     "scenarios::coexistence::a_program_that_ends_the_chain_gets_in_front_later",
     "scenarios::colocation::a_mapped_port_under_a_strict_firewall",
+    "scenarios::guard::a_lost_backends_clients_are_reset_and_no_others",
     "scenarios::lifecycle::the_next_agent_adopts",
     "scenarios::local_clients::a_vip_that_another_host_has",
+    "scenarios::loopback::the_host_is_balanced_with_little_attached",
     "scenarios::mtu::a_narrow_link_towards_the_client",
     "scenarios::network_policy::the_bandwidth_plugin",
     "scenarios::resizing::connections_are_carried_into_a_table_of_another_size",

@@ -36,7 +36,9 @@ pub(super) struct Tally {
 impl Tally {
     /// Takes in an established connection.
     pub(super) fn add(&mut self, entry: &ConntrackEntry) {
-        if let Some(&service) = self.services.get(&entry.backend) {
+        if let Some(&service) = self.services.get(&entry.backend)
+            && !entry.state.is_guarded()
+        {
             *self.found.entry(Client::new(service, entry.client().ip())).or_default() += 1;
         }
     }

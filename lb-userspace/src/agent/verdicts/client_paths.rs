@@ -12,12 +12,12 @@ use std::{
 
 use anyhow::Result;
 use lb_common::{
-    layout::{ConntrackEntry, MAX_HANDSHAKES, SynCounts},
+    layout::{ConntrackEntry, SynCounts},
     tcp::{Mode, Phase, Side, StateFlags},
 };
 use socket2::Socket;
 
-use super::Tools;
+use super::{Tools, guard};
 use crate::{
     agent::{
         context::Context,
@@ -84,11 +84,12 @@ struct Test {
 }
 
 impl ClientPaths {
-    /// Whether no client has connected of late, and no backend's path is in doubt.
-    pub(super) fn is_idle(&self) -> bool {
+    /// Whether no client has connected of late, and no backend's path is in doubt. A worker does
+    /// not stay awake for clients that have got through.
+    pub(super) fn is_idle(&self, context: &Context) -> bool {
         let is_open = |backend: &Backend| backend.test.is_none() && backend.record.is_clean();
         self.watched.is_empty()
-            && self.refusals_due.is_none()
+            && (self.refusals_due.is_none() || context.view.is_worker())
             && self.backends.values().all(is_open)
     }
 
@@ -134,7 +135,8 @@ impl ClientPaths {
     /// Picks some of the handshakes that have begun `since` the last round.
     fn sample(&mut self, table: &Table, since: Instant) -> Result<()> {
         let end = table.handshakes_begun()?;
-        let count = end.wrapping_sub(self.next.replace(end).unwrap_or(end)).min(MAX_HANDSHAKES);
+        let count =
+            end.wrapping_sub(self.next.replace(end).unwrap_or(end)).min(table.handshake_count());
         if count > 0 {
             self.refusals_due.get_or_insert(since + REFUSALS_INTERVAL);
         }
@@ -159,14 +161,21 @@ impl ClientPaths {
         else {
             return Ok(false);
         };
-        if entry.state.intersects(StateFlags::LOCAL_CLIENT | StateFlags::CHALLENGE_ACK_SEEN)
-            || entry.handed_over_to().is_some()
+        let age = Duration::from(datapath::now().since(entry.opened));
+        let is_overdue = age >= ROUND + probed.handle.liveness().patience();
+        if entry.state.is_guarded() {
+            let is_waiting = guard::is_connecting(entry);
+            if is_waiting && is_overdue {
+                probed.handle.suspect(age, now);
+            }
+            return Ok(is_waiting && !is_overdue);
+        }
+        if entry.state.contains(StateFlags::CHALLENGE_ACK_SEEN) || entry.handed_over_to().is_some()
         {
             return Ok(false);
         }
-        let backend = self.backend(key, entry.backend, table)?;
+        let backend = self.backend(key, context, table)?;
         let is_answered = entry.state.phase() == Phase::SynReceived;
-        let age = Duration::from(datapath::now().since(entry.opened));
         let frontend = entry.frontend().ip();
         // Where nothing from the VIP gets out, neither does a SYN-ACK, whatever the way to the backend.
         let is_vip_untested = entry.state.mode() == Mode::SnatToNode
@@ -182,11 +191,15 @@ impl ClientPaths {
             if !(is_doubtful && is_repeated) {
                 return Ok(is_doubtful);
             }
-        } else if age < ROUND + probed.handle.liveness().patience() {
+        } else if !is_overdue {
             return Ok(true);
         }
-        if entry.state.hands_over() {
-            // The client's next SYN gets NAT, which is the way that is judged here.
+        probed.handle.suspect(age, now);
+        let is_local = entry.state.contains(StateFlags::LOCAL_CLIENT);
+        if entry.state.hands_over()
+            || (is_local && !context.view.plan.is_loopback_only(key.service))
+        {
+            // It has not taken the way that is judged here, and is only prompted to try again.
             let client = End::client(entry, table.settings()?.hop_epoch);
             tools.sender.send(&client.challenge(secret()));
             return Ok(false);
@@ -219,9 +232,8 @@ impl ClientPaths {
         now: Instant,
     ) -> Result<()> {
         for &key in context.probes.keys().filter(|key| context.view.plan.backends[key].eligible) {
-            let Some(index) = context.index(key) else { continue };
             let (backend, refused) =
-                (self.backend(key, index, table)?, table.syn_counts(index)?.refused);
+                (self.backend(key, context, table)?, counts(key, context, table)?.refused);
             if std::mem::replace(&mut backend.counts.refused, refused) != refused
                 && backend.test.is_none()
             {
@@ -241,11 +253,16 @@ impl ClientPaths {
         Ok(())
     }
 
-    fn backend(&mut self, key: BackendKey, index: u16, table: &Table) -> Result<&mut Backend> {
+    fn backend(
+        &mut self,
+        key: BackendKey,
+        context: &Context,
+        table: &Table,
+    ) -> Result<&mut Backend> {
         Ok(match self.backends.entry(key) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
-                new.insert(Backend { counts: table.syn_counts(index)?, ..Backend::default() })
+                new.insert(Backend { counts: counts(key, context, table)?, ..Backend::default() })
             }
         })
     }
@@ -267,6 +284,20 @@ impl ClientPaths {
             tools.events.send(Event::ClientPaths(findings));
         }
     }
+}
+
+/// What became of the SYNs of the clients whose way is judged: the remote ones, or with only loopback
+/// frontends, this host's.
+fn counts(key: BackendKey, context: &Context, table: &Table) -> Result<SynCounts> {
+    let Some(index) = context.index(key) else { return Ok(SynCounts::default()) };
+    let counts = table.syn_counts(index)?;
+    if !context.view.plan.is_loopback_only(key.service) {
+        return Ok(counts);
+    }
+    // Only a change of either matters, so the time of the last refusal does for their number.
+    let load = table.load(index)?;
+    #[expect(clippy::cast_possible_truncation, reason = "it wraps")]
+    Ok(SynCounts { completed: load.total as u32, refused: load.refused.0, ..counts })
 }
 
 /// An offset for a challenge, beyond any data that a SYN can carry.
@@ -293,8 +324,7 @@ impl Backend {
         table: &Table,
         now: Instant,
     ) -> Result<()> {
-        let Some(index) = context.index(key) else { return Ok(()) };
-        let (counts, planned) = (table.syn_counts(index)?, context.view.plan.backends[&key]);
+        let (counts, planned) = (counts(key, context, table)?, context.view.plan.backends[&key]);
         let has_succeeded =
             std::mem::replace(&mut self.counts.completed, counts.completed) != counts.completed;
         if has_succeeded {
@@ -317,7 +347,11 @@ impl Backend {
             && (test.has_failed || is_vip_dropped || counts.last_client_rst == test.secret)
         {
             self.is_vip_dropped |= is_vip_dropped;
-            self.record.on_strike(self.mode != Some(Mode::SnatToNode), now);
+            let has_no_detour = matches!(
+                self.mode,
+                Some(Mode::SnatToNode | Mode::LocalClient | Mode::LocalClientAndBackend)
+            );
+            self.record.on_strike(!has_no_detour, now);
         } else if !is_late {
             self.test = Some(test);
         } else if !is_connected(&test.from_node) {

@@ -1,6 +1,7 @@
 //! The thread that gathers evidence against backends, and acts on what [`Judge`] makes of it.
 
 mod client_paths;
+mod guard;
 mod payload;
 mod samples;
 
@@ -13,6 +14,7 @@ use std::{
 
 use anyhow::Result;
 use client_paths::ClientPaths;
+use guard::Lost;
 use lb_common::layout::GlobalSettings;
 use payload::PayloadWatch;
 use samples::Samples;
@@ -41,6 +43,7 @@ use crate::{
 /// The time between two ticks while there is nothing to follow. A probe that sees trouble cuts it
 /// short, and no handshake is overdue any sooner.
 const IDLE_TICK: Duration = ROUND.saturating_mul(2);
+const WORKER_IDLE_TICK: Duration = Duration::from_secs(1);
 /// The same while there is, and while a backend is under suspicion.
 const TICK: Duration = Duration::from_millis(50);
 const BUSY_TICK: Duration = Duration::from_millis(25);
@@ -63,22 +66,26 @@ struct Verdicts {
     samples: Samples,
     payload: PayloadWatch,
     pinger: Pinger<Way>,
+    lost: Lost,
     /// The verdicts that are being carried out, and when each was last seen unfinished.
     orders: BTreeMap<BackendKey, (Receipt, Instant)>,
 }
 
 pub(super) fn start(tools: Tools, contexts: Contexts) -> Result<()> {
-    let (judge, samples, payload, orders) = Default::default();
-    let mut verdicts = Verdicts { tools, judge, samples, payload, pinger: Pinger::open()?, orders };
+    let (judge, samples, payload, lost, orders) = Default::default();
+    let mut verdicts =
+        Verdicts { tools, judge, samples, payload, pinger: Pinger::open()?, lost, orders };
     worker::spawn("verdicts", move || {
         let (mut paths, mut failure, mut context) =
-            (ClientPaths::default(), Failure::default(), None);
+            (ClientPaths::default(), Failure::default(), None::<Arc<Context>>);
         loop {
             let known = context.as_ref();
             context = if verdicts.judge.is_busy() {
                 contexts.next(known, BUSY_TICK)
-            } else if paths.is_idle() && known.is_some_and(|it: &Arc<_>| verdicts.is_idle(it)) {
-                contexts.rest(known, IDLE_TICK)
+            } else if let Some(idle) = known.filter(|it| paths.is_idle(it) && verdicts.is_idle(it))
+            {
+                contexts
+                    .rest(known, if idle.view.is_worker() { WORKER_IDLE_TICK } else { IDLE_TICK })
             } else {
                 contexts.next(known, TICK)
             };
@@ -121,6 +128,7 @@ impl Verdicts {
         self.samples.listen(context, table, &mut self.judge, &self.tools)?;
 
         let plan = &context.view.plan;
+        self.judge.set_sparing(context.view.is_worker());
         let actions = self.judge.tick(&subjects, |key| plan.has_alternative_to(key), now);
         let clients = self.samples.ask(&actions.ask, context, table, &self.tools.sender, now)?;
         for key in &actions.hurry {
@@ -143,6 +151,8 @@ impl Verdicts {
             self.judge.excuse(key, now);
             verdicts.retain(|verdict| verdict.key != key);
         }
+        self.lost.follow(&verdicts, context);
+        self.lost.refuse(context, table, &self.tools.sender, now)?;
         let orders: Vec<_> =
             verdicts.into_iter().filter_map(|verdict| order(verdict, context)).collect();
         let keys: Vec<_> = orders.iter().map(|order| order.key).collect();
@@ -163,7 +173,10 @@ impl Verdicts {
         let mut subjects: Vec<_> = context.probes.iter().map(subject).collect();
         self.samples.follow(&subjects, context, table, now)?;
         for subject in subjects.iter_mut().filter(|subject| judge::is_troubled(&subject.liveness)) {
-            subject.limit = subject.limit.filter(|_| self.samples.has_any(subject.key));
+            let is_guarded =
+                subject.liveness.is_lapsing() && self.lost.awaits_verdict(subject.key, context);
+            subject.limit =
+                subject.limit.filter(|_| is_guarded || self.samples.has_any(subject.key));
         }
         Ok(subjects)
     }

@@ -172,7 +172,9 @@ impl Text<'_> {
             table.enforce_styling();
         }
         let titles = ["BACKEND", "STATE", "SINCE", "WEIGHT", "OPEN", "TOTAL"];
-        table.set_header(titles.into_iter().chain(self.earlier.map(|_| "NEW/S")).chain(["REASON"]));
+        let optional = [service.guard.then_some("GUARDED"), self.earlier.map(|_| "NEW/S")];
+        table
+            .set_header(titles.into_iter().chain(optional.into_iter().flatten()).chain(["REASON"]));
         for backend in &service.backends {
             let colour = match backend.state {
                 State::Up if !backend.draining && backend.client_path == ClientPath::Open => {
@@ -197,12 +199,15 @@ impl Text<'_> {
                 Cell::new(backend.connections_total),
             ];
             let rate = self.earlier.map(|_| Cell::new(self.rate(service, backend).unwrap_or(0)));
-            table.add_row(
-                cells.into_iter().chain(rate).chain([Cell::new(printable(&backend.reason))]),
-            );
+            let guarded = service.guard.then(|| Cell::new(backend.guarded));
+            let reason = Cell::new(printable(&backend.reason));
+            table.add_row(cells.into_iter().chain(guarded).chain(rate).chain([reason]));
         }
-        for RemovedBackend { address, connections } in &service.removed_backends {
-            table.add_row([&address.to_string(), "removed", "", "", &connections.to_string()]);
+        for RemovedBackend { address, connections, guarded } in &service.removed_backends {
+            let guarded = if service.guard { guarded.to_string() } else { String::new() };
+            let (address, open) = (address.to_string(), connections.to_string());
+            let cells = [&address, "removed", "", "", &open, "", &guarded];
+            table.add_row(&cells[..if service.guard { cells.len() } else { 5 }]);
         }
         writeln!(out, "{}", table.trim_fmt())?;
         for Backend { address, forwarding_reason, .. } in &service.backends {

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd as _, AsRawFd as _};
 
 use anyhow::{Context as _, Result, ensure};
 use lb_common::{
-    layout::{ConntrackEntry, IndexValue, MAX_FRONTENDS, SavedSyn},
+    layout::{ConntrackEntry, IndexValue, MAX_FRONTENDS, SavedSyn, is_compact},
     tcp::{Side, StateFlags},
     time::Instant,
 };
@@ -23,12 +23,15 @@ const CONNECTIONS_PER_BATCH: usize = 4096;
 /// The same for the slots that are swept.
 const SLOTS_PER_BATCH: u32 = 1 << 16;
 
-/// The maps beside the table that `target` cannot share with `source`.
-pub(super) fn changed_maps(source: &Layout, target: &Layout) -> Result<Vec<&'static str>> {
-    if source.version == target.version {
+/// The maps beside the table that two datapaths cannot share. Each is a layout, and its table's length.
+pub(super) fn changed_maps(
+    (source, old_slots): (&Layout, u32),
+    (target, new_slots): (&Layout, u32),
+) -> Result<Vec<&'static str>> {
+    if source.version == target.version && is_compact(old_slots) == is_compact(new_slots) {
         return Ok(Vec::new());
     }
-    let (old, new) = (source.shapes(1)?, target.shapes(1)?);
+    let (old, new) = (source.shapes(old_slots)?, target.shapes(new_slots)?);
     // The shapes of these two say nothing of the values that they hold.
     let differs =
         |name: &&str| ["EVENTS", "POOLS"].contains(name) || old.get(*name) != new.get(*name);

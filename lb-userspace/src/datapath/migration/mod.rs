@@ -53,7 +53,7 @@ pub(super) struct Migration<'a> {
 impl Migration<'_> {
     /// Puts a table of `slots` in the layout `target` in service. After an error, one table goes on whole.
     ///
-    /// For a change of layout, no other thread may write to any map.
+    /// For a change of layout, or from compact maps, no other thread may write to any map.
     pub(super) fn run(mut self, target: &Layout, slots: u32) -> Result<()> {
         self.finish()?;
         let mut attempt = 1;
@@ -72,7 +72,7 @@ impl Migration<'_> {
 
     fn switch_to(&mut self, target: &Layout, slots: u32) -> Result<()> {
         let source = Layout::find(self.pins.layout_version()).context("the layout is unknown")?;
-        let changed = carry::changed_maps(source, target)?;
+        let changed = carry::changed_maps((source, self.pins.slots()), (target, slots))?;
         let mut switch = Switch::create(self.pins, target.version)?;
         let new_maps = [&TABLE_MAPS[..], &changed].concat();
         let next = Programs::load(target, slots, map_pins(self.pins, &new_maps), None)?;

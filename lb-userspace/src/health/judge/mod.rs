@@ -78,9 +78,15 @@ pub(crate) struct Judge {
     clients_heard: BTreeMap<u32, Instant>,
     last_tick: Option<Instant>,
     last_round: Option<Instant>,
+    is_sparing: bool,
 }
 
 impl Judge {
+    /// Whether to hurry only one probe for each way, since a whole fleet asks at once.
+    pub(crate) fn set_sparing(&mut self, is_sparing: bool) {
+        self.is_sparing = is_sparing;
+    }
+
     /// The backend sent a segment on a client's connection at that time.
     pub(crate) fn hear(&mut self, key: BackendKey, at: Instant) {
         if let Some(case) = self.cases.get_mut(&key) {
@@ -220,7 +226,8 @@ impl Judge {
             let mut witnesses: Vec<_> = subjects.iter().filter(is_witness).collect();
             witnesses.sort_by_key(|witness| Reverse(witness.liveness.proof));
             let proofs = self.ways.entry(way).or_default();
-            let count = if proofs.is_unproven() { witnesses.len() } else { WITNESSES };
+            let usual = if self.is_sparing { 1 } else { WITNESSES };
+            let count = if proofs.is_unproven() { witnesses.len() } else { usual };
             actions.hurry.extend(witnesses.iter().take(count).map(|witness| witness.key));
             proofs.on_round(now);
         }

@@ -266,7 +266,7 @@ impl Reader<'_> {
                 "port" => value().parse().map(|port| health.port = Some(port)).is_ok(),
                 "rise" => value().parse().map(|count| health.rise = count).is_ok(),
                 "fall" => value().parse().map(|count| health.fall = count).is_ok(),
-                "inter" => period(value()).map(|period| health.interval = period).is_some(),
+                "inter" => period(value()).map(|period| health.interval = Some(period)).is_some(),
                 "verify" => value() == "none",
                 "ca-file" | "crt" | "maxconn" | "maxqueue" | "minconn" | "fastinter"
                 | "downinter" | "slowstart" | "on-marked-down" | "on-marked-up" | "on-error"

@@ -142,10 +142,7 @@ fn checks_and_algorithms_are_honoured() {
     let brief =
         |check: &Value| json!(["kind", "port", "path", "interval", "fall"].map(|key| &check[key]));
     for name in ["01-control-plane-pair.json", "03-k8s-charm.json"] {
-        assert_eq!(
-            brief(&service(name)["health"]),
-            json!(["https", null, "/readyz", "250ms", "2"])
-        );
+        assert_eq!(brief(&service(name)["health"]), json!(["https", null, "/readyz", null, "2"]));
     }
     let checked = service("07-health-checks.json");
     assert_eq!(brief(&checked["health"]), json!(["tcp", null, "/", "30s", "3"]));

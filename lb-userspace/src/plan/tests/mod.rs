@@ -1,4 +1,5 @@
 mod direct_return;
+mod loopback;
 
 use serde_json::json;
 
@@ -25,6 +26,7 @@ struct Case {
     attached: Attached,
     peers: BTreeSet<IpAddr>,
     direct: direct::Knowledge,
+    conflicts: Conflicts,
 }
 
 fn address(text: &str) -> SocketAddr {
@@ -69,6 +71,7 @@ impl Case {
             attached: Attached::default(),
             peers: [].into(),
             direct: direct::Knowledge::default(),
+            conflicts: Conflicts::new(),
         }
     }
 
@@ -96,6 +99,7 @@ impl Case {
             has_key: true,
             drained: &[].into(),
             direct: &self.direct,
+            conflicts: &self.conflicts,
         })
     }
 

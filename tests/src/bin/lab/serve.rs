@@ -72,7 +72,7 @@ fn echo(mut stream: &TcpStream, name: &str) -> io::Result<()> {
     }
 }
 
-/// Answers each request with our name. `/readyz` takes its status from a file, if that exists, and
+/// Logs each request, and answers it with our name. `/readyz` takes its status from a file, if that exists, and
 /// a delay in milliseconds from what follows it there.
 fn http(stream: impl Read + Write, name: &str, readyz: &Path) -> io::Result<()> {
     let mut stream = BufReader::new(stream);
@@ -83,6 +83,7 @@ fn http(stream: impl Read + Write, name: &str, readyz: &Path) -> io::Result<()> 
                 return Ok(());
             }
         }
+        println!("{}", request.lines().next().unwrap_or_default());
         let status =
             request.starts_with("GET /readyz ").then(|| fs::read_to_string(readyz).ok()).flatten();
         let mut words = status.as_deref().unwrap_or_default().split_whitespace();

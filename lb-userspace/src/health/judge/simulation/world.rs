@@ -11,9 +11,10 @@ use fastrand::Rng;
 
 use super::history::{Fault, History, OwnFault, Site};
 use crate::{
-    config::{HealthCheck, Period},
+    config::{HealthCheck, Period, Profile},
     health::{
         Liveness,
+        cadence::Cadence,
         judge::{Judge, Place, Subject, Verdict, Way, way::HOLD_DOWN},
         probe,
     },
@@ -245,7 +246,8 @@ impl<'a> World<'a> {
             now,
         );
         probe.state = failure.map_or(probe.state, |health| health.state);
-        if Duration::from_millis(*waited - *latest) >= probe::pace(&self.check, &probe.liveness) {
+        let pause = Cadence::of(&self.check, Profile::Standard).retry_pause(&probe.liveness);
+        if Duration::from_millis(*waited - *latest) >= pause {
             self.attempt(backend, true);
         }
     }
