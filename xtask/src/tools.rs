@@ -59,6 +59,7 @@ pub(crate) const KUBERNETES: &[Tool] = &[
 pub(crate) const CLUSTER: &[Tool] = &[
     Tool("mmdebstrap", Source::Apt, "mmdebstrap"),
     Tool("nsenter", Source::Apt, "util-linux"),
+    Tool("haproxy", Source::AptServer, "haproxy"),
     Tool("kubeadm", Source::Conda, KUBERNETES_SERVER),
 ];
 pub(crate) const BENCH: &[Tool] = &[

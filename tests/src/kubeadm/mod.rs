@@ -4,7 +4,6 @@ mod cgroups;
 mod node;
 
 use std::{
-    ops::RangeInclusive,
     path::{Path, PathBuf},
     process::Command,
     sync::Arc,
@@ -20,16 +19,15 @@ use crate::{
 /// The boot script, and the files that the nodes are set up with.
 pub const FILES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/kubeadm");
 
-const NODES: RangeInclusive<u8> = 1..=4;
-
 /// What the nodes share.
 struct Site {
     sandbox: Arc<Sandbox>,
     switch: Switch,
     disks: PathBuf,
+    node_count: u8,
 }
 
-/// Four nodes, 192.0.2.1 to 192.0.2.4, and an administrator's host on the same link.
+/// Nodes from 192.0.2.1 up, and an administrator's host on the same link.
 pub struct Nodes {
     /// The nodes. The second has its pods on a bridge.
     pub all: Vec<Node>,
@@ -38,14 +36,14 @@ pub struct Nodes {
 }
 
 impl Nodes {
-    /// Boots them, each ready for `kubeadm`.
-    pub fn boot() -> Self {
+    /// Boots so many, each ready for `kubeadm`.
+    pub fn boot(node_count: u8) -> Self {
         let sandbox = Arc::new(Sandbox::new());
         let (switch, client) = (Switch::new(&sandbox, Wire::Xdp), Host::new(&sandbox, "client"));
         switch.plug(&client, "eth0", Subnet::Near, 10);
         let disks = sandbox.add_disk_below(&prepared("tmp"));
-        let site = Arc::new(Site { sandbox, switch, disks });
-        let mut all: Vec<_> = NODES.map(|number| Node::new(&site, number)).collect();
+        let site = Arc::new(Site { sandbox, switch, disks, node_count });
+        let mut all: Vec<_> = (1..=node_count).map(|number| Node::new(&site, number)).collect();
         thread::scope(|scope| {
             for (index, node) in all.iter_mut().enumerate() {
                 scope.spawn(move || {
@@ -55,6 +53,11 @@ impl Nodes {
             }
         });
         Self { all, client }
+    }
+
+    /// Writes a file for a program that runs outside the nodes' disks, and returns its path.
+    pub fn write(&self, name: &str, text: &str) -> String {
+        self.client.sandbox.write(name, text)
     }
 
     /// Takes the administrator's credentials from the first node, after `kubeadm init`.

@@ -15,7 +15,7 @@ use nix::{
 };
 use serde_json::Value;
 
-use super::{FILES, NODES, Site, cgroups, prepared};
+use super::{FILES, Site, cgroups, prepared};
 use crate::{Family, Host, Output, Process, Subnet, wait_until, wait_up_to};
 
 /// systemd gives a process 90 s to end.
@@ -99,7 +99,7 @@ impl Node {
         host.forward();
         // kubeadm and the kubelet find their address by the default route. Nobody has this gateway's.
         host.run("ip route add default via 192.0.2.254");
-        for other in NODES.filter(|&other| other != self.number) {
+        for other in (1..=self.site.node_count).filter(|&other| other != self.number) {
             host.run(&format!("ip route add {} via 192.0.2.{other}", pod_subnet(other)));
         }
         host

@@ -1,27 +1,12 @@
 //! `docs/kubeadm.md`, with its commands and its config taken from the page itself.
 
-use std::fs;
+use testbed::kubeadm::{Node, Nodes};
 
-use testbed::kubeadm::{FILES, Node, Nodes};
+use crate::{
+    CONNECTION_LOG, CONTROL_PLANE, Cluster, RELEASED, SAMPLES, STATIC_POD, audit, page::Page,
+};
 
-use crate::{CONNECTION_LOG, CONTROL_PLANE, Cluster, RELEASED, SAMPLES, STATIC_POD, audit};
-
-const PAGE: &str = include_str!("../../../docs/kubeadm.md");
-/// The machine's kernel is not one that kubeadm knows, and it may have one core.
-const PREFLIGHT: &str = "--ignore-preflight-errors=SystemVerification,NumCPU";
-
-/// The lines of the page's first block of code in this language.
-fn block(language: &str) -> Vec<&'static str> {
-    let lines = PAGE.lines().map(|line| line.strip_prefix("   ").unwrap_or(line));
-    let block = lines.skip_while(|line| *line != format!("```{language}")).skip(1);
-    block.take_while(|line| *line != "```").collect()
-}
-
-/// The command in the page's text that starts so.
-pub(crate) fn inline(start: &str) -> &'static str {
-    let found = PAGE.split('`').find(|code| code.starts_with(start));
-    found.unwrap_or_else(|| panic!("the guide has no `{start}`"))
-}
+pub(crate) const PAGE: Page = Page(include_str!("../../../docs/kubeadm.md"));
 
 /// Installs the `.deb` from `/supplies/current` or `/supplies/released`.
 pub(crate) fn install(node: &Node, version: &str) {
@@ -30,7 +15,7 @@ pub(crate) fn install(node: &Node, version: &str) {
 
 pub(crate) fn follow(nodes: Nodes) -> Cluster {
     let (once, each): (Vec<_>, Vec<_>) =
-        block("sh").into_iter().partition(|line| line.ends_with("# once"));
+        PAGE.block("sh").into_iter().partition(|line| line.ends_with("# once"));
     let first = &nodes.all[0];
     let key = first.sh(&format!("cd; {}\ncat peer.key", once.join("\n")));
     for (index, node) in nodes.all[..CONTROL_PLANE].iter().enumerate() {
@@ -50,18 +35,9 @@ pub(crate) fn follow(nodes: Nodes) -> Cluster {
         audit::write_policy(node);
     }
 
-    let version = first.sh("kubeadm version --output short");
-    let rest = fs::read_to_string(format!("{FILES}/kubeadm.yaml")).unwrap();
-    let start = block("yaml").join("\n");
-    let config = format!("{start}{}kubernetesVersion: {version}{rest}", audit::SETTINGS);
-    first.write("/root/kubeadm.yaml", &config);
-    let advice = first.sh(&format!("cd; {} {PREFLIGHT}", inline("sudo kubeadm init")));
-    let advice = advice.replace("\\\n", "");
-    let joins: Vec<_> = advice.lines().filter(|line| line.contains("kubeadm join")).collect();
-    let [as_control_plane, as_worker] = joins[..] else { panic!("kubeadm says:\n{advice}") };
+    let [as_control_plane, as_worker] = PAGE.init(first, audit::SETTINGS);
     for (index, node) in nodes.all.iter().enumerate().skip(1) {
-        let join = if index < CONTROL_PLANE { as_control_plane } else { as_worker };
-        node.sh(&format!("{join} {PREFLIGHT}"));
+        node.sh(if index < CONTROL_PLANE { &as_control_plane } else { &as_worker });
     }
     let cluster = Cluster { api: nodes.log_in(), nodes };
     cluster.await_whole();
@@ -70,7 +46,7 @@ pub(crate) fn follow(nodes: Nodes) -> Cluster {
 
 pub(crate) fn consult_doctor(cluster: &Cluster) {
     for (index, node) in cluster.control_plane().iter().enumerate() {
-        let report = node.try_sh(inline("sudo apilb doctor"));
+        let report = node.try_sh(PAGE.inline("sudo apilb doctor"));
         assert_eq!(report.code, Some(0), "on {}: {report:#?}", node.name);
         let status = node.sh("apilb status");
         let uplink = if index == STATIC_POD { "eth0 (tc" } else { "eth0 (xdp" };

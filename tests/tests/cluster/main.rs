@@ -1,11 +1,14 @@
-//! The life of a kubeadm cluster behind apilb, from `docs/kubeadm.md` to a cold start.
+//! The life of a kubeadm cluster behind apilb, from `docs/kubeadm.md` to a cold start. [`every_node`]
+//! has a cluster with no VIP.
 //!
-//! It is one test, since the cluster takes minutes to make. `cargo xtask test --cluster` runs it.
+//! Each is one test, since a cluster takes minutes to make. `cargo xtask test --cluster` runs them in turn.
 
 mod audit;
 mod clients;
+mod every_node;
 mod guide;
 mod operations;
+mod page;
 mod pods;
 
 use std::{
@@ -132,7 +135,7 @@ fn step<T>(title: &str, work: impl FnOnce() -> T) -> T {
 
 #[test]
 fn a_kubeadm_cluster_lives_behind_apilb() {
-    let nodes = step("booting four nodes", Nodes::boot);
+    let nodes = step("booting four nodes", || Nodes::boot(4));
     let mut cluster = step("following the guide", || guide::follow(nodes));
     step("upgrading the VIP's holder from the release", || operations::upgrade(&cluster));
     step("running doctor", || guide::consult_doctor(&cluster));

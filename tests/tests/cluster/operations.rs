@@ -69,10 +69,10 @@ pub(crate) fn drain(cluster: &Cluster) {
     let standby = cluster.node((cluster.holder() + 1) % CONTROL_PLANE);
     let mut clients = Clients::start(cluster);
     let start = Instant::now();
-    standby.sh(guide::inline("apilb drain"));
+    standby.sh(guide::PAGE.inline("apilb drain"));
     clients.await_end_of_watch(cluster.node(1).apiserver(), start);
     clients.assert_watches_go_on(cluster);
-    standby.sh(guide::inline("apilb undrain"));
+    standby.sh(guide::PAGE.inline("apilb undrain"));
     clients.finish(cluster);
 }
 

@@ -36,7 +36,7 @@ pub(crate) fn test() -> Result<()> {
         fs::remove_dir_all(&supplies)?;
     }
     gather(&debian, &supplies, &version)?;
-    test::privileged("--test cluster")?.args(["--", "--nocapture"]).run()
+    test::privileged("--test cluster")?.args(["--", "--nocapture", "--test-threads=1"]).run()
 }
 
 /// kubeadm's version. Programs on `PATH` come first, and may be of any.
