@@ -11,6 +11,7 @@ mod forwarding;
 pub(crate) mod guest;
 mod losses;
 mod names;
+mod node;
 mod packets;
 mod path;
 mod paths;
@@ -27,6 +28,7 @@ mod stopwatch;
 mod targets;
 mod tools;
 mod traffic;
+mod workers;
 
 use std::{
     fs,
@@ -75,6 +77,12 @@ enum Measure {
     Scale,
     /// The agent's longest pause while it loses hundreds of backends
     Losses,
+    /// A node's own traffic: through a loopback frontend, under `guard`, and beside apilb
+    Node,
+    /// What a worker costs its node, and 200 of them a real apiserver
+    Workers,
+    /// From a silent backend to the resets on 20 workers
+    WorkerResets,
 }
 
 #[derive(clap::Args)]
@@ -125,7 +133,7 @@ impl Options {
 /// Measures that share a lab, and what takes those of them that are wanted.
 type Stage = (&'static [Measure], fn(&Options, &mut Findings));
 
-const STAGES: [Stage; 11] = [
+const STAGES: [Stage; 14] = [
     (&[Measure::Requests, Measure::Connections, Measure::Bulk, Measure::Latency], traffic::run),
     (&[Measure::Kubernetes, Measure::List, Measure::Watches, Measure::Storm], control_plane::run),
     (&[Measure::Instructions], guest::run),
@@ -137,6 +145,9 @@ const STAGES: [Stage; 11] = [
     (&[Measure::Footprint], |_, findings| size::footprint(findings)),
     (&[Measure::Scale], |_, findings| size::scale(findings)),
     (&[Measure::Losses], |_, findings| losses::run(findings)),
+    (&[Measure::Node], node::run),
+    (&[Measure::Workers], |_, findings| workers::cost(findings)),
+    (&[Measure::WorkerResets], |_, findings| workers::resets(findings)),
 ];
 
 pub(crate) fn run(options: &Options) {

@@ -9,6 +9,10 @@ use std::{
 };
 
 use aya::{maps::MapData, programs::loaded_programs};
+use nix::{
+    time::{ClockId, clock_getcpuclockid},
+    unistd::Pid,
+};
 use testbed::{Agent, Family, Lab, Wire};
 
 use super::{
@@ -32,7 +36,7 @@ fn field(path: &str, label: &str) -> f64 {
 }
 
 /// In mebibytes: the agent's resident memory, and what the kernel charges for its maps.
-fn memory(agent: &Agent) -> [f64; 2] {
+pub(super) fn memory(agent: &Agent) -> [f64; 2] {
     let status = agent.status();
     let ours = status["programs"].as_object().expect("the status names no programs");
     let programs =
@@ -63,14 +67,19 @@ fn resident(agent: &Agent) -> f64 {
 
 /// In percent of a core, while no packet comes.
 fn processor_share(agent: &Agent) -> f64 {
-    let spent = || -> f64 {
-        let tasks =
-            fs::read_dir(format!("/proc/{}/task", agent.process.id())).expect("the agent is gone");
-        tasks.flatten().map(|task| field(&format!("{}/schedstat", task.path().display()), "")).sum()
+    processor_shares(&[agent.process.id()], IDLE)[0]
+}
+
+/// What each process takes in the next `window`, in percent of a core. Threads that end count too.
+pub(super) fn processor_shares(processes: &[u32], window: Duration) -> Vec<f64> {
+    let spent = |&id: &u32| {
+        let clock = clock_getcpuclockid(Pid::from_raw(id.cast_signed())).and_then(ClockId::now);
+        Duration::from(clock.expect("the process is gone")).as_secs_f64()
     };
-    let before = spent();
-    sleep(IDLE);
-    (spent() - before) / 1e7 / IDLE.as_secs_f64()
+    let before: Vec<_> = processes.iter().map(spent).collect();
+    sleep(window);
+    let share = |(after, before): (f64, f64)| (after - before) * 100.0 / window.as_secs_f64();
+    processes.iter().map(spent).zip(before).map(share).collect()
 }
 
 /// Opens connections to a port of the balancer, and returns the program's time for that.

@@ -77,7 +77,7 @@ pub(super) fn run(options: &Options, findings: &mut Findings) {
     }
 }
 
-fn is_listening(iperf3: &Process) -> bool {
+pub(super) fn is_listening(iperf3: &Process) -> bool {
     iperf3.log().lines().nth_back(1).is_some_and(|line| line.starts_with("Server listening"))
 }
 
