@@ -19,6 +19,7 @@ use super::{
     backends::{Backends, Installed},
     conntrack::Table,
     pins::Pins,
+    sync::sync,
 };
 use crate::{
     model::{
@@ -123,7 +124,7 @@ impl DirectMaps {
             };
             ports.insert(number, encoded);
         }
-        sync(&mut self.written_ports, ports, |number, port| {
+        sync(&mut self.written_ports, &ports, |number, port| {
             let index = DirectPort::index(Port::new(number));
             Ok(self.ports.set(index, port.unwrap_or(DirectPort::zeroed()), 0)?)
         })?;
@@ -137,7 +138,7 @@ impl DirectMaps {
             };
             routes.insert((frontend, index(key)?), encoded);
         }
-        sync(&mut self.written_routes, routes, |(frontend, backend), route| {
+        sync(&mut self.written_routes, &routes, |(frontend, backend), route| {
             let Endpoint { address, port, .. } = frontend.into();
             let key = DirectRouteKey { address, port, backend };
             match route {
@@ -146,26 +147,6 @@ impl DirectMaps {
             }
         })
     }
-}
-
-/// Makes `written` equal `wanted`, and has `set` make each change in the kernel. Removals go first.
-fn sync<K: Copy + Ord, V: Copy + PartialEq>(
-    written: &mut BTreeMap<K, V>,
-    wanted: BTreeMap<K, V>,
-    mut set: impl FnMut(K, Option<V>) -> Result<()>,
-) -> Result<()> {
-    for gone in written.keys().filter(|key| !wanted.contains_key(key)).copied().collect::<Vec<_>>()
-    {
-        set(gone, None)?;
-        written.remove(&gone);
-    }
-    for (key, value) in wanted {
-        if written.get(&key) != Some(&value) {
-            set(key, Some(value))?;
-            written.insert(key, value);
-        }
-    }
-    Ok(())
 }
 
 fn new_token() -> Result<Token> {

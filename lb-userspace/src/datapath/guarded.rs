@@ -6,7 +6,7 @@ use anyhow::Result;
 use aya::maps::{HashMap, MapData};
 use lb_common::net::Endpoint;
 
-use super::{backends::Backends, pins::Pins};
+use super::{backends::Backends, pins::Pins, sync::sync};
 use crate::plan::Plan;
 
 pub(super) struct GuardedMap {
@@ -25,18 +25,9 @@ impl GuardedMap {
     pub(super) fn write(&mut self, plan: &Plan, backends: &Backends) -> Result<()> {
         let indexed = |(&address, &key)| Some((address, u32::from(backends.index(key)?)));
         let wanted: BTreeMap<_, _> = plan.guarded.iter().filter_map(indexed).collect();
-        let gone: Vec<_> =
-            self.written.keys().filter(|address| !wanted.contains_key(address)).copied().collect();
-        for address in gone {
-            self.map.remove(&address.into())?;
-            self.written.remove(&address);
-        }
-        for (address, index) in wanted {
-            if self.written.get(&address) != Some(&index) {
-                self.map.insert(Endpoint::from(address), index, 0)?;
-                self.written.insert(address, index);
-            }
-        }
-        Ok(())
+        sync(&mut self.written, &wanted, |address, index| match index {
+            Some(index) => Ok(self.map.insert(Endpoint::from(address), index, 0)?),
+            None => Ok(self.map.remove(&address.into())?),
+        })
     }
 }

@@ -31,6 +31,7 @@ mod routes;
 pub(crate) mod segments;
 mod sender;
 mod slots;
+mod sync;
 mod sys;
 
 use std::path::{Path, PathBuf};

@@ -12,7 +12,7 @@ use lb_common::{
     net::{Address, Endpoint, Port},
 };
 
-use super::pins::Pins;
+use super::{pins::Pins, sync::sync};
 use crate::plan::Plan;
 
 pub(super) struct RoleMaps {
@@ -58,19 +58,10 @@ impl RoleMaps {
             self.filter.set(0, filter, 0)?;
         }
 
-        let gone: Vec<_> =
-            self.written.keys().filter(|key| !plan.roles.contains_key(key)).copied().collect();
-        for key in gone {
-            self.roles.remove(&key.into())?;
-            self.written.remove(&key);
-        }
-        for (&key, &roles) in &plan.roles {
-            if self.written.get(&key) != Some(&roles) {
-                self.roles.insert(Endpoint::from(key), roles, 0)?;
-                self.written.insert(key, roles);
-            }
-        }
-        Ok(())
+        sync(&mut self.written, &plan.roles, |key, roles| match roles {
+            Some(roles) => Ok(self.roles.insert(Endpoint::from(key), roles, 0)?),
+            None => Ok(self.roles.remove(&key.into())?),
+        })
     }
 
     /// The writes that would make the map of SNAT addresses hold `addresses`, and how many it then has of each family.

@@ -62,6 +62,11 @@ impl Liveness {
         ROUND + self.rtt.unwrap_or(ASSUMED_RTT) * 3 / 2
     }
 
+    /// Whether a client's SYN of this age is overdue.
+    pub(crate) fn is_syn_overdue(&self, age: Duration) -> bool {
+        age >= ROUND + self.patience()
+    }
+
     /// Whether a question is overdue.
     pub(crate) fn is_lapsing(&self) -> bool {
         self.silence >= self.patience()

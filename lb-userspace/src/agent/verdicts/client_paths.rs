@@ -162,7 +162,7 @@ impl ClientPaths {
             return Ok(false);
         };
         let age = Duration::from(datapath::now().since(entry.opened));
-        let is_overdue = age >= ROUND + probed.handle.liveness().patience();
+        let is_overdue = probed.handle.liveness().is_syn_overdue(age);
         if entry.state.is_guarded() {
             let is_waiting = guard::is_connecting(entry);
             if is_waiting && is_overdue {

@@ -71,7 +71,7 @@ impl Lost {
             let key = context.key(entry.backend).filter(|key| self.backends.contains(key));
             let Some(probed) = key.and_then(|key| context.probes.get(&key)) else { continue };
             let age = Duration::from(datapath::now().since(entry.opened));
-            if age >= ROUND + probed.handle.liveness().patience() {
+            if probed.handle.liveness().is_syn_overdue(age) {
                 sender.send(&End::client(&entry, 0).refusal());
             } else {
                 self.settled_at = None;
