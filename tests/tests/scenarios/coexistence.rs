@@ -63,9 +63,14 @@ impl Site {
         interfaces.find(|interface| interface["name"] == "eth0").unwrap()["other_programs"].clone()
     }
 
+    /// The log tells of each move at once, and the status only when the worker has checked every hook.
     fn await_overtaking(&self, name: &str) {
-        for direction in DIRECTIONS {
-            self.agent.await_log(&format!("moved ahead of {name}_{direction}"));
+        for program in DIRECTIONS.map(|direction| format!("{name}_{direction}")) {
+            self.agent.await_log(&format!("moved ahead of {program}"));
+            wait_until(&format!("the status has {program} behind us"), || {
+                let is_behind = |other: &Value| other["name"] == program && other["ahead"] == false;
+                self.others().as_array().unwrap().iter().any(is_behind)
+            });
         }
     }
 
