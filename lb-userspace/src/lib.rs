@@ -11,6 +11,7 @@ mod agent;
 mod doctor;
 mod import;
 mod juju;
+mod vip;
 
 // 3: all that talks to the kernel, the network or the disk on the agent's behalf.
 mod api;

@@ -33,7 +33,7 @@ fn the_agent_imports_only_downward() {
             &["host", "https", "model"],
             &["plan"],
             &["api", "datapath", "discovery", "health", "replication", "store"],
-            &["agent", "doctor", "import", "juju"],
+            &["agent", "doctor", "import", "juju", "vip"],
             &["cli"],
         ],
     );

@@ -8,7 +8,7 @@ use super::connection_log::Log;
 use crate::{
     config::{BackendAddress, Config, Frontend, Service, Settings},
     datapath::Maps,
-    https::{Credentials, Kubeconfig},
+    https::{self, Credentials, Kubeconfig},
     model::{Answers, applied::Applied, sources},
     replication::Key,
     store::{self, PEER_KEY, StateDir},
@@ -151,16 +151,17 @@ pub(super) fn default_key(state_dir: &Path) -> Result<Option<Key>> {
     path.exists().then(|| Key::read(&path)).transpose()
 }
 
-/// Reads every file that the services name, which may block.
+/// Reads every file that the services name, which may block. A kubeconfig need not exist, since a node
+/// gets it by joining a cluster, for which it needs apilb. The status warns until then.
 pub(super) fn check_files(services: &[Service]) -> Result<()> {
     services.iter().try_for_each(|service| {
-        // A node gets its kubeconfig by joining, for which it needs apilb. The look-up warns until then.
         let paths = service.endpoint_slices.iter().map(|slices| slices.kubeconfig.as_deref());
-        let kubeconfigs = (paths.filter(|path| path.is_none_or(Path::exists)))
-            .map(|path| Kubeconfig::load_or_in_cluster(path).map(drop));
-        let mut readings =
-            service.checks().map(|check| Credentials::of(check).map(drop)).chain(kubeconfigs);
-        readings
-            .try_for_each(|reading| reading.with_context(|| format!("service `{}`", service.name)))
+        let kubeconfigs = paths.filter_map(|path| {
+            let error = Kubeconfig::load_or_in_cluster(path).err()?;
+            (path.is_none() || !https::is_missing_file(&error)).then_some(error)
+        });
+        let checks = service.checks().filter_map(|check| Credentials::of_or_anonymous(check).err());
+        let error = checks.chain(kubeconfigs).next();
+        error.map_or(Ok(()), Err).with_context(|| format!("service `{}`", service.name))
     })
 }

@@ -2,6 +2,7 @@
 //! Nothing here waits: each part hands its slow work to a worker, whose result is another event.
 
 use std::{
+    collections::BTreeSet,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -76,6 +77,8 @@ pub(super) struct Agent {
     /// What the threads that judge and reset go by.
     contexts: Contexts,
     client_paths: PathFindings,
+    /// What the probes warn of.
+    missing_files: BTreeSet<String>,
     direct: DirectState,
     replicas: SyncState,
     log: Log,
@@ -161,6 +164,7 @@ impl Agent {
             hooks: HookSync::new(hook_worker, events.clone(), hooks),
             contexts,
             client_paths: PathFindings::new(),
+            missing_files: BTreeSet::new(),
             direct,
             probes,
             maps,
@@ -298,6 +302,7 @@ impl Agent {
             self.probes.aim(&basis.resolved, self.maps.installed());
         }
         self.stale.plan |= view.plan.is_ramping || self.maps.failure().cause().is_some();
+        self.stale.plan |= self.probes.monitor().warnings() != self.missing_files;
         self.hooks.on_tick();
         self.maps.tidy(now);
         self.replicas.sweep(&view.plan, now);
@@ -400,8 +405,9 @@ impl Agent {
         let known = (direct, &conflicts.unwrap_or_default());
         let plan = basis.plan(&findings, &self.client_paths, known, installed, attached, now);
         self.stale.plan |= self.direct.follow(&plan);
-        let view =
-            View::new(basis, findings, self.client_paths.clone(), plan, self.services.warnings());
+        self.missing_files = self.probes.monitor().warnings();
+        let warnings = self.services.warnings().into_iter().chain(self.missing_files.clone());
+        let view = View::new(basis, findings, self.client_paths.clone(), plan, warnings);
         self.maps.write(
             view,
             attached.local.contains(&Hop::LOOPBACK.interface),

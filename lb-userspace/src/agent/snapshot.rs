@@ -26,6 +26,7 @@ use crate::{
         BackendKey,
         sources::Owned,
         status::{self, RefusedReload, Status},
+        vip::VipStatus,
     },
     plan::{Reach, Role, VipRole},
     replication::PeerStatus,
@@ -155,6 +156,7 @@ impl Reader {
             )
         };
         let (replication, catching_up) = self.peers.read(Instant::now());
+        let vip = view.vip_status(replication.as_ref().map_or(&[], |it| &it.peers));
         let stale = !is_fresh(&snapshot);
         let max_connections = desired.settings.max_connections.min(table.capacity());
         let lacks_room_to_guard =
@@ -169,6 +171,7 @@ impl Reader {
                     .map(|what| format!("still waiting for {what}")),
             )
             .chain(replication.iter().flat_map(status::Replication::warnings))
+            .chain(vip.as_ref().and_then(VipStatus::warning))
             .collect();
         Ok(Status {
             version: env!("CARGO_PKG_VERSION").to_owned(),
@@ -192,6 +195,7 @@ impl Reader {
             resets: status::by_cause(|cause| self.resets.counts.get(None, cause)),
             programs: hooks.program_ids.clone(),
             peers: view.plan.peers.keys().copied().collect(),
+            vip,
             replication,
             catching_up,
             lost_events: u64::from(table.lost_events()?) + self.lost_lines.load(Ordering::Relaxed),

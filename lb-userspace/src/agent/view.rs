@@ -14,6 +14,8 @@ use crate::{
     model::{
         BackendKey,
         health::{ClientPath, State},
+        status::Peer,
+        vip::VipStatus,
     },
     plan::{self, Attached, Conflicts, Inputs, Interfaces, Plan, VipRole, direct::Knowledge},
     replication::Setup,
@@ -121,13 +123,13 @@ pub(super) struct View {
 }
 
 impl View {
-    /// `look_ups` are the warnings of discovery.
+    /// `others` are the warnings of discovery and of the probes.
     pub(super) fn new(
         basis: Basis,
         findings: Findings,
         mut paths: PathFindings,
         plan: Plan,
-        look_ups: impl IntoIterator<Item = String>,
+        others: impl IntoIterator<Item = String>,
     ) -> Self {
         let Resolved { desired, sources, .. } = &basis.resolved;
         paths.retain(|key, _| findings.contains_key(key));
@@ -164,7 +166,7 @@ impl View {
         };
         let warnings = (desired.warnings.iter().chain(&plan.warnings).cloned())
             .chain(desired.not_understood())
-            .chain(look_ups)
+            .chain(others)
             .chain(sources.iter().flat_map(|owned| owned.service.warnings()))
             .chain(denied)
             .chain(paths.iter().map(|(&key, path)| path.warning(key)))
@@ -176,6 +178,22 @@ impl View {
     /// Whether the node has `profile: worker`.
     pub(super) fn is_worker(&self) -> bool {
         self.basis.resolved.desired.settings.profile == Profile::Worker
+    }
+
+    /// Whether this host has an address of `vip`, unless the config has none.
+    pub(super) fn holds_vip(&self) -> Option<bool> {
+        let vip = self.basis.resolved.desired.settings.vip.as_ref()?;
+        Some(vip.addresses.iter().any(|&address| self.basis.host.has_address(address)))
+    }
+
+    /// Who holds the VIP, by this host's addresses and by what `peers` have said.
+    pub(super) fn vip_status(&self, peers: &[Peer]) -> Option<VipStatus> {
+        let settings = &self.basis.resolved.desired.settings;
+        let vip = settings.vip.as_ref()?;
+        let is_v4 = vip.is_vrrp_v4(&settings.peers);
+        let others: Vec<_> =
+            self.plan.peers.keys().copied().filter(|it| it.is_ipv4() == is_v4).collect();
+        Some(VipStatus::new(vip.addresses.clone(), self.holds_vip()?, &others, peers))
     }
 
     /// Whom to replicate with, unless replication is off.

@@ -54,6 +54,7 @@ impl Status {
         self.add_services(&metrics)?;
         self.add_replication(&metrics)?;
         self.add_verdicts(&metrics)?;
+        self.add_vip(&metrics)?;
         let mut families = metrics.0.gather();
         families.extend(Some(self.probe_times()).filter(|family| !family.get_metric().is_empty()));
         Ok(TextEncoder::new().encode_to_string(&families)?)
@@ -314,6 +315,13 @@ impl Status {
             ["source", "service", "backend", "state"],
             states,
         )
+    }
+
+    fn add_vip(&self, metrics: &Metrics) -> Result<()> {
+        let Some(vip) = &self.vip else { return Ok(()) };
+        metrics.one("vip_held", "1 if this node holds the VIP.", vip.held.into())?;
+        let count = vip.holders().len() as u64;
+        metrics.one("vip_holders", "The nodes that this one knows to hold the VIP.", count)
     }
 
     fn add_replication(&self, metrics: &Metrics) -> Result<()> {

@@ -11,10 +11,13 @@ use crate::{
     model::sources::{self, Sources},
 };
 
-pub(super) fn check(file: &Path) -> Result<()> {
+pub(super) fn check(file: &Path, print: bool) -> Result<()> {
     let config = Config::load(file)?;
     let services = config.services.as_deref().unwrap_or_default();
     Sources::default().replace(&sources::config(), services.to_vec())?;
+    if print {
+        return done(config.all_warnings(), config.to_yaml());
+    }
     let frontends = count(services.iter().map(|service| service.frontends.len()).sum(), "frontend");
     let backends = count(services.iter().map(|service| service.backends.len()).sum(), "backend");
     done(

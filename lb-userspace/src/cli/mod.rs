@@ -6,6 +6,7 @@ mod doctor;
 mod drain;
 mod files;
 mod filter;
+mod init;
 mod lifecycle;
 mod logging;
 mod manual;
@@ -25,7 +26,7 @@ use clap::{Args, Parser, Subcommand};
 
 use crate::{
     config::{BackendAddress, Frontend, Name},
-    error, juju,
+    error, juju, vip,
 };
 
 /// A load balancer for Kubernetes apiservers that runs in XDP.
@@ -47,11 +48,20 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Write a first config and a key, the same for all nodes, and say what to do next
+    ///
+    /// It overwrites nothing, other than the empty config that the package installs.
+    Init(init::Init),
     /// Run the agent in the foreground
     ///
     /// With neither --config nor --frontend, it starts with the services that were last applied.
     /// SIGTERM leaves the datapath forwarding. Ctrl-C detaches it, unless it was adopted.
     Run(Run),
+    /// Float the config's `vip` between its `peers`, by running keepalived in the foreground
+    ///
+    /// A node takes the VIP only while its agent is ready, and gives it up when this command ends.
+    /// It reads the config again when the agent has, and on SIGHUP.
+    Vip(Vip),
     /// Show services, backends and the datapath
     Status {
         /// Print JSON
@@ -85,6 +95,9 @@ enum Command {
     },
     /// Validate a config file, without privilege
     Check {
+        /// Print the config with every default filled in
+        #[arg(long)]
+        print: bool,
         /// The file, or - for standard input
         file: PathBuf,
     },
@@ -163,6 +176,18 @@ struct PinDir {
 }
 
 #[derive(Args)]
+struct Vip {
+    /// The config file
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
+    /// What to do if the config has no `vip`
+    #[arg(long, value_name = "ACTION", default_value = "fail")]
+    if_unset: vip::IfUnset,
+    #[command(flatten)]
+    pins: PinDir,
+}
+
+#[derive(Args)]
 struct Doctor {
     /// The config file to examine
     #[arg(long, value_name = "FILE")]
@@ -209,6 +234,13 @@ pub fn main() -> ExitCode {
         _ => logging::start(),
     }
     let result = match command {
+        Command::Init(arguments) => init::init(&arguments),
+        Command::Vip(Vip { config, if_unset, pins }) => block_on(vip::run(&vip::Options {
+            config: &config,
+            state_dir: &state_dir,
+            pin_dir: &pins.pin_dir,
+            if_unset,
+        })),
         Command::Run(arguments) => lifecycle::run(arguments, &state_dir),
         Command::Status { json, peers: true, .. } => status::peers::show(&state_dir, json),
         Command::Status { json, watch: false, .. } => status::status(&state_dir, json),
@@ -218,7 +250,7 @@ pub fn main() -> ExitCode {
         }
         Command::Trace(arguments) => block_on(trace::trace(&arguments, &state_dir)),
         Command::Ready { service } => status::ready(&state_dir, &service),
-        Command::Check { file } => files::check(&file),
+        Command::Check { file, print } => files::check(&file, print),
         Command::Doctor(arguments) => doctor::doctor(&arguments, &state_dir),
         Command::Import { file } => files::import(&file),
         Command::Completions { shell } => manual::completions(shell),

@@ -131,6 +131,11 @@ impl Frontend {
         matches!(self, Self::Exact(address) if address.ip().is_loopback())
     }
 
+    /// Whether it takes a port of this global address, once the host has that.
+    pub(crate) fn takes(self, address: IpAddr) -> bool {
+        self.overlaps(Self::Exact(SocketAddr::new(address, self.port())))
+    }
+
     pub(crate) fn port(self) -> u16 {
         match self {
             Self::Exact(address) => address.port(),

@@ -1,15 +1,21 @@
 //! A service's `health` block.
 
 use std::{
+    fmt,
     path::{Path, PathBuf},
+    str::FromStr,
     time::Duration,
 };
 
 use anyhow::{Result, ensure};
 use hyper::http::uri::PathAndQuery;
+use rustls::pki_types::ServerName;
 use serde::{Deserialize, Serialize};
 
-use super::values::{Bounded, Limit, Period, Port, flag, keywords, trimmed, trimmed_option};
+use super::{
+    Profile,
+    values::{Bounded, Limit, Period, Port, as_text, flag, keywords, trimmed, trimmed_option},
+};
 
 keywords! {
     /// What a probe does.
@@ -24,35 +30,70 @@ keywords! {
 
 /// How a service's backends are probed.
 #[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub(crate) struct HealthCheck {
+    /// What a probe does. `tcp` is only a handshake, and `none` counts every backend as up.
     pub kind: ProbeKind,
+    /// What a probe asks for. A 2xx answer means up.
     #[serde(deserialize_with = "trimmed")]
     pub path: String,
-    /// `None` means the backend's own.
+    /// The port to probe. By default, the backend's own.
     pub port: Option<Port>,
-    /// `None` leaves it to the profile.
+    /// The time between two probes. Default: 250ms, or 30s on a worker.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub interval: Option<Period>,
+    /// A probe that is unanswered for `fall` times this long takes the backend out.
     pub timeout: Period,
+    /// How many probes in a row must pass before a backend is up.
     pub rise: Bounded<1, 100>,
+    /// How many probes in a row must fail before a backend ceases to be up.
     pub fall: Bounded<1, 100>,
+    /// How long a backend may be silent before its clients are reset, or `never`. Default: 750ms.
     pub reset_after: Option<Limit>,
+    /// How long a backend may be other than up before its clients are reset. Default: `never`.
     #[serde(skip_serializing_if = "is_never")]
     pub evict_after: Option<Limit>,
+    /// The CA that a backend's certificate must lead to. Without it, any certificate is accepted.
     #[serde(deserialize_with = "trimmed_option")]
     pub ca: Option<PathBuf>,
+    /// A client certificate, in PEM.
     #[serde(deserialize_with = "trimmed_option")]
     pub cert: Option<PathBuf>,
+    /// That certificate's key.
     #[serde(deserialize_with = "trimmed_option")]
     pub key: Option<PathBuf>,
+    /// A file with a bearer token. It needs `ca`.
     #[serde(deserialize_with = "trimmed_option")]
     pub token_file: Option<PathBuf>,
+    /// A kubeconfig, in place of `ca`, `cert`, `key` and `token-file`. It need not exist yet.
     #[serde(deserialize_with = "trimmed_option")]
     pub kubeconfig: Option<PathBuf>,
+    /// The name that a probe asks for, and that a backend's certificate must have.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub server_name: Option<TlsName>,
     /// Whether 401 and 403 mean alive even though there are credentials.
     #[serde(deserialize_with = "flag", skip_serializing_if = "std::ops::Not::not")]
     pub accept_denial: bool,
+}
+
+/// A DNS name or an address, as a certificate may have it.
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+pub(crate) struct TlsName(pub ServerName<'static>);
+as_text!(TlsName);
+
+impl FromStr for TlsName {
+    type Err = String;
+    fn from_str(text: &str) -> Result<Self, String> {
+        let name = text.to_owned().try_into().map(Self);
+        name.map_err(|_| format!("{text:?} is not a DNS name or an IP address, such as kubernetes"))
+    }
+}
+
+impl fmt::Display for TlsName {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.0.to_str())
+    }
 }
 
 /// The default is not stored, so that an older release can read the file.
@@ -78,6 +119,7 @@ impl Default for HealthCheck {
             key: None,
             token_file: None,
             kubeconfig: None,
+            server_name: None,
             accept_denial: false,
         }
     }
@@ -87,6 +129,15 @@ impl HealthCheck {
     /// The check for a service whose own is not known: any server passes it by accepting a connection.
     pub(crate) fn tcp() -> Self {
         Self { kind: ProbeKind::Tcp, ..Self::default() }
+    }
+
+    /// The time between two probes on this kind of node.
+    pub(crate) fn interval_on(&self, profile: Profile) -> Duration {
+        let default = match profile {
+            Profile::Standard => Duration::from_millis(250),
+            Profile::Worker => Duration::from_secs(30),
+        };
+        self.interval.map_or(default, |period| period.0)
     }
 
     /// How long a probe may go unanswered before the backend ceases to be up.
@@ -108,14 +159,9 @@ impl HealthCheck {
         if let Some(Limit::After(period)) = self.evict_after { Some(period.0) } else { None }
     }
 
-    /// Whether probes say who they are, so that a 401 or 403 means that something is wrong.
-    pub(crate) fn has_credentials(&self) -> bool {
-        self.cert.is_some() || self.token_file.is_some() || self.kubeconfig.is_some()
-    }
-
     /// Whether probes need a file.
     pub(crate) fn names_files(&self) -> bool {
-        self.ca.is_some() || self.has_credentials()
+        [&self.ca, &self.cert, &self.token_file, &self.kubeconfig].into_iter().any(Option::is_some)
     }
 
     pub(super) fn validate(&self) -> Result<()> {
@@ -130,8 +176,8 @@ impl HealthCheck {
             "the health key `token-file` needs `ca`, or the token would go to whoever answers"
         );
         ensure!(
-            self.kind == ProbeKind::Https || (self.ca.is_none() && !self.has_credentials()),
-            "the health keys `ca`, `cert`, `key`, `token-file` and `kubeconfig` need `kind: https`"
+            self.kind == ProbeKind::Https || (!self.names_files() && self.server_name.is_none()),
+            "the health keys `ca`, `cert`, `key`, `token-file`, `kubeconfig` and `server-name` need `kind: https`"
         );
         ensure!(
             self.kubeconfig.is_none() || (self.ca.is_none() && self.cert.is_none()),

@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::{
     BackendAddress, EndpointSlices, Frontend, HealthCheck, Prefix, ProbeKind,
-    values::{Bounded, Limit, Name, flag, keywords, list},
+    values::{Bounded, Limit, Name, Period, flag, keywords, list},
 };
 
 const MAX_EXTRA_CHECKS: usize = 7;
@@ -60,22 +60,30 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 
 /// Frontends, and the backends behind them.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub(crate) struct Service {
+    /// A name of your choice, which no other service of this source has.
     pub name: Name,
-    /// Only a service with `guard` may have none.
+    /// Where clients connect: `ADDRESS:PORT`, or `:PORT` for every address. Only a service with `guard` may have none.
     #[serde(default)]
     pub frontends: Vec<Frontend>,
+    /// Where their connections go: `ADDRESS:PORT`, `NAME:PORT`, or a mapping.
+    #[cfg_attr(test, schemars(with = "Vec<super::schema::AnyBackend>"))]
     pub backends: Vec<Backend>,
     #[serde(default)]
     pub algorithm: Algorithm,
+    /// Whether one client address keeps one backend. It overrides `algorithm`.
     #[serde(default, deserialize_with = "flag")]
     pub sticky: bool,
+    /// How long a backend that is up again takes to reach its full weight, or `never`. Default: 10s.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub slow_start: Option<Limit>,
-    /// `None` admits everyone, and an empty list nobody.
+    /// The addresses and prefixes that may connect. By default everyone may, and with an empty list nobody.
     #[serde(default, deserialize_with = "list", skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(test, schemars(with = "Vec<Prefix>"))]
     pub allow: Option<Vec<Prefix>>,
+    /// How many connections one client address may have. By default there is no limit.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub max_connections_per_client: Option<Bounded<1, 16_000_000>>,
     #[serde(default)]
@@ -84,8 +92,10 @@ pub(crate) struct Service {
     pub forwarding: Forwarding,
     #[serde(default, skip_serializing_if = "is_default")]
     pub own_address: OwnAddress,
+    /// Whether this host and its pods get this host's backend while that is up.
     #[serde(default, deserialize_with = "flag", skip_serializing_if = "is_default")]
     pub prefer_local: bool,
+    /// Whether this host's and its pods' straight connections to a lost backend are reset too.
     #[serde(default, deserialize_with = "flag", skip_serializing_if = "is_default")]
     pub guard: bool,
     #[serde(default)]
@@ -184,12 +194,15 @@ impl Service {
 
     /// How long a backend that is up again takes to reach its full weight.
     pub(crate) fn ramp(&self) -> Option<Duration> {
-        match self.slow_start {
+        match self.slow_start() {
             _ if self.sticky || self.algorithm != Algorithm::LeastConnections => None,
-            None => Some(Duration::from_secs(10)),
-            Some(Limit::Never) => None,
-            Some(Limit::After(period)) => Some(period.0),
+            Limit::Never => None,
+            Limit::After(period) => Some(period.0),
         }
+    }
+
+    pub(super) fn slow_start(&self) -> Limit {
+        self.slow_start.unwrap_or(Limit::After(Period(Duration::from_secs(10))))
     }
 
     /// All that a backend must pass.
@@ -282,10 +295,11 @@ impl Service {
 
 /// Written as an address alone, or as a mapping.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema), schemars(!remote))]
 #[serde(deny_unknown_fields, remote = "Self")]
 pub(crate) struct Backend {
     pub address: BackendAddress,
-    /// 0 gives it no new connections.
+    /// The backend's share of the connections. 0 gives it no new ones.
     #[serde(default = "default_weight")]
     pub weight: Bounded<0, 1000>,
     /// Whether it is used only while no other backend is up.

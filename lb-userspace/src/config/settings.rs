@@ -11,7 +11,7 @@ use glob::Pattern;
 use lb_common::layout::{COMPACT_HANDSHAKES, MAX_NAT_ADDRESSES, is_compact};
 use serde::{Deserialize, Serialize};
 
-use super::{PortRange, values::keywords};
+use super::{PortRange, Vip, values::keywords};
 
 /// Each peer costs a connection, and a slice of the NAT ports.
 const MAX_PEERS: usize = 64;
@@ -49,6 +49,7 @@ pub(crate) struct Settings {
     /// A family that has none here uses the source address of the route to each backend.
     pub nat_addresses: Vec<IpAddr>,
     pub local_clients: bool,
+    pub vip: Option<Vip>,
     pub peers: Vec<IpAddr>,
     pub peer_port: u16,
     pub peer_key_file: Option<PathBuf>,
@@ -73,6 +74,7 @@ impl Settings {
             nat_ports: PortRange { first: 1024, last: 29_999 },
             nat_addresses: Vec::new(),
             local_clients: true,
+            vip: None,
             peers: Vec::new(),
             peer_port: 9644,
             peer_key_file: None,
@@ -118,7 +120,7 @@ impl Settings {
                 );
             }
         }
-        Ok(())
+        self.vip.iter().try_for_each(|vip| vip.validate(&self.peers))
     }
 }
 

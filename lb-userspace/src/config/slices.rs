@@ -9,15 +9,16 @@ use super::values::{trimmed, trimmed_option};
 
 /// Takes a service's backends from those of a Kubernetes service.
 #[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub(crate) struct EndpointSlices {
-    /// `None` means the service account of the pod that the agent runs in.
+    /// The credentials for the API. By default, the service account of the pod that the agent runs in.
     #[serde(default, deserialize_with = "trimmed_option", skip_serializing_if = "Option::is_none")]
     pub kubeconfig: Option<PathBuf>,
-    /// `NAMESPACE/NAME`.
+    /// The Kubernetes service, as `NAMESPACE/NAME`.
     #[serde(default = "apiservers", deserialize_with = "trimmed")]
     pub service: String,
-    /// The name of the port. `None` means the first for TCP.
+    /// The name of its port. By default, the first for TCP.
     #[serde(default, deserialize_with = "trimmed_option")]
     pub port: Option<String>,
 }

@@ -58,8 +58,9 @@ macro_rules! keywords {
     ($(#[$doc:meta])* pub enum $name:ident { $($(#[$attribute:meta])* $variant:ident = $word:literal,)* }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq)]
+        #[cfg_attr(test, derive(schemars::JsonSchema))]
         pub(crate) enum $name {
-            $($(#[$attribute])* $variant,)*
+            $($(#[$attribute])* #[cfg_attr(test, schemars(rename = $word))] $variant,)*
         }
 
         impl std::str::FromStr for $name {
@@ -97,6 +98,7 @@ macro_rules! wrapper {
 pub(super) use wrapper;
 
 /// A type of the standard library, read without the spaces around it.
+#[cfg_attr(test, derive(schemars::JsonSchema), schemars(transparent))]
 pub(super) struct Trimmed<T>(pub T);
 
 impl<T: FromStr<Err: Display>> FromStr for Trimmed<T> {

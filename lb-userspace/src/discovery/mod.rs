@@ -1,6 +1,7 @@
 //! Backends that are looked up: DNS names and Kubernetes endpoints. The last good answer always stands.
 
 mod endpoints;
+mod names;
 mod slices;
 
 use std::{
@@ -8,25 +9,17 @@ use std::{
     fmt,
     net::SocketAddr,
     path::Path,
-    time::Duration,
 };
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use lb_common::layout::MAX_CANDIDATES;
-use tokio::{sync::mpsc, time::timeout};
+use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    config::{Backend, BackendAddress, Period, Profile, Service},
+    config::{Backend, BackendAddress, Profile, Service},
     model::{Answers, sources::Sources},
-    worker,
 };
-
-/// The system's resolver does not tell an answer's lifetime.
-const NAME_INTERVAL: Duration = Duration::from_secs(5);
-/// A name's look-up that takes longer is reported as failed until it ends. So this is also how long
-/// a change waits for a new name, lest its service start empty.
-const NAME_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Eq, Hash, PartialEq)]
 enum Question {
@@ -102,13 +95,19 @@ impl Discovery {
         profile: Profile,
     ) {
         self.profile = profile;
-        let wanted: HashSet<_> = services.flat_map(|it| questions(it, profile)).collect();
-        self.following.retain(|question, _| wanted.contains(question));
-        for question in wanted {
+        let asked = |service| questions(service, profile).map(move |question| (question, service));
+        let wanted: HashMap<_, _> = services.flat_map(asked).collect();
+        self.following.retain(|question, _| wanted.contains_key(question));
+        for (question, service) in wanted {
             self.following.entry(question).or_insert_with_key(|question| {
                 let last = self.stored.get(&question.key()).cloned().unwrap_or_default();
-                let task =
-                    tokio::spawn(follow(question.clone(), last.clone(), self.sender.clone()));
+                let listed = service.backends.iter().map(|it| it.address.clone()).collect();
+                let task = tokio::spawn(follow(
+                    question.clone(),
+                    listed,
+                    last.clone(),
+                    self.sender.clone(),
+                ));
                 Following { last, failure: None, _task: AbortOnDropHandle::new(task) }
             });
         }
@@ -226,6 +225,7 @@ fn questions(service: &Service, profile: Profile) -> impl Iterator<Item = Questi
 
 async fn follow(
     question: Question,
+    listed: Vec<BackendAddress>,
     last: Vec<SocketAddr>,
     findings: mpsc::UnboundedSender<(Question, Finding)>,
 ) {
@@ -241,37 +241,12 @@ async fn follow(
         }
     };
     match &question {
-        Question::Name(name) => follow_name(name, report).await,
+        Question::Name(name) => names::follow(name, &listed, last, report).await,
         Question::Slices(query) => slices::follow(query, last, report).await,
     }
 }
 
-async fn follow_name(name: &str, mut report: impl FnMut(Result<Vec<SocketAddr>>)) {
-    let mut is_failing = false;
-    loop {
-        // The resolver cannot be cancelled, so a slow look-up is awaited and not begun again.
-        let mut look_up = std::pin::pin!(resolve(name));
-        let found = if let Ok(found) = timeout(NAME_TIMEOUT, &mut look_up).await {
-            found
-        } else {
-            if !is_failing {
-                report(Err(anyhow!("DNS has not answered within {}", Period(NAME_TIMEOUT))));
-            }
-            look_up.await
-        };
-        let found = found.and_then(usable);
-        is_failing = found.is_err();
-        report(found);
-        tokio::time::sleep(NAME_INTERVAL).await;
-    }
-}
-
-async fn resolve(name: &str) -> Result<Vec<SocketAddr>> {
-    let _waiting = worker::waiting_for(format!("DNS, to look up {name}"));
-    Ok(tokio::net::lookup_host((name, 0)).await?.collect())
-}
-
-/// Leaves out what could not be written as a backend, such as the loopback address of our own name.
+/// Leaves out what could not be written as a backend, such as a link-local address.
 fn usable(mut addresses: Vec<SocketAddr>) -> Result<Vec<SocketAddr>> {
     addresses.retain(|address| BackendAddress::new(&address.ip().to_string(), 1).is_ok());
     addresses.sort_unstable();

@@ -7,7 +7,7 @@ use http_body_util::BodyExt as _;
 use hyper::StatusCode;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
-    net::{TcpStream, ToSocketAddrs},
+    net::TcpStream,
     time::{sleep, timeout},
 };
 
@@ -127,7 +127,7 @@ async fn load(query: &Query) -> Result<Kubeconfig> {
 }
 
 async fn open(api: &Kubeconfig, query: &Query, last: &[SocketAddr]) -> Result<Session> {
-    let first = Session::open(api, (api.host.as_str(), api.port), query).await;
+    let first = Session::open(api, api.connect(), query).await;
     // The API may be behind this very service, which may not be attached yet or may not balance the
     // host's own connections. Its backends must show the same certificate, so they are as safe to ask.
     let is_unreached = first.as_ref().is_err_and(|error| !error.is::<Denied>());
@@ -135,7 +135,8 @@ async fn open(api: &Kubeconfig, query: &Query, last: &[SocketAddr]) -> Result<Se
         let known =
             last.iter().copied().map(BackendAddress::Ip).chain(query.listed.iter().cloned());
         for backend in known.map(|backend| backend.to_string()).collect::<Vec<_>>() {
-            if let Ok(session) = Session::open(api, backend, query).await {
+            let connect = async { Ok(TcpStream::connect(backend).await?) };
+            if let Ok(session) = Session::open(api, connect, query).await {
                 return Ok(Session { is_fallback: true, ..session });
             }
         }
@@ -168,18 +169,21 @@ impl std::fmt::Display for Denied {
 impl std::error::Error for Denied {}
 
 impl Session {
-    async fn open(api: &Kubeconfig, server: impl ToSocketAddrs, query: &Query) -> Result<Self> {
+    async fn open(
+        api: &Kubeconfig,
+        connect: impl Future<Output = Result<TcpStream>>,
+        query: &Query,
+    ) -> Result<Self> {
         let (namespace, name) = query.spec.namespace_and_name();
         let path = format!(
             "{}/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices?labelSelector=kubernetes.io%2Fservice-name%3D{name}",
             api.prefix
         );
         let exchange = async {
-            let stream = TcpStream::connect(server).await?;
+            let stream = connect.await?;
             let keep_alive = TcpKeepalive::new().with_time(KEEP_ALIVE_TIME).with_interval(PAUSE);
             SockRef::from(&stream).set_tcp_keepalive(&keep_alive)?;
-            let secure = (api.credentials.clone(), api.server_name.clone());
-            let mut connection = Connection::open(stream, Some(secure)).await?;
+            let mut connection = api.open(stream).await?;
             let list = list(&mut connection, &path).await?;
             Ok(Self { connection, path, list, is_fallback: false })
         };

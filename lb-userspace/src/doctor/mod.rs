@@ -11,6 +11,7 @@ mod interfaces;
 mod settings;
 mod survey;
 mod system;
+mod vip;
 
 use std::path::Path;
 
@@ -32,6 +33,7 @@ pub(crate) async fn examine(
     let machine = Machine::inspect().context("cannot inspect this host")?;
     findings.extend(interfaces::check(&survey));
     findings.extend(settings::check(&survey));
+    findings.extend(vip::check(&survey));
     findings.extend(frontends::check(&survey, &machine));
     findings.extend(firewall::check(&survey, &machine));
     findings.extend(backends::check(&survey).await);

@@ -2,8 +2,17 @@
 
 use std::{fs, net::IpAddr, os::unix::fs::PermissionsExt as _, path::Path};
 
+use anyhow::Context as _;
+
 use super::{Finding, Survey};
-use crate::{config::PortRange, error, host::Route, https::Credentials, replication::Key};
+use crate::{
+    config::{HealthCheck, Name, PortRange},
+    error,
+    health::ANONYMOUS_MEANWHILE,
+    host::Route,
+    https::Credentials,
+    replication::Key,
+};
 
 /// The permission bits of the group and of others.
 const NOT_OWNER: u32 = 0o077;
@@ -14,16 +23,23 @@ pub(super) fn check(survey: &Survey) -> Vec<Finding> {
     findings.extend(settings.nat_addresses.iter().map(|&address| nat_address(survey, address)));
     findings.extend(settings.peer_key_file.as_deref().map(peer_key));
     for service in survey.sources.iter().map(|owned| owned.service) {
-        for error in service.checks().filter_map(|check| Credentials::of(check).err()) {
-            let error = error.context(format!("service `{}`", service.name));
-            findings.push(Finding::failure(
-                "health",
-                &error,
-                "correct the file, or its path in `health`",
-            ));
-        }
+        findings.extend(service.checks().filter_map(|check| credentials(&service.name, check)));
     }
     findings
+}
+
+fn credentials(service: &Name, check: &HealthCheck) -> Option<Finding> {
+    const CHECK: &str = "health";
+    match Credentials::of_or_anonymous(check).with_context(|| format!("service `{service}`")) {
+        Ok(Credentials { missing, .. }) => Some(Finding::warning(
+            CHECK,
+            format!("service `{service}`: {}; {ANONYMOUS_MEANWHILE}", missing?),
+            "unless this node has yet to join its cluster, correct the path in `health`",
+        )),
+        Err(error) => {
+            Some(Finding::failure(CHECK, &error, "correct the file, or its path in `health`"))
+        }
+    }
 }
 
 fn ports(nat: PortRange, ephemeral: Option<PortRange>) -> Finding {

@@ -44,13 +44,10 @@ impl Survey {
         let (settings, sources, status) = subject(config, state_dir, findings);
         let sources = resolve(&sources, state_dir, findings).await;
         let (netlink, _changes) = Netlink::open()?;
-        let (mut host, _) = netlink.snapshot().await?;
         let peers = settings.peers.iter().copied().collect();
         let mut needed = plan::routes_needed(&sources, &peers);
         needed.extend(&settings.nat_addresses);
-        for address in needed {
-            host.routes.insert(address, netlink.route(address).await?);
-        }
+        let host = netlink.host_with_routes(needed).await?;
         let attached = status.iter().flat_map(|status| &status.interfaces);
         let plan = plan::plan(&Inputs {
             settings: &settings,

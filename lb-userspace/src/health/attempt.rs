@@ -13,7 +13,10 @@ use super::{
     Health, State, Target, cadence::KEEP_ALIVE_INTERVAL, dialer::Dialer, liveness::ProbeHandle,
     tcp_info::Meter,
 };
-use crate::{config::ProbeKind, https::Connection};
+use crate::{
+    config::ProbeKind,
+    https::{Connection, Credentials},
+};
 
 /// A longer body is not read to its end, at the price of a new connection for the next probe.
 const MAX_BODY: usize = 64 << 10;
@@ -38,6 +41,26 @@ pub(super) struct Kept {
     pub connection: Connection,
     pub meter: Meter,
     pub opened: Instant,
+    sender: Sender,
+}
+
+/// Whom the backend takes a connection's requests to be from.
+#[derive(Clone, Copy, PartialEq)]
+enum Sender {
+    Identified,
+    Anonymous,
+    /// Anonymous only because a file of the credentials does not exist yet.
+    AwaitingFiles,
+}
+
+impl Sender {
+    fn of(credentials: &Credentials) -> Self {
+        match (&credentials.missing, credentials.has_identity()) {
+            (Some(_), _) => Self::AwaitingFiles,
+            (None, true) => Self::Identified,
+            (None, false) => Self::Anonymous,
+        }
+    }
 }
 
 /// How an attempt ended.
@@ -63,7 +86,10 @@ pub(super) async fn run(
     let limit = target.check.fall_timeout().max(LATE_ANSWER_TIMEOUT);
     let sent = Instant::now();
     handle.liveness().on_question(sent);
-    let outcome = match kept {
+    let is_outdated = |kept: &Kept| {
+        kept.sender == Sender::AwaitingFiles && target.credentials.missing().is_none()
+    };
+    let outcome = match kept.filter(|kept| !is_outdated(kept)) {
         Some(kept) => {
             timeout(limit, on_kept_connection(target, question, kept, handle, sent)).await
         }
@@ -79,10 +105,10 @@ async fn on_kept_connection(
     handle: &ProbeHandle,
     sent: Instant,
 ) -> Outcome {
-    let (Kept { connection, meter, opened }, mut is_acked) = (kept, false);
+    let (Kept { connection, meter, opened, sender }, mut is_acked) = (kept, false);
     let before = meter.read().bytes_acked;
     let answer = {
-        let mut answer = std::pin::pin!(ask(target, question, connection));
+        let mut answer = std::pin::pin!(ask(target, question, connection, sender));
         loop {
             let answer = tokio::select! {
                 biased;
@@ -105,7 +131,10 @@ async fn on_kept_connection(
         }
     };
     answer.map_or(Outcome::Closed, |(health, connection)| {
-        Outcome::Answer(health, connection.map(|connection| Kept { connection, meter, opened }))
+        Outcome::Answer(
+            health,
+            connection.map(|connection| Kept { connection, meter, opened, sender }),
+        )
     })
 }
 
@@ -147,16 +176,23 @@ async fn on_new_connection(
         return Outcome::Answer(Health::new(State::Up, "accepts connections"), None);
     }
     let secure = match (check.kind, target.credentials.get(Duration::ZERO).await) {
-        (ProbeKind::Https, Ok(credentials)) => Some((credentials, address.ip().into())),
+        (ProbeKind::Https, Ok(credentials)) => Some(credentials.for_backend(address.ip())),
         (ProbeKind::Https, Err(error)) => {
             return Outcome::OwnFault(Health::new(State::Unknown, error));
         }
         _ => None,
     };
-    let exchange = async { ask(target, question, Connection::open(stream, secure).await?).await };
+    let sender = secure.as_ref().map_or(Sender::Anonymous, |(it, _)| Sender::of(it));
+    let exchange = async {
+        let connection = Connection::open(stream, &address.to_string(), secure).await?;
+        ask(target, question, connection, sender).await
+    };
     let (health, connection) =
         exchange.await.unwrap_or_else(|error| (Health::new(State::Hung, error), None));
-    Outcome::Answer(health, connection.map(|connection| Kept { connection, meter, opened: sent }))
+    Outcome::Answer(
+        health,
+        connection.map(|connection| Kept { connection, meter, opened: sent, sender }),
+    )
 }
 
 fn failed(error: &std::io::Error) -> Outcome {
@@ -185,6 +221,7 @@ async fn ask(
     Target { check, .. }: &Target,
     question: Question,
     mut connection: Connection,
+    sender: Sender,
 ) -> anyhow::Result<(Health, Option<Connection>)> {
     if question == Question::Ping {
         let is_reusable = connection.ping(MAX_BODY).await?;
@@ -192,7 +229,7 @@ async fn ask(
     }
     let (status, body) = connection.get(&check.path, MAX_BODY).await?;
     let denied = matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN);
-    let has_credentials = check.has_credentials();
+    let has_credentials = sender == Sender::Identified;
     let answer = format!("{} answers {}", check.path, status.as_u16());
     let health = if status.is_success() {
         Health::new(State::Up, answer)

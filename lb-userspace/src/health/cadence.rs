@@ -5,9 +5,8 @@ use std::time::Duration;
 use super::{Liveness, ROUND, State};
 use crate::config::{HealthCheck, Profile};
 
-/// The default `interval` of each profile.
-const STANDARD_INTERVAL: Duration = Duration::from_millis(250);
-const WORKER_INTERVAL: Duration = Duration::from_secs(30);
+/// How soon a worker asks again after an answer that is against a backend's state.
+const SECOND_OPINION_PAUSE: Duration = Duration::from_millis(250);
 /// The pause between new connections to a server that takes requests and is slow, perhaps from overload.
 const OVERLOAD_RETRY_INTERVAL: Duration = Duration::from_millis(500);
 const WORKER_OVERLOAD_RETRY_INTERVAL: Duration = Duration::from_secs(10);
@@ -32,9 +31,7 @@ pub(super) struct Cadence {
 
 impl Cadence {
     pub(super) fn of(check: &HealthCheck, profile: Profile) -> Self {
-        let is_worker = profile == Profile::Worker;
-        let default = if is_worker { WORKER_INTERVAL } else { STANDARD_INTERVAL };
-        Self { interval: check.interval.map_or(default, |period| period.0), is_worker }
+        Self { interval: check.interval_on(profile), is_worker: profile == Profile::Worker }
     }
 
     /// How long after the last attempt of an unanswered probe the next one starts.
@@ -67,7 +64,7 @@ impl Cadence {
         is_any_up: bool,
     ) -> Duration {
         let mean = match state {
-            _ if is_doubted => STANDARD_INTERVAL,
+            _ if is_doubted => SECOND_OPINION_PAUSE,
             State::Down | State::Unknown if is_any_up => PING_INTERVAL,
             State::Down | State::Unknown => KEEP_ALIVE_INTERVAL,
             // Most such trouble is brief, as when an apiserver starts.
@@ -125,8 +122,7 @@ mod tests {
 
     #[test]
     fn an_interval_that_is_written_wins_over_the_profile() {
-        let check =
-            HealthCheck { interval: Some(Period(STANDARD_INTERVAL)), ..HealthCheck::default() };
-        assert_eq!(Cadence::of(&check, Profile::Worker).interval, STANDARD_INTERVAL);
+        let check = HealthCheck { interval: Some(Period(ROUND)), ..HealthCheck::default() };
+        assert_eq!(Cadence::of(&check, Profile::Worker).interval, ROUND);
     }
 }

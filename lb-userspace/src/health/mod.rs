@@ -13,7 +13,7 @@ mod sparing;
 mod tcp_info;
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     net::SocketAddr,
     sync::{
         Arc,
@@ -35,6 +35,10 @@ use crate::{
     https::CredentialCache,
     model::health::{Health, State},
 };
+
+/// What follows from a file of the credentials that does not exist.
+pub(crate) const ANONYMOUS_MEANWHILE: &str =
+    "until it exists, probes are anonymous and verify no certificate";
 
 /// The backends to probe with each check, and the state that each starts in. Services that agree on
 /// a check share its probes.
@@ -210,6 +214,12 @@ impl Monitor {
     /// The probe of one check, unless that has none.
     pub(crate) fn handle(&self, backend: SocketAddr, check: &HealthCheck) -> Option<&ProbeHandle> {
         self.find(backend, check)?.task.as_ref().map(|(handle, _)| handle)
+    }
+
+    /// A line for each file that a check names and that does not exist.
+    pub(crate) fn warnings(&self) -> BTreeSet<String> {
+        let missing = self.checks.values().filter_map(|check| check.credentials.missing());
+        missing.map(|missing| format!("{missing}; {ANONYMOUS_MEANWHILE}")).collect()
     }
 
     pub(crate) fn dialer(&self) -> &Dialer {

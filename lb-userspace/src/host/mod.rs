@@ -1,4 +1,4 @@
-//! What the agent knows of the host's network. It configures none of it.
+//! What apilb knows of the host's network. The agent configures none of it.
 
 pub(crate) mod cni;
 pub(crate) mod driver;
@@ -276,6 +276,18 @@ pub(crate) fn cgroup_id(directory: &Path) -> Result<u64> {
         .with_context(context);
     }
     Ok(Some(metadata.ino()).filter(|&inode| inode != 1).unwrap_or(0))
+}
+
+/// Each address of the host with its prefix, those of every scope included.
+pub(crate) fn subnets() -> Result<Vec<IpNet>> {
+    let ip = |address: nix::sys::socket::SockaddrStorage| {
+        let v4 = address.as_sockaddr_in().map(|v4| v4.ip().into());
+        v4.or(address.as_sockaddr_in6().map(|v6| v6.ip().into()))
+    };
+    let entries = nix::ifaddrs::getifaddrs().context("cannot list the addresses")?;
+    Ok(entries
+        .filter_map(|it| IpNet::with_netmask(ip(it.address?)?, ip(it.netmask?)?).ok())
+        .collect())
 }
 
 fn ephemeral_ports() -> Option<PortRange> {

@@ -84,6 +84,30 @@ impl Netlink {
         Ok((Self(handle), changes))
     }
 
+    /// Reads the host once, with its routes to these addresses.
+    pub(crate) async fn host_with_routes(
+        &self,
+        addresses: impl IntoIterator<Item = IpAddr>,
+    ) -> Result<Host> {
+        let (mut host, _) = self.snapshot().await?;
+        for address in addresses {
+            host.routes.insert(address, self.route(address).await?);
+        }
+        Ok(host)
+    }
+
+    /// Takes an address that has no subnet, as keepalived adds it, from whichever interface has it.
+    pub(crate) async fn remove_floating_address(&self, address: IpAddr) -> Result<()> {
+        let all: Vec<_> = self.0.address().get().execute().try_collect().await?;
+        for message in all.into_iter().filter(|it| global_address(it) == Some(address.into())) {
+            // keepalived's last process may be just ahead of us.
+            if self.0.address().del(message).execute().await.is_ok() {
+                log::warn!("removed the VIP {address}, which keepalived had left behind");
+            }
+        }
+        Ok(())
+    }
+
     /// Reads everything but [`Host::routes`] and [`Host::fib`].
     pub(crate) async fn snapshot(&self) -> Result<(Host, Tables)> {
         let mut host = Host { ephemeral_ports: super::ephemeral_ports(), ..Host::default() };

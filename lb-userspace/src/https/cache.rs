@@ -18,6 +18,8 @@ const FIRST_READING_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a reading may block before another is tried, since the file may have been replaced. It
 /// doubles for each that still blocks, as each costs a thread.
 const BLOCKED_RETRY: Duration = Duration::from_secs(2);
+/// How often a file that does not exist is looked for.
+const MISSING_RETRY: Duration = Duration::from_secs(1);
 
 /// The probes of one check share it. While a file blocks, the last reading stands.
 #[derive(Clone)]
@@ -61,6 +63,13 @@ impl CredentialCache {
         })
     }
 
+    /// Why the probes are anonymous, while a file does not exist. Asking has it looked for again.
+    pub(crate) fn missing(&self) -> Option<String> {
+        let missing = self.0.last.borrow().as_ref()?.as_ref().ok()?.missing.clone()?;
+        self.read_if_older(MISSING_RETRY);
+        Some(missing)
+    }
+
     fn read_if_older(&self, max_age: Duration) {
         let (began, under_way) = &mut *worker::lock(&self.0.readings);
         let wait = under_way.checked_sub(1).map_or(max_age, |more| BLOCKED_RETRY * 2u32.pow(more));
@@ -78,7 +87,7 @@ impl CredentialCache {
 }
 
 fn reading(check: &HealthCheck) -> Reading {
-    Credentials::of(check).map_err(|error| format!("{error:#}"))
+    Credentials::of_or_anonymous(check).map_err(|error| format!("{error:#}"))
 }
 
 #[cfg(test)]

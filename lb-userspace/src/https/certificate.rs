@@ -19,7 +19,7 @@ pub(crate) struct ServerCertificate(CertificateDer<'static>);
 impl ServerCertificate {
     /// Shakes hands as a client that connects by address, and so sends no server name.
     pub(crate) async fn fetch(stream: TcpStream) -> Result<Self> {
-        let connector = TlsConnector::from(Credentials::new(None, None, None)?.tls);
+        let connector = TlsConnector::from(Credentials::new(None, None, None)?.into_tls());
         let address = stream.peer_addr()?.ip();
         let stream = connector.connect(address.into(), stream).await.context("TLS failed")?;
         let chain = stream.get_ref().1.peer_certificates().unwrap_or_default();

@@ -4,17 +4,19 @@ mod cache;
 mod certificate;
 mod credentials;
 mod kubeconfig;
+mod proxy;
+mod verifier;
 
 use anyhow::{Context as _, Result};
 pub(crate) use cache::CredentialCache;
 pub(crate) use certificate::ServerCertificate;
-pub(crate) use credentials::{Credentials, Material, provider};
+pub(crate) use credentials::{Credentials, Material, is_missing_file, provider};
 use http_body_util::{BodyExt as _, Empty, Limited};
 use hyper::{
     Method, Request, StatusCode,
     body::{Bytes, Incoming},
     client::conn::http1::{self, SendRequest},
-    header::{AUTHORIZATION, HOST, HeaderMap, HeaderValue, USER_AGENT},
+    header::{HOST, HeaderMap, HeaderValue, USER_AGENT},
 };
 use hyper_util::rt::TokioIo;
 pub(crate) use kubeconfig::Kubeconfig;
@@ -35,20 +37,22 @@ pub(crate) struct Connection {
 
 impl Connection {
     /// Speaks TLS with the server of that name if `secure` is given, and else plain HTTP.
+    /// `host` is what requests are addressed to.
     pub(crate) async fn open(
         stream: TcpStream,
+        host: &str,
         secure: Option<(Credentials, ServerName<'static>)>,
     ) -> Result<Self> {
         let mut headers = HeaderMap::new();
-        headers.insert(HOST, stream.peer_addr()?.to_string().try_into()?);
+        headers.insert(HOST, host.try_into()?);
         headers.insert(
             USER_AGENT,
             HeaderValue::from_static(concat!("apilb/", env!("CARGO_PKG_VERSION"))),
         );
         let Some((credentials, name)) = secure else { return Self::over(stream, headers).await };
-        headers.extend(credentials.authorization.map(|token| (AUTHORIZATION, token)));
+        headers.extend(credentials.headers.clone());
         Self::over(
-            TlsConnector::from(credentials.tls)
+            TlsConnector::from(credentials.into_tls())
                 .connect(name, stream)
                 .await
                 .context("TLS failed")?,

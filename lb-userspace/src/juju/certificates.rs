@@ -64,7 +64,7 @@ pub(super) fn store(model: &Model, state_dir: &Path) -> Result<Option<PathBuf>> 
     let pem = format!("{cert}\n{key}\n").into_bytes();
     let material =
         || Material { origin: "the certificates relation".to_owned(), bytes: pem.clone() };
-    if let Err(error) = Credentials::new(None, Some((material(), material())), None) {
+    if let Err(error) = Credentials::new(None, Some(&(material(), material())), None) {
         log::warn!("probing without a certificate: {error:#}");
         return Ok(None);
     }

@@ -6,6 +6,7 @@ pub(crate) mod direct;
 pub(crate) mod health;
 pub(crate) mod sources;
 pub(crate) mod status;
+pub(crate) mod vip;
 
 use std::{collections::BTreeMap, net::SocketAddr};
 

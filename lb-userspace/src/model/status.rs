@@ -16,6 +16,7 @@ use crate::{
     model::{
         health::{Cause, ClientPath, ProbeTimes, State},
         sources,
+        vip::VipStatus,
     },
 };
 
@@ -50,6 +51,9 @@ pub(crate) struct Status {
     pub programs: BTreeMap<String, u32>,
     /// The other apilb nodes.
     pub peers: BTreeSet<IpAddr>,
+    /// `None` unless the config has `vip`.
+    #[serde(default)]
+    pub vip: Option<VipStatus>,
     /// `None` unless connections are replicated.
     #[serde(default)]
     pub replication: Option<Replication>,
@@ -149,6 +153,9 @@ pub(crate) struct Peer {
     /// Whether it says that its clients get through to no backend of some service.
     #[serde(default)]
     pub blocked: bool,
+    /// Whether it says that it has its config's `vip`. `None` if it has not said.
+    #[serde(default)]
+    pub holds_vip: Option<bool>,
     /// How many of its connections found no room here, until a full sync has brought them all.
     #[serde(default)]
     pub without_room: u64,
@@ -169,6 +176,7 @@ impl Peer {
             caught_up: false,
             ports_overlap: false,
             blocked: false,
+            holds_vip: None,
             without_room: 0,
             problem: None,
         }

@@ -29,11 +29,8 @@ pub(crate) enum Message {
         node: u32,
         ports: Ports,
     },
-    /// Sent when nothing has happened for a while, and when `blocked` changes. That says whether the
-    /// sender's clients get through to no backend of some service.
-    Keepalive {
-        blocked: bool,
-    },
+    /// Sent when nothing has happened for a while, and when the sender's condition changes.
+    Keepalive(Condition),
     /// A connection is established. `active` if the sender has its frontend's address, and
     /// `second_hand` if it knows the connection only from a peer. `direct` if it has direct return
     /// from a backend on the sender's host.
@@ -56,6 +53,15 @@ pub(crate) enum Message {
     Local(SocketAddr),
     End,
     Direct(Part),
+}
+
+/// How a node is.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Condition {
+    /// Whether its clients get through to no backend of some service.
+    pub blocked: bool,
+    /// Whether it has its config's `vip`. `None` if the config has none, as with the first release.
+    pub holds_vip: Option<bool>,
 }
 
 /// A part of an [`Announcement`].
@@ -131,7 +137,10 @@ impl Message {
                     ..of(1)
                 }
             }
-            Self::Keepalive { blocked } => Record { flag: blocked.into(), ..of(2) },
+            Self::Keepalive(Condition { blocked, holds_vip }) => {
+                let active = holds_vip.map_or(0, |holds| 1 + u8::from(holds));
+                Record { active, flag: blocked.into(), ..of(2) }
+            }
             Self::Open { tuples, age, active, second_hand, direct } => {
                 let milliseconds = u32::try_from(age.as_millis()).unwrap_or(u32::MAX);
                 Record {
@@ -181,7 +190,10 @@ impl Message {
                     count: first.destination_port.number(),
                 },
             },
-            2 => Self::Keepalive { blocked: flag != 0 },
+            2 => Self::Keepalive(Condition {
+                blocked: flag != 0,
+                holds_vip: (active != 0).then_some(active == 2),
+            }),
             3 | 8 => Self::Open {
                 tuples,
                 age: Duration::from_millis(number.into()),

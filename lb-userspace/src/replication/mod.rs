@@ -11,10 +11,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     hash::{BuildHasher as _, RandomState},
     net::{IpAddr, SocketAddr},
-    sync::{
-        Arc, Mutex, MutexGuard, OnceLock,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, Mutex, MutexGuard, OnceLock},
     time::{Duration, Instant},
 };
 
@@ -22,7 +19,7 @@ use anyhow::Result;
 pub(crate) use commands::{Requests, call};
 pub(crate) use key::Key;
 use lb_common::ports::Ports;
-pub(crate) use message::Message;
+pub(crate) use message::{Condition, Message};
 use tokio::{
     sync::{Notify, broadcast, mpsc},
     task::JoinSet,
@@ -84,7 +81,7 @@ struct Common {
     /// Has a full sync fetched from each peer whose connections found no room.
     refetch: Notify,
     to_refetch: Mutex<BTreeSet<IpAddr>>,
-    is_blocked: AtomicBool,
+    condition: Mutex<Condition>,
     announcement: Mutex<Announcement>,
     status: Mutex<Replication>,
     /// When this node started with an empty table, if it did.
@@ -93,7 +90,7 @@ struct Common {
 
 impl Common {
     fn keepalive(&self) -> Message {
-        Message::Keepalive { blocked: self.is_blocked.load(Ordering::Relaxed) }
+        Message::Keepalive(*lock(&self.condition))
     }
 
     fn status(&self) -> MutexGuard<'_, Replication> {
@@ -123,7 +120,7 @@ impl Peers {
             requests,
             refetch: Notify::new(),
             to_refetch: Mutex::default(),
-            is_blocked: AtomicBool::new(false),
+            condition: Mutex::default(),
             announcement: Mutex::default(),
             outbound: broadcast::Sender::new(BACKLOG),
             status: Mutex::default(),
@@ -213,9 +210,9 @@ impl Peers {
         self.common.refetch.notify_one();
     }
 
-    /// Tells the peers whether this node's clients get through to no backend of some service.
-    pub(crate) fn set_blocked(&self, is_blocked: bool) {
-        if self.common.is_blocked.swap(is_blocked, Ordering::Relaxed) != is_blocked {
+    /// Tells the peers how this node is, if that has changed.
+    pub(crate) fn set_condition(&self, condition: Condition) {
+        if std::mem::replace(&mut *lock(&self.common.condition), condition) != condition {
             self.tell(&[self.common.keepalive()]);
         }
     }

@@ -152,8 +152,10 @@ async fn forward_messages(common: &Common, peer: IpAddr, stream: &mut Stream) ->
         loop {
             match timeout(TIMEOUT, read(stream)).await {
                 Ok(Ok(bytes)) => match Message::decode(&bytes)? {
-                    Message::Keepalive { blocked } => {
-                        common.note(peer, |peer| peer.blocked = blocked);
+                    Message::Keepalive(it) => {
+                        common.note(peer, |peer| {
+                            (peer.blocked, peer.holds_vip) = (it.blocked, it.holds_vip)
+                        });
                     }
                     message => batch.push(message),
                 },

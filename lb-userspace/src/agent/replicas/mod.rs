@@ -33,7 +33,7 @@ use crate::{
         health::{Cause, State},
     },
     plan::{Plan, VipRole, replicas::Authority},
-    replication::{Message, PeerEvent, PeerStatus, Peers, Requests},
+    replication::{Condition, Message, PeerEvent, PeerStatus, Peers, Requests},
     worker::{self, Worker},
 };
 
@@ -137,7 +137,8 @@ impl SyncState {
         self.peers
             .set_up(view.replication())
             .unwrap_or_else(|error| log::error!("cannot replicate: {error:#}"));
-        self.peers.set_blocked(view.paths.keys().any(|key| view.is_blocked(key.service)));
+        let blocked = view.paths.keys().any(|key| view.is_blocked(key.service));
+        self.peers.set_condition(Condition { blocked, holds_vip: view.holds_vip() });
         let active = view.plan.frontends_in(&[VipRole::Active]);
         for frontend in active.symmetric_difference(&self.active.keys().copied().collect()) {
             let role = if active.contains(frontend) { "active" } else { "no longer active" };

@@ -116,6 +116,14 @@ impl fmt::Display for Text<'_> {
         } else if !status.peers.is_empty() {
             line(out, "peers", list(status.peers.iter().map(ToString::to_string)))?;
         }
+        if let Some(vip) = &status.vip {
+            let addresses = list(vip.addresses.iter().map(ToString::to_string));
+            line(
+                out,
+                "vip",
+                format_args!("{addresses}, held by {}", list(vip.holders().into_iter())),
+            )?;
+        }
         if status.services.is_empty() {
             line(out, "services", "none")?;
         }

@@ -1,0 +1,210 @@
+//! `apilb vip`: runs keepalived with a config made from ours, and tells it whether this node may hold
+//! the VIP. It is a process of its own, so that the agent can stop without moving anything.
+
+mod eligibility;
+mod instance;
+mod keepalived;
+
+use std::{
+    net::IpAddr,
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context as _, Result, bail};
+use eligibility::{Agent, Eligibility};
+pub(crate) use instance::Instance;
+pub(crate) use keepalived::program as keepalived_program;
+use keepalived::{Directory, Keepalived};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use crate::{
+    api::control::{self, Request},
+    config::{Config, Settings, Vip},
+    error,
+    host::{self, Netlink},
+    model::status::Status,
+};
+
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// What to do while the config has no `vip`.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub(crate) enum IfUnset {
+    Fail,
+    /// End with success, as the systemd unit does
+    Exit,
+    /// Wait for a reload that adds one, as the static pod does
+    Wait,
+}
+
+pub(crate) struct Options<'a> {
+    pub config: &'a Path,
+    pub state_dir: &'a Path,
+    pub pin_dir: &'a Path,
+    pub if_unset: IfUnset,
+}
+
+/// The part of a config that keepalived's is made from.
+#[derive(Clone, PartialEq)]
+struct Wanted {
+    vip: Option<Vip>,
+    peers: Vec<IpAddr>,
+}
+
+impl From<Settings> for Wanted {
+    fn from(Settings { vip, peers, .. }: Settings) -> Self {
+        Self { vip, peers }
+    }
+}
+
+struct Supervisor<'a> {
+    options: &'a Options<'a>,
+    directory: &'a Directory,
+    keepalived: Option<Keepalived<'a>>,
+    eligibility: Eligibility,
+    /// Why this node may not hold the VIP, as it was last logged.
+    verdict: Option<Result<(), String>>,
+    /// What the agent had when it last answered. When that changes, it has taken a new config.
+    agents: Wanted,
+}
+
+/// Runs until a signal, and gives the VIP up however it ends.
+pub(crate) async fn run(options: &Options<'_>) -> Result<()> {
+    let wanted = Wanted::from(Config::load(options.config)?.settings);
+    match (&wanted.vip, options.if_unset) {
+        (None, IfUnset::Fail) => {
+            return Err(error::with_help(
+                format!("{} has no `vip`", options.config.display()),
+                "add a line such as `vip: 192.0.2.100`",
+            ));
+        }
+        (None, IfUnset::Exit) => {
+            log::info!("the config has no `vip`, so there is nothing to do");
+            return Ok(());
+        }
+        _ if !nix::unistd::geteuid().is_root() => {
+            return Err(error::with_help("floating a VIP needs root", "run it with sudo"));
+        }
+        _ => {}
+    }
+    let listen = |kind| signal(kind).context("cannot handle signals");
+    let signals = [
+        listen(SignalKind::terminate())?,
+        listen(SignalKind::interrupt())?,
+        listen(SignalKind::hangup())?,
+    ];
+    let mut supervisor = Supervisor {
+        options,
+        directory: &Directory::lock(options.state_dir)?,
+        keepalived: None,
+        eligibility: Eligibility::default(),
+        verdict: None,
+        agents: wanted.clone(),
+    };
+    supervisor.apply(&wanted).await?;
+    let outcome = supervisor.supervise(signals).await;
+    outcome.and(supervisor.give_up().await)
+}
+
+impl Supervisor<'_> {
+    async fn supervise(
+        &mut self,
+        [mut terminate, mut interrupt, mut hangup]: [Signal; 3],
+    ) -> Result<()> {
+        let mut pause = Duration::ZERO;
+        while self.keepalived.is_some() || self.options.if_unset == IfUnset::Wait {
+            let ended = async { Some(self.keepalived.as_mut()?.ended().await) };
+            let state_dir = self.options.state_dir.to_owned();
+            let answer = async move {
+                tokio::time::sleep(pause).await;
+                tokio::task::spawn_blocking(move || ask(&state_dir)).await
+            };
+            let is_reload_due = tokio::select! {
+                biased;
+                _ = terminate.recv() => return Ok(()),
+                _ = interrupt.recv() => return Ok(()),
+                _ = hangup.recv() => true,
+                Some(status) = ended => bail!("keepalived has ended ({}); its log above says why", status?),
+                answer = answer => self.take_in(answer?)?,
+            };
+            if is_reload_due && let Err(error) = self.reload().await {
+                log::error!(
+                    "keeping the running config: {}",
+                    error::one_line(&format!("{error:#}"))
+                );
+            }
+            pause = POLL_INTERVAL;
+        }
+        Ok(())
+    }
+
+    /// Tells keepalived what follows from the agent's answer. Returns whether the agent has a new config.
+    fn take_in(&mut self, answer: Option<Result<(Status, Settings)>>) -> Result<bool> {
+        if let Some(keepalived) = &self.keepalived {
+            let vip: Vec<_> =
+                keepalived.instance.addresses.iter().map(|(address, _)| *address).collect();
+            let agent = match &answer {
+                Some(Ok((status, _))) => Agent::of(status, &vip),
+                Some(Err(error)) => Agent::Unanswering(error::split(error).0),
+                None if self.options.pin_dir.exists() => Agent::Absent,
+                None => Agent::Detached,
+            };
+            let is_holder = host::subnets()?.iter().any(|net| vip.contains(&net.addr()));
+            let verdict = self.eligibility.judge(agent, is_holder, Instant::now());
+            if self.verdict.as_ref() != Some(&verdict) {
+                self.directory.set_eligible(verdict.is_ok())?;
+                match self.verdict.insert(verdict) {
+                    Ok(()) => log::info!("this node may hold the VIP"),
+                    Err(reason) => log::warn!("this node may not hold the VIP: {reason}"),
+                }
+            }
+        }
+        let Some(Ok((_, settings))) = answer else { return Ok(false) };
+        let before = std::mem::replace(&mut self.agents, settings.into());
+        Ok(before != self.agents)
+    }
+
+    async fn reload(&mut self) -> Result<()> {
+        self.apply(&Config::load(self.options.config)?.settings.into()).await?;
+        log::info!("reloaded the config");
+        Ok(())
+    }
+
+    async fn apply(&mut self, Wanted { vip, peers }: &Wanted) -> Result<()> {
+        let Some(vip) = vip else {
+            log::info!("the config has no `vip`");
+            return self.give_up().await;
+        };
+        let (netlink, _changes) = Netlink::open()?;
+        let instance =
+            Instance::new(vip, peers, &netlink.host_with_routes(peers.iter().copied()).await?)?;
+        if let Some(keepalived) = &mut self.keepalived {
+            return keepalived.reload(instance);
+        }
+        (self.keepalived, self.verdict) =
+            (Some(Keepalived::start(self.directory, instance)?), None);
+        Ok(())
+    }
+
+    /// Stops keepalived, and removes the addresses that it leaves behind if it was killed.
+    async fn give_up(&mut self) -> Result<()> {
+        let Some(mut keepalived) = self.keepalived.take() else { return Ok(()) };
+        keepalived.stop().await;
+        let (netlink, _changes) = Netlink::open()?;
+        for &(address, _) in &keepalived.instance.addresses {
+            netlink.remove_floating_address(address).await?;
+        }
+        Ok(())
+    }
+}
+
+/// `None` if no agent listens. One that starts listens only once it forwards.
+fn ask(state_dir: &Path) -> Option<Result<(Status, Settings)>> {
+    let both = || {
+        let status = control::call_within(state_dir, &Request::Status, ANSWER_TIMEOUT)?;
+        Ok((status, control::call_within(state_dir, &Request::Settings, ANSWER_TIMEOUT)?))
+    };
+    Some(both()).filter(|answer| answer.is_ok() || control::is_served(state_dir))
+}
