@@ -53,7 +53,7 @@ spec:
                   - {key: apilb/guard, operator: NotIn, values: ["off"]}
       containers:
         - name: apilb
-          # Built from the Dockerfile beside this file.
+          # `cargo xtask package` builds it.
           image: localhost/apilb:0.2.0
           imagePullPolicy: IfNotPresent
           args: [run, --config, /etc/apilb/apilb.yaml, --metrics, "127.0.0.1:9643", --detach-on-stop]

@@ -10,7 +10,7 @@ spec:
   priorityClassName: system-node-critical
   containers:
     - name: apilb
-      # Built from the Dockerfile beside this file.
+      # `cargo xtask package` builds it.
       image: localhost/apilb:0.2.0
       imagePullPolicy: IfNotPresent
       args: [run, --config, /etc/apilb/apilb.yaml, --metrics, "127.0.0.1:9643"]

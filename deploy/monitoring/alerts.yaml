@@ -1,4 +1,4 @@
-# Prometheus rules. They expect the scrape job to be named `apilb`.
+# Prometheus rules. They expect the scrape job to be named `apilb`. docs/runbook.md says what to do for each.
 groups:
   - name: apilb
     rules:
@@ -110,6 +110,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} drops packets ({{ $labels.reason }}). `apilb trace` shows which."
+      - alert: ApilbVipUnheld
+        expr: apilb_vip_holders == 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} knows of no node that holds the VIP."
+      - alert: ApilbVipSplit
+        expr: apilb_vip_holders > 1
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "Several nodes hold the VIP, as {{ $labels.instance }} sees it. VRRP may not pass between them."
       - alert: ApilbPeerOutOfStep
         expr: apilb_peer_in_step == 0
         for: 5m

@@ -31,7 +31,7 @@ impl Host {
     pub fn apilb_command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(self.binary());
         command.args(arguments).arg("--state-dir").arg(self.state_dir());
-        if matches!(arguments[0], "run" | "detach") {
+        if matches!(arguments[0], "run" | "detach" | "vip") {
             command.arg("--pin-dir").arg(self.sandbox.path("bpf").join(&self.name));
         }
         command

@@ -33,12 +33,7 @@ pub struct Juju {
 impl Juju {
     /// An empty model.
     pub fn new(lab: &Lab) -> Self {
-        let python = sibling("lab")
-            .ancestors()
-            .nth(2)
-            .expect("it is in the target directory")
-            .join("tools/python/bin/python");
-        assert!(python.exists(), "{} is missing; `cargo xtask test` installs it", python.display());
+        let python = crate::python();
         fs::create_dir(lab.sandbox.path("tools")).expect("cannot create a directory");
         for tool in TOOLS.split_whitespace() {
             symlink(sibling("hook-tools"), lab.sandbox.path(&format!("tools/{tool}")))

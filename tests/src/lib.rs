@@ -62,7 +62,7 @@ pub use network::{Family, Host, Subnet, Wire};
 pub use node::Cgroup;
 pub use pair::Pair;
 pub use paths::Carrier;
-pub use process::{Output, Process, next_layout_binary, released_binary, sibling};
+pub use process::{Output, Process, next_layout_binary, python, released_binary, sibling};
 pub use replay::Replay;
 pub use sandbox::{Sandbox, remove_leftovers};
 pub use vrrp::DEPLOY;

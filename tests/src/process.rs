@@ -41,6 +41,12 @@ pub fn released_binary() -> PathBuf {
     )
 }
 
+/// The Python that has the packages of `tests/peers`.
+pub fn python() -> PathBuf {
+    in_target("tools/python/bin/python")
+        .expect("target/tools/python is missing; `cargo xtask test` installs it")
+}
+
 /// The binary with the `next-layout` feature, whose pins have layout version 2.
 pub fn next_layout_binary() -> PathBuf {
     in_target("next-layout/apilb")

@@ -44,6 +44,14 @@ impl Arch {
         }
     }
 
+    /// Where its programs expect the dynamic loader, below the root.
+    pub(crate) fn loader(self) -> &'static str {
+        match self {
+            Self::Amd64 => "lib64/ld-linux-x86-64.so.2",
+            Self::Arm64 => "lib/ld-linux-aarch64.so.1",
+        }
+    }
+
     /// The GNU triplet, which names Debian's library directories and cross tools.
     pub(crate) fn triplet(self) -> String {
         format!("{}-linux-gnu", self.cpu())

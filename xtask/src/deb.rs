@@ -1,6 +1,10 @@
 //! Gets at the files of Debian packages without installing them.
 
-use std::{fs, path::Path, process::Command};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::Result;
 
@@ -15,11 +19,20 @@ pub(crate) fn missing(mut apt_get: Command, packages: &[&str]) -> Result<Vec<Str
 }
 
 /// Downloads `packages` with this `apt-get`, and puts their files below `root`.
-pub(crate) fn fetch(mut apt_get: Command, packages: &[String], root: &Path) -> Result<()> {
+pub(crate) fn fetch(apt_get: Command, packages: &[String], root: &Path) -> Result<()> {
     fs::create_dir_all(tools_dir())?;
-    let downloads = tempfile::tempdir_in(tools_dir())?;
-    apt_get.args(["download", "-qq"]).args(packages).current_dir(&downloads).run()?;
-    fs::read_dir(&downloads)?.try_for_each(|package| extract(&package?.path(), root))
+    let directory = tempfile::tempdir_in(tools_dir())?;
+    download(apt_get, packages, directory.path())?.iter().try_for_each(|deb| extract(deb, root))
+}
+
+/// Downloads `packages` into an empty directory, and returns the files.
+pub(crate) fn download(
+    mut apt_get: Command,
+    packages: &[String],
+    directory: &Path,
+) -> Result<Vec<PathBuf>> {
+    apt_get.args(["download", "-qq"]).args(packages).current_dir(directory).run()?;
+    fs::read_dir(directory)?.map(|entry| Ok(entry?.path())).collect()
 }
 
 /// Puts the files of a `.deb` below `root`.

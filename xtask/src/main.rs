@@ -1,5 +1,6 @@
 //! `cargo xtask`: the project's tasks. Each installs what it lacks.
 
+mod apt;
 mod arch;
 mod bench;
 mod cluster;
@@ -10,6 +11,7 @@ mod ebpf;
 mod guest;
 mod install;
 mod next_layout;
+mod oci;
 mod package;
 mod python;
 mod released;
@@ -42,7 +44,7 @@ enum Task {
     BuildEbpf,
     /// Build target/release/apilb
     Build,
-    /// Build the .deb, the tarball and the Juju charm in target/package
+    /// Build the .deb, the tarball, the container image and the Juju charm in target/package
     Package {
         /// Build for this architecture. Another one than this machine's goes to target/package/ARCH
         #[arg(long)]
@@ -126,13 +128,12 @@ fn perform(task: Task) -> Result<()> {
             let arch = arch.map_or_else(Arch::host, Ok)?;
             tools::install(tools::PACKAGING)?;
             cross::install(arch)?;
-            let (binary, mut directory) = (build_for(arch)?, target_dir().join("package"));
+            let mut directory = target_dir().join("package");
             if !arch.is_host() {
                 // So that `target/package/apilb_*.deb` stays the one that this machine can install.
                 directory.push(arch.to_string());
             }
-            let packages = package::build(&binary, &directory)?;
-            for path in packages.into_iter().chain(package::charm::build(&binary, &directory)?) {
+            for path in package::all(arch, &directory)? {
                 say(format!("built {}", path.display()));
             }
         }
@@ -167,11 +168,6 @@ fn perform(task: Task) -> Result<()> {
 fn build() -> Result<PathBuf> {
     cargo(BUILD_RELEASE).run()?;
     Ok(target_dir().join("release/apilb"))
-}
-
-fn build_for(arch: Arch) -> Result<PathBuf> {
-    cross::cargo(arch, BUILD_RELEASE)?.run()?;
-    Ok(cross::output_dir(arch).join("release/apilb"))
 }
 
 /// Where the build script puts it too.

@@ -80,7 +80,7 @@ struct Document {
     connection_log: Option<Trimmed<PathBuf>>,
     /// What to balance.
     #[serde(default, deserialize_with = "values::list")]
-    #[cfg_attr(test, schemars(with = "Vec<Service>", skip_serializing))]
+    #[cfg_attr(test, schemars(with = "Vec<Service>", skip_serializing_if = "Option::is_none"))]
     services: Option<Vec<Spanned<Service>>>,
 }
 

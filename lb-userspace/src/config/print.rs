@@ -17,7 +17,9 @@ pub(crate) fn scalar(value: impl Display) -> String {
         |character: char| character.is_ascii_alphanumeric() || "./:_-".contains(character);
     let reads_back =
         || super::input::yaml::<serde_json::Value>(&text).is_ok_and(|read| read == *text);
-    if text.chars().all(is_plain) && !text.starts_with([':', '-']) && reads_back() {
+    // YAML 1.1 takes some IPv6 addresses for numbers in base 60.
+    let is_plain = text.chars().all(is_plain) && text.matches(':').count() < 2;
+    if is_plain && !text.starts_with([':', '-']) && reads_back() {
         text
     } else {
         serde_json::Value::from(text).to_string()

@@ -33,7 +33,7 @@ keywords! {
 }
 
 keywords! {
-    /// Where local clients go while the backend on a frontend's own address and port does not listen.
+    /// Whether local clients go to another backend while the one on a frontend's own address and port does not listen.
     pub enum OwnAddress {
         #[default]
         Fallback = "fallback",
@@ -293,7 +293,7 @@ impl Service {
     }
 }
 
-/// Written as an address alone, or as a mapping.
+/// A server that gets connections. It is written as its address alone, or as a mapping.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema), schemars(!remote))]
 #[serde(deny_unknown_fields, remote = "Self")]

@@ -210,3 +210,80 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_vip_is_an_address_a_list_or_a_mapping() {
+    let vip = |text: &str| parse(&format!("vip: {text}")).unwrap().settings.vip.unwrap();
+    let one = vip("192.0.2.100");
+    for shape in ["[' 192.0.2.100']", "{addresses: 192.0.2.100}", "{addresses: [192.0.2.100]}"] {
+        assert_eq!(vip(shape), one, "{shape}");
+    }
+    // The order of the list must not split the nodes into two groups.
+    let ids = ["['2001:db8::7', 192.0.2.100]", "192.0.2.0", "{addresses: 192.0.2.1, router-id: 9}"];
+    assert_eq!(ids.map(|text| vip(text).router_id()), [100, 1, 9]);
+}
+
+#[test]
+fn a_vip_that_cannot_work_is_refused_or_warned_of() {
+    for (text, cause) in [
+        ("vip: 192.0.2.100/24", "line 1: \"192.0.2.100/24\" is not a plain IP address"),
+        ("vip: [127.0.0.1]", "no address by which other hosts"),
+        ("vip: []", "has no address"),
+        ("vip: [192.0.2.1, 192.0.2.1]", "twice"),
+        ("vip: 192.0.2.1\npeers: [192.0.2.1]", "also in `peers`"),
+        ("vip: '2001:db8::1'\npeers: [192.0.2.1]", "no address family in common"),
+        ("vip: 192.0.2.1\npeers: ['2001:db8::1']", "no address family in common"),
+        ("vip: {addresses: 192.0.2.1, routerid: 1}", "did you mean `router-id`?"),
+        ("vip: {addresses: 192.0.2.1, router-id: 256}", "from 1 to 255"),
+        ("vip: {addresses: 192.0.2.1, interval: 1m}", "above 40s"),
+    ] {
+        let error = format!("{:#}", parse(text).unwrap_err());
+        assert!(error.contains(cause), "{text}: {error}");
+    }
+    let warnings = |frontend: &str| {
+        let text = format!(
+            "vip: 192.0.2.100\nservices: [{{name: a, frontends: ['{frontend}'], backends: []}}]"
+        );
+        parse(&text).unwrap().warnings.len()
+    };
+    assert_eq!(["192.0.2.100:1", ":1", "192.0.2.1:1", "127.0.0.1:1"].map(warnings), [0, 0, 1, 1]);
+}
+
+#[test]
+fn a_printed_config_reads_back_with_the_same_meaning() {
+    let odd = "profile: worker\nvip: {addresses: ['2001:db8::1'], interface: 'on'}\nservices:
+      - {name: 'null', guard: true, backends: [{address: 'a.test:1', backup: true}], allow: [],
+         endpoint-slices: {port: '1'}, extra-health: [{kubeconfig: 'a #b', server-name: a.test, reset-after: never}]}";
+    for text in [FULL, odd, "services: []", "datapath: tc"] {
+        let (written, printed) = (parse(text).unwrap(), parse(text).unwrap().to_yaml());
+        let read = parse(&printed).unwrap_or_else(|error| panic!("{error:#} in\n{printed}"));
+        assert_eq!(read.to_yaml(), printed);
+        let essence = |config: Config| {
+            let profile = config.settings.profile;
+            let service = |it: Service| {
+                let times = |it: &HealthCheck| {
+                    (it.interval_on(profile), it.silence_limit(), it.kubeconfig.clone())
+                };
+                let checks: Vec<_> = it.checks().map(times).collect();
+                (
+                    it.ramp(),
+                    checks,
+                    it.name,
+                    it.frontends,
+                    it.backends,
+                    it.allow,
+                    it.endpoint_slices,
+                )
+            };
+            let services =
+                config.services.map(|all| all.into_iter().map(service).collect::<Vec<_>>());
+            (Settings { vip: None, ..config.settings }, services)
+        };
+        assert_eq!(essence(read), essence(written));
+    }
+    let printed = parse(odd).unwrap().to_yaml();
+    for line in ["max-connections: 8192", "interval: 30s", "router-id: 1", "# port: the backend's"]
+    {
+        assert!(printed.contains(line), "{line} in\n{printed}");
+    }
+}

@@ -98,7 +98,7 @@ macro_rules! wrapper {
 pub(super) use wrapper;
 
 /// A type of the standard library, read without the spaces around it.
-#[cfg_attr(test, derive(schemars::JsonSchema), schemars(transparent))]
+#[cfg_attr(test, derive(schemars::JsonSchema), schemars(transparent, inline))]
 pub(super) struct Trimmed<T>(pub T);
 
 impl<T: FromStr<Err: Display>> FromStr for Trimmed<T> {

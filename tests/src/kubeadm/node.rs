@@ -195,7 +195,7 @@ impl Drop for Node {
         if std::thread::panicking() && self.is_on() {
             let report = self.try_sh(
                 "set +e; apilb status; ip -brief address
-                journalctl --no-pager --output short-precise --lines 40 --identifier apilb --identifier Keepalived_vrrp
+                journalctl --no-pager --output short-precise --lines 40 --unit apilb --unit apilb-vip --unit keepalived
                 tail -n 20 /var/log/pods/kube-system_apilb*/*/*.log
                 journalctl --no-pager --unit kubelet | grep -E ': [EF][0-9]{4} ' | tail -n 8 | cut -c -400",
             );

@@ -95,11 +95,13 @@ fn states(status: &Value) -> Vec<&str> {
 }
 
 fn follow_the_guide(nodes: Nodes) -> Cluster {
-    for node in &nodes.all[..PROXIED] {
-        guide::install(node, "current");
-        node.sh(&PAGE.block("sh").join("\n"));
-    }
     let first = &nodes.all[FIRST];
+    nodes.all[..PROXIED].iter().for_each(|node| guide::install(node, "current"));
+    let advice = first.sh(PAGE.command("sudo apilb init"));
+    for node in &nodes.all[..PROXIED] {
+        guide::copy(&advice, "NODE", first, node);
+        node.sh(PAGE.command("sudo systemctl enable"));
+    }
     let [as_control_plane, as_worker] = PAGE.init(first, "\n");
     assert!(as_worker.contains("kubeadm join 127.0.0.1:7445"), "{as_worker}");
 
@@ -111,7 +113,7 @@ fn follow_the_guide(nodes: Nodes) -> Cluster {
     assert_eq!(may(kubelet), "no\n");
     // kube-proxy may, but its token is no file that the node has.
     assert_eq!(may("--as system:serviceaccount:kube-system:kube-proxy"), "yes\n");
-    first.sh(&as_admin(PAGE.inline("kubectl apply")));
+    first.sh(&as_admin(PAGE.command("kubectl apply")));
     settle("the kubelet may watch", || may(kubelet) == "yes\n");
 
     let config = nodes.write("haproxy.cfg", HAPROXY);
@@ -209,9 +211,8 @@ fn cut_an_apiservers_power(cluster: &mut Cluster) {
 fn reboot_into_the_static_pod(cluster: &mut Cluster) {
     let worker = &mut cluster.nodes.all[WORKER];
     settle("the lost apiserver is dropped", || states(&worker.status()) == ["up"; 2]);
-    worker.sh(&format!(
-        "systemctl disable --now apilb; cp {SAMPLES}/kubernetes/worker-pod.yaml /etc/kubernetes/manifests"
-    ));
+    guide::import_image(worker);
+    worker.sh(&PAGE.from("As a static pod").block("sh").join("\n"));
     worker.cut_power();
     worker.boot();
     settle("the pod's agent serves", || states(&worker.status()) == ["up"; 2]);
@@ -223,6 +224,7 @@ fn add_and_delete_the_daemon_set(cluster: &Cluster) {
     let (node, file) =
         (cluster.node(PROXIED), format!("--filename {SAMPLES}/kubernetes/guard.yaml"));
     let pins = || node.sh("find /sys/fs/bpf -name 'apilb*'");
+    guide::import_image(node);
     cluster.kubectl("label node n1 n2 n3 n4 apilb/guard=off");
     cluster.kubectl(&format!("apply {file}"));
     let exec = |command| {

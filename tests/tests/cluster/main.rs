@@ -23,7 +23,7 @@ use testbed::{
     wait_up_to,
 };
 
-/// The VIP of `deploy/keepalived`.
+/// The VIP of the guide.
 const ENDPOINT: SocketAddr =
     SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::new(192, 0, 2, 100)), 6443);
 /// The kubelet holds a container back for up to 80 s if it has failed a few times.
@@ -140,6 +140,9 @@ fn a_kubeadm_cluster_lives_behind_apilb() {
     step("upgrading the VIP's holder from the release", || operations::upgrade(&cluster));
     step("running doctor", || guide::consult_doctor(&cluster));
     step("reading the audit logs", || audit::assert_each_client_is_seen(&cluster));
+    step("upgrading again, and changing the key", || {
+        operations::upgrade_and_change_the_key(&cluster)
+    });
     step("going over to the static pod", || operations::adopt_static_pod(&cluster));
     step("running pods", || {
         pods::start(&cluster);

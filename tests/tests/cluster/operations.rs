@@ -2,14 +2,21 @@
 
 use std::time::Instant;
 
+use testbed::kubeadm::Node;
+
 use crate::{
-    CONNECTION_LOG, CONTROL_PLANE, Cluster, ENDPOINT, RELEASED, SAMPLES, STATIC_POD,
-    clients::Clients, guide, settle,
+    CONNECTION_LOG, CONTROL_PLANE, Cluster, ENDPOINT, RELEASED, STATIC_POD,
+    clients::Clients,
+    guide::{self, CONFIG, INSTALLATION},
+    page::Page,
+    settle,
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+const RUNBOOK: Page = Page(include_str!("../../../docs/runbook.md"));
+const AVAILABILITY: Page = Page(include_str!("../../../docs/high-availability.md"));
 
-/// Stops keepalived on the other nodes, as the guide says, until this one has the VIP.
+/// Has the other nodes leave the election, as the runbook says, until this one has the VIP.
 fn move_vip(cluster: &Cluster, to: usize) {
     let others =
         || (0..CONTROL_PLANE).filter(|&index| index != to).map(|index| cluster.node(index));
@@ -17,11 +24,11 @@ fn move_vip(cluster: &Cluster, to: usize) {
     let (holder, standbys): (Vec<_>, Vec<_>) =
         others().partition(|node| node.host().has_address(ENDPOINT.ip()));
     for node in standbys.iter().chain(&holder) {
-        node.sh("systemctl stop keepalived");
+        node.sh(RUNBOOK.command("sudo systemctl stop apilb-vip"));
     }
     assert_eq!(cluster.holder(), to);
     for node in others() {
-        node.sh("systemctl start keepalived");
+        node.sh(RUNBOOK.command("sudo systemctl start apilb-vip"));
     }
 }
 
@@ -34,24 +41,60 @@ pub(crate) fn upgrade(cluster: &Cluster) {
     let clients = Clients::start(cluster);
     guide::install(node, "current");
     assert_eq!(node.status()["version"], VERSION);
-    // The release's sample had no direct return, and its node got NAT from the others.
-    node.sh("echo '    forwarding: direct' > /tmp/line; sed -i '/nat-source/r /tmp/line' /etc/apilb/apilb.yaml");
-    node.sh("systemctl reload apilb");
+    // It goes over to the config that `init` wrote, and from its own keepalived to `apilb vip`.
+    node.sh(&format!("cp /root/apilb.yaml {CONFIG}"));
+    node.sh(&AVAILABILITY.from("Going over to `apilb vip`").block("sh").join("\n"));
     cluster.await_whole();
     clients.finish(cluster);
     assert!(node.status()["packets"]["xdp"].as_u64() > Some(0));
 }
 
-/// The pod's agent adopts the datapath that the unit's has left.
+/// Upgrades the holder, stops its agent for a while, and then gives every node another key.
+pub(crate) fn upgrade_and_change_the_key(cluster: &Cluster) {
+    let (clients, holder) = (Clients::start(cluster), cluster.holder());
+    let node = cluster.node(holder);
+    let processes = || {
+        ["apilb", "apilb-vip"]
+            .map(|unit| node.sh(&format!("systemctl show --property MainPID {unit}")))
+    };
+    let [agent, vip] = processes();
+    node.sh(&format!(
+        "cd /supplies/current; {} --reinstall --yes",
+        RUNBOOK.command("sudo apt install")
+    ));
+    let [new_agent, new_vip] = processes();
+    assert!(new_agent != agent && new_vip == vip, "only the agent is to restart");
+    node.sh("systemctl stop apilb; sleep 8; systemctl start apilb");
+    assert_eq!(cluster.holder(), holder);
+
+    let page = RUNBOOK.from("Changing the key");
+    let key = node.sh(&format!("cd; {}; cat peer.key", page.command("(umask")));
+    for node in cluster.control_plane() {
+        node.write("/root/peer.key", &key);
+        node.sh(&format!(
+            "cd; {}; {}",
+            page.command("sudo install"),
+            page.command("sudo apilb reload")
+        ));
+    }
+    cluster.await_whole();
+    node.sh(page.command("sudo apilb status"));
+    assert_eq!(cluster.holder(), holder);
+    clients.finish(cluster);
+}
+
+/// The pod's agent adopts the datapath that the unit's has left, and its other container takes the VIP.
 pub(crate) fn adopt_static_pod(cluster: &Cluster) {
-    let node = cluster.node(STATIC_POD);
+    let (node, page) = (cluster.node(STATIC_POD), INSTALLATION.from("As a static pod"));
+    guide::import_image(node);
     move_vip(cluster, STATIC_POD);
     let clients = Clients::start(cluster);
-    node.sh("systemctl disable --now apilb");
+    node.sh(page.command("sudo systemctl disable"));
     node.sh(&format!("rm {CONNECTION_LOG}"));
-    node.sh(&format!("cp {SAMPLES}/kubernetes/apilb.yaml /etc/kubernetes/manifests/"));
+    node.sh(page.command("sudo cp"));
     await_static_pod(cluster);
     cluster.await_whole();
+    move_vip(cluster, STATIC_POD);
     settle("the pod's agent logs connections", || {
         node.try_sh(&format!("test -s {CONNECTION_LOG}")).code == Some(0)
     });
@@ -64,15 +107,15 @@ fn await_static_pod(cluster: &Cluster) {
     cluster.retry_kubectl(&format!("exec {pod} -- apilb ready"));
 }
 
-/// The guide's commands for work on the second node, given on a node that lacks the VIP.
+/// The runbook's commands for work on the second node, given on a node that lacks the VIP.
 pub(crate) fn drain(cluster: &Cluster) {
     let standby = cluster.node((cluster.holder() + 1) % CONTROL_PLANE);
     let mut clients = Clients::start(cluster);
     let start = Instant::now();
-    standby.sh(guide::PAGE.inline("apilb drain"));
+    standby.sh(RUNBOOK.command("sudo apilb drain"));
     clients.await_end_of_watch(cluster.node(1).apiserver(), start);
     clients.assert_watches_go_on(cluster);
-    standby.sh(guide::PAGE.inline("apilb undrain"));
+    standby.sh(RUNBOOK.command("sudo apilb undrain"));
     clients.finish(cluster);
 }
 
@@ -103,8 +146,8 @@ pub(crate) fn cut_holders_power(cluster: &mut Cluster) {
 }
 
 pub(crate) fn start_cold(cluster: &mut Cluster) {
-    cluster.nodes.all.iter_mut().for_each(testbed::kubeadm::Node::cut_power);
-    cluster.nodes.all.iter_mut().for_each(testbed::kubeadm::Node::boot);
+    cluster.nodes.all.iter_mut().for_each(Node::cut_power);
+    cluster.nodes.all.iter_mut().for_each(Node::boot);
     cluster.holder();
     cluster.await_whole();
     await_static_pod(cluster);

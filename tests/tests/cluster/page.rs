@@ -17,10 +17,18 @@ impl Page {
         block.take_while(|line| *line != "```").collect()
     }
 
-    /// The command in the text that starts so.
-    pub(crate) fn inline(&self, start: &str) -> &'static str {
-        let found = self.0.split('`').find(|code| code.starts_with(start));
-        found.unwrap_or_else(|| panic!("the guide has no `{start}`"))
+    /// The first command that starts so: a line of a block, or code in the text.
+    #[track_caller]
+    pub(crate) fn command(&self, start: &str) -> &'static str {
+        let mut code = self.0.split('`').flat_map(str::lines).map(str::trim);
+        code.find(|code| code.starts_with(start))
+            .unwrap_or_else(|| panic!("the guide has no `{start}`"))
+    }
+
+    /// The rest of the page, from this heading on.
+    #[track_caller]
+    pub(crate) fn from(&self, heading: &str) -> Self {
+        Self(self.0.split_once(&format!("# {heading}\n")).expect("the guide lacks the heading").1)
     }
 
     /// Runs `kubeadm init` with the page's config and `more`. Returns the commands that join a
@@ -33,7 +41,7 @@ impl Page {
             "/root/kubeadm.yaml",
             &format!("{start}{more}kubernetesVersion: {version}{rest}"),
         );
-        let advice = first.sh(&format!("cd; {} {PREFLIGHT}", self.inline("sudo kubeadm init")));
+        let advice = first.sh(&format!("cd; {} {PREFLIGHT}", self.command("sudo kubeadm init")));
         let advice = advice.replace("\\\n", "");
         let joins = advice.lines().filter(|line| line.contains("kubeadm join"));
         let joins: Vec<_> = joins.map(|join| format!("{join} {PREFLIGHT}")).collect();

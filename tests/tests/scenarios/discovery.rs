@@ -41,7 +41,7 @@ fn a_name_is_followed_and_its_last_answer_outlives_a_failure_and_a_reboot() {
         .expect_success();
     let watch = lab.client.connect(lab.frontend());
 
-    fs::write(&hosts, "192.0.2.12 cp.test\n127.0.1.1 cp.test\n").unwrap();
+    fs::write(&hosts, "192.0.2.12 cp.test\nfe80::1 cp.test\n").unwrap();
     wait_until("the name is resolved again", || addresses(&agent) == ["192.0.2.12:6443"]);
     watch.assert_echoes(MIB);
 
@@ -57,6 +57,30 @@ fn a_name_is_followed_and_its_last_answer_outlives_a_failure_and_a_reboot() {
     agent.process.stop(Signal::SIGINT);
     let _agent = start();
     assert_eq!(lab.client.spread(lab.frontend(), 2), shares([("b2", 2)]));
+}
+
+#[test]
+fn a_name_with_a_loopback_address_means_this_host() {
+    let lab = default_lab();
+    let (_remote, _own) = (lab.add_backends::<1>(), lab.serve(&lab.balancer, lab.node(6443)));
+    // The default route leads elsewhere than the other backends.
+    lab.add_second_interface();
+    lab.balancer.run("ip route add default via 198.51.100.254");
+    lab.sandbox.write("hosts", "127.0.1.1 cp1\n192.0.2.11 cp2\n127.0.0.1 localhost\n");
+    let agent = Agent::start_with_hosts_file(&lab.balancer, &[]);
+    let apply = |backends| {
+        let config =
+            format!("services: [{{name: api, frontends: [':443'], backends: {backends}}}]");
+        agent.apply("team", &config).expect_success();
+    };
+    apply("['cp1:6443', 'cp2:6443']");
+    assert_eq!(addresses(&agent), ["192.0.2.1:6443", "192.0.2.11:6443"]);
+    agent.await_log("the name cp1 has a loopback address, so it means this host: 192.0.2.1");
+    agent.await_all_up();
+    let _watches = ["lb", "b1"].map(|name| lab.client.connect_to(lab.node(443), name));
+
+    apply("['localhost:6443']");
+    assert_eq!(addresses(&agent), ["198.51.100.1:6443"]);
 }
 
 #[test]

@@ -31,7 +31,7 @@ fn promtool_accepts_the_metrics_and_our_files_use_no_others() {
         .config(lab.frontend(), &[backend.address], "")
         .replace("name: api", r#"name: 'a"}\n é'"#);
     let _agent = lab.start(&format!(
-        "{config}metrics: {ADDRESS}\npeers: [192.0.2.2]\npeer-key-file: peer.key\n"
+        "{config}metrics: {ADDRESS}\nvip: 192.0.2.100\npeers: [192.0.2.2]\npeer-key-file: peer.key\n"
     ));
     let _stream = lab.client.connect(lab.frontend());
 

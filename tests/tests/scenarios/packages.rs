@@ -129,6 +129,16 @@ fn the_deb_is_installed_upgraded_and_removed_under_a_connection() {
     assert_eq!(system.dpkg(&["--install", &deb]), "daemon-reload\n");
     let (backends, file) = (lab.add_backends::<2>(), system.path("etc/apilb/apilb.yaml"));
     lab.balancer.apilb(&["check", file.to_str().unwrap()]).expect_success();
+    let init = [
+        "init",
+        "--worker",
+        "--node",
+        "192.0.2.1",
+        "--out",
+        file.parent().unwrap().to_str().unwrap(),
+    ];
+    lab.balancer.apilb(&init).expect_success();
+    lab.balancer.apilb(&init).expect_error("overwrites nothing");
     let config =
         lab.config(lab.frontend(), &backends.each_ref().map(|backend| backend.address), "");
     fs::write(&file, &config).unwrap();
@@ -170,7 +180,9 @@ fn the_tarball_has_the_binary_and_its_manual() {
     for file in [
         "share/man/man1/apilb-trace.1",
         "share/bash-completion/completions/apilb",
+        "share/apilb/apilb.schema.json",
         "lib/systemd/system/apilb.service",
+        "lib/systemd/system/apilb-vip.service",
     ] {
         assert!(root.path().join("usr").join(file).is_file(), "{file}");
     }

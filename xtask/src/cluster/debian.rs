@@ -2,10 +2,13 @@
 
 use std::{fs, path::Path};
 
-use anyhow::{Context as _, Result};
+use anyhow::Result;
 
 use super::ETCD_SUITE;
-use crate::shell::{Run as _, as_root, command, say};
+use crate::{
+    apt,
+    shell::{Run as _, as_root, say},
+};
 
 /// Its systemd runs on either version of cgroups.
 const SUITE: &str = "bookworm";
@@ -35,18 +38,9 @@ pub(super) fn fetch(directory: &Path) -> Result<()> {
             .args(["--mount", "mmdebstrap", "--quiet", "--mode=root", "--dpkgopt=force-unsafe-io"])
             .args(recipe.split(' '))
             .arg(&path)
-            .args(mirror()?)
+            .args(apt::mirror("Debian")?)
             .run()?;
         fs::write(stamp, recipe)?;
     }
     Ok(())
-}
-
-/// The Debian mirror that this machine's apt uses. Without one, mmdebstrap takes its default.
-fn mirror() -> Result<Option<String>> {
-    let mirrors = command("apt-get")
-        .args(["indextargets", "--format", "$(REPO_URI)", "Label: Debian", "Created-By: Packages"])
-        .read()
-        .context("the nodes' packages are fetched with apt")?;
-    Ok(mirrors.lines().next().map(str::to_owned))
 }

@@ -1,15 +1,16 @@
 //! `cargo xtask test --cluster`: makes what the nodes are installed from, and runs the suite.
 
 mod debian;
-mod images;
 
 use std::{fs, path::Path};
 
 use anyhow::{Result, ensure};
-use images::Image;
 
 use crate::{
-    deb, package, released,
+    arch::Arch,
+    oci::{self, Image},
+    package::{self, Base},
+    released,
     shell::{Run as _, cargo, command, find, say, target_dir, tools_dir},
     test, tools,
 };
@@ -59,27 +60,36 @@ fn kubernetes_version() -> Result<String> {
 /// Fills the directory that each node sees as `/supplies`.
 fn gather(debian: &Path, supplies: &Path, version: &str) -> Result<()> {
     say("packing apilb, its release, and the container images");
-    let [_, deb] = package::build(&target_dir().join("debug/apilb"), &supplies.join("current"))?;
+    let (binary, current) = (target_dir().join("debug/apilb"), supplies.join("current"));
+    package::build(&binary, &current)?;
+    package::image::build(&binary, &Base::fetch(Arch::host()?)?, &current)?;
     released::package(&supplies.join("released"))?;
     fs::create_dir(supplies.join("bin"))?;
     for program in ["kubeadm", "kubelet", "kubectl"] {
         fs::copy(find(program)?, supplies.join("bin").join(program))?;
     }
 
-    let unpacked = tempfile::tempdir_in(supplies)?;
-    deb::extract(&deb, unpacked.path())?;
+    let (scratch, base) = (tempfile::tempdir_in(supplies)?, debian.join("base.tar"));
+    // Debian, and one program in `/usr/local/bin`, where kubeadm expects kube-proxy.
+    let with_program = |name: String, program: &Path| {
+        let layer = scratch.path().join(name.replace('/', "-"));
+        command("tar")
+            .args(["--create", "--dereference", "--owner=0", "--group=0", "--absolute-names"])
+            .args(["--transform", "s,.*/,usr/local/bin/,", "--force-local", "--file"])
+            .args([&layer, program])
+            .run()?;
+        anyhow::Ok(Image { name, layers: vec![base.clone(), layer], entrypoint: "" })
+    };
     let mut images = vec![
-        Image::of(ETCD_IMAGE, debian.join("etcd/usr/bin/etcd")),
-        Image { tag: PAUSE_IMAGE.into(), program: None, entrypoint: "tini -- sleep infinity" },
-        // Like that of `deploy/kubernetes/Dockerfile`: Debian, and the binary.
+        with_program(ETCD_IMAGE.into(), &debian.join("etcd/usr/bin/etcd"))?,
         Image {
-            tag: concat!("localhost/apilb:", env!("CARGO_PKG_VERSION")).into(),
-            program: Some(unpacked.path().join("usr/bin/apilb")),
-            entrypoint: "apilb",
+            name: PAUSE_IMAGE.into(),
+            layers: vec![base.clone()],
+            entrypoint: "tini -- sleep infinity",
         },
     ];
     for name in COMPONENTS {
-        images.push(Image::of(&format!("registry.k8s.io/{name}:{version}"), find(name)?));
+        images.push(with_program(format!("registry.k8s.io/{name}:{version}"), &find(name)?)?);
     }
-    images::write(&images, &debian.join("base.tar"), &supplies.join("images.tar"))
+    oci::write(&images, Arch::host()?, &supplies.join("images.tar"))
 }

@@ -43,7 +43,8 @@ fn link(arch: Arch, options: &str, programs: &[&str], directory: &Path) -> Resul
 
 /// Only a guest can try another architecture's package, so it gets the `apilb` that users install.
 fn take_from_deb(arch: Arch, directory: &Path) -> Result<()> {
-    let [_, deb] = package::build(&crate::build_for(arch)?, &directory.join("package"))?;
+    let binary = package::build_binary(&package::Base::fetch(arch)?)?;
+    let [_, deb] = package::build(&binary, &directory.join("package"))?;
     let root = directory.join("unpacked");
     deb::extract(&deb, &root)?;
     Ok(fs::rename(root.join("usr/bin/apilb"), directory.join("apilb"))?)

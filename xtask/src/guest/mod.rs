@@ -1,6 +1,5 @@
 //! Virtual machines with one of Debian's kernels, for the tests and the benchmark.
 
-mod apt;
 mod binaries;
 mod console;
 mod initramfs;

@@ -9,8 +9,8 @@ use std::{
 
 use anyhow::{Context as _, Result, ensure};
 
-use super::apt::Apt;
 use crate::{
+    apt::Apt,
     arch::Arch,
     shell::{Run as _, command, tools_dir},
 };

@@ -1,6 +1,8 @@
-//! What users install: a `.deb`, a tarball with the same files, and the charm.
+//! What users install: a `.deb`, a tarball with the same files, the container image and the charm.
 
-pub(crate) mod charm;
+mod base;
+mod charm;
+pub(crate) mod image;
 
 use std::{
     fs::{self, Permissions},
@@ -8,7 +10,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
+pub(crate) use base::Base;
 
 use crate::{
     arch::Arch,
@@ -23,6 +26,34 @@ const COMPLETIONS: [(&str, &str); 3] = [
     ("zsh", "usr/share/zsh/vendor-completions/_apilb"),
     ("fish", "usr/share/fish/vendor_completions.d/apilb.fish"),
 ];
+
+/// The oldest glibc that the packages run with: 2.34, which RHEL 9 has. Ubuntu 22.04 has 2.35.
+const GLIBC_MINOR: u32 = 34;
+
+/// Builds a release binary, packs it in every form into `directory`, and returns the files.
+pub(crate) fn all(arch: Arch, directory: &Path) -> Result<Vec<PathBuf>> {
+    let base = Base::fetch(arch)?;
+    let binary = build_binary(&base)?;
+    let mut files = Vec::from(build(&binary, directory)?);
+    files.push(image::build(&binary, &base, directory)?);
+    files.extend(charm::build(&binary, directory)?);
+    Ok(files)
+}
+
+/// Builds a release binary that runs on every supported distribution.
+pub(crate) fn build_binary(base: &Base) -> Result<PathBuf> {
+    let (arch, build_line) =
+        (base.arch, "rustc --release --locked --package lb-userspace --bin apilb");
+    cross::cargo(arch, build_line)?.arg("--").args(base.link_flags()).run()?;
+    let binary = cross::output_dir(arch).join("release/apilb");
+    let minor = newest_glibc(&binary, arch)?;
+    ensure!(
+        minor <= GLIBC_MINOR,
+        "the binary needs glibc 2.{minor}, and RHEL 9 has 2.{GLIBC_MINOR}; `objdump -T {}` names the function",
+        binary.display()
+    );
+    Ok(binary)
+}
 
 /// A tree of apilb's sources.
 #[derive(Clone, Copy)]
@@ -96,20 +127,38 @@ impl Root<'_> {
         )
     }
 
-    fn fill(&self, binary: &Path, arch: Arch) -> Result<()> {
+    fn add_binary(&self, binary: &Path, arch: Arch) -> Result<()> {
         self.copy(binary, "usr/bin/apilb")?;
-        cross::binutil(arch, "strip").arg(self.0.join("usr/bin/apilb")).run()?;
-        self.copy("deploy/apilb.service", "usr/lib/systemd/system/apilb.service")?;
-        for name in [
+        cross::binutil(arch, "strip").arg(self.0.join("usr/bin/apilb")).run()
+    }
+
+    fn add_docs<const N: usize>(&self, names: [&str; N]) -> Result<()> {
+        names.iter().try_for_each(|name| self.copy(name, &format!("{DOCS}/{name}")))
+    }
+
+    fn fill(&self, binary: &Path, arch: Arch) -> Result<()> {
+        self.add_binary(binary, arch)?;
+        // An earlier release has fewer of these.
+        for entry in fs::read_dir(self.1.path.join("deploy"))? {
+            let file = entry?.path();
+            let directory = match file.extension().and_then(|it| it.to_str()) {
+                Some("service") => "usr/lib/systemd/system",
+                Some("json") => "usr/share/apilb",
+                _ => continue,
+            };
+            self.copy(
+                &file,
+                &format!("{directory}/{}", file.file_name().unwrap_or_default().display()),
+            )?;
+        }
+        self.add_docs([
             "README.md",
             "CONTRIBUTING.md",
             "docs",
             "LICENSE-MIT",
             "LICENSE-APACHE",
             "deploy/apilb.yaml",
-        ] {
-            self.copy(name, &format!("{DOCS}/{name}"))?;
-        }
+        ])?;
         for name in ["bird", "keepalived", "kubernetes", "monitoring"] {
             self.copy(format!("deploy/{name}"), &format!("{DOCS}/deploy/{name}"))?;
         }
@@ -123,6 +172,7 @@ impl Root<'_> {
     }
 
     fn add_debian(&self, binary: &Path, arch: Arch) -> Result<()> {
+        // Keep its text: dpkg would ask whoever has edited theirs, and `init` knows it by that.
         self.copy("deploy/debian/apilb.yaml", CONFIG)?;
         self.write("DEBIAN/conffiles", format!("/{CONFIG}\n"), 0o644)?;
         for script in ["postinst", "prerm", "postrm"] {
@@ -131,21 +181,14 @@ impl Root<'_> {
         let control = fs::read_to_string(self.1.path.join("deploy/debian/control"))?
             .replace("@VERSION@", self.1.version)
             .replace("@ARCHITECTURE@", &arch.to_string())
-            .replace("@GLIBC@", &newest_glibc(binary, arch)?);
+            .replace("@GLIBC@", &format!("2.{}", newest_glibc(binary, arch)?));
         self.write("DEBIAN/control", control, 0o644)
     }
 }
 
-/// The newest version of glibc that the binary asks for.
-fn newest_glibc(binary: &Path, arch: Arch) -> Result<String> {
+/// The minor number of the newest glibc that the binary asks for.
+fn newest_glibc(binary: &Path, arch: Arch) -> Result<u32> {
     let headers = cross::binutil(arch, "objdump").arg("--private-headers").arg(binary).read()?;
     let minor = |word: &str| word.strip_prefix("GLIBC_2.")?.split('.').next()?.parse::<u32>().ok();
-    Ok(format!(
-        "2.{}",
-        headers
-            .split_whitespace()
-            .filter_map(minor)
-            .max()
-            .context("the binary does not use glibc")?
-    ))
+    headers.split_whitespace().filter_map(minor).max().context("the binary does not use glibc")
 }
