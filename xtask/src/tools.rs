@@ -24,6 +24,9 @@ enum Source {
 pub(crate) struct Tool(&'static str, Source, &'static str);
 
 const KUBERNETES_SERVER: &str = "kubernetes-server=1.34.3";
+/// No program, but found from nginx's directory.
+const NGINX_STREAM: Tool =
+    Tool("../lib/nginx/modules/ngx_stream_module.so", Source::AptServer, "libnginx-mod-stream");
 
 pub(crate) const LAB: &[Tool] = &[
     Tool("ip", Source::Apt, "iproute2"),
@@ -39,7 +42,9 @@ pub(crate) const TESTS: &[Tool] = &[
 pub(crate) const PARTNERS: &[Tool] = &[
     Tool("keepalived", Source::AptServer, "keepalived"),
     Tool("bird", Source::AptServer, "bird2"),
+    Tool("haproxy", Source::AptServer, "haproxy"),
     Tool("nginx", Source::AptServer, "nginx"),
+    NGINX_STREAM,
     Tool("promtool", Source::AptServer, "prometheus"),
     Tool("tcpdump", Source::Apt, "tcpdump"),
 ];
@@ -72,8 +77,7 @@ pub(crate) const BENCH: &[Tool] = &[
     Tool("keepalived", Source::AptServer, "keepalived"),
     Tool("haproxy", Source::AptServer, "haproxy"),
     Tool("nginx", Source::AptServer, "nginx"),
-    // No program, but found from nginx's directory.
-    Tool("../lib/nginx/modules/ngx_stream_module.so", Source::AptServer, "libnginx-mod-stream"),
+    NGINX_STREAM,
 ];
 
 pub(crate) fn install(tools: &[Tool]) -> Result<()> {

@@ -3,11 +3,14 @@
 //! It changes nothing, and sends only handshakes, to the backends.
 
 mod backends;
+mod clients;
 mod direct;
 mod finding;
 mod firewall;
 mod frontends;
 mod interfaces;
+mod keepalived;
+mod processes;
 mod settings;
 mod survey;
 mod system;
@@ -35,6 +38,9 @@ pub(crate) async fn examine(
     findings.extend(settings::check(&survey));
     findings.extend(vip::check(&survey));
     findings.extend(frontends::check(&survey, &machine));
+    let processes = processes::list(&mut findings);
+    findings.extend(clients::check(&survey, &machine, &processes).await?);
+    findings.extend(keepalived::check(&survey, &machine, &processes, state_dir));
     findings.extend(firewall::check(&survey, &machine));
     findings.extend(backends::check(&survey).await);
     findings.extend(direct::check(&survey));

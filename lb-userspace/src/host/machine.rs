@@ -20,7 +20,8 @@ const RULE_LISTERS: [(&str, &[&str]); 7] = [
     ("ip6tables-nft-save", &[]),
     ("nft", &["list", "ruleset"]),
 ];
-/// `st` of a listening socket in `/proc/net/tcp`.
+// Values of `st` in `/proc/net/tcp`.
+const ESTABLISHED: &str = "01";
 const LISTEN: &str = "0A";
 
 #[derive(Default)]
@@ -28,9 +29,26 @@ pub(crate) struct Machine {
     pub addresses: Vec<IpAddr>,
     pub subnets: Vec<IpNet>,
     pub listeners: Vec<SocketAddr>,
+    pub sockets: Vec<Socket>,
     pub redirects: Vec<Redirect>,
     /// What each firewall tool that works here lists.
     pub rulesets: Vec<String>,
+}
+
+/// A TCP socket that listens, or is established.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Socket {
+    pub local: SocketAddr,
+    /// `None` if it listens.
+    pub remote: Option<SocketAddr>,
+    /// What its owners' file descriptors name it by.
+    pub inode: u64,
+}
+
+impl Socket {
+    pub(crate) fn listener(&self) -> Option<SocketAddr> {
+        self.remote.is_none().then_some(self.local)
+    }
 }
 
 /// A firewall rule that sends TCP ports elsewhere, as a pod's `hostPort` does.
@@ -61,10 +79,12 @@ impl Machine {
             output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into_owned())
         };
         let rulesets: Vec<_> = RULE_LISTERS.into_iter().filter_map(list).collect();
+        let sockets: Vec<_> = v4.lines().chain(v6.lines()).filter_map(socket).collect();
         Ok(Self {
             addresses: subnets.iter().map(IpNet::addr).collect(),
             subnets,
-            listeners: v4.lines().chain(v6.lines()).filter_map(listener).collect(),
+            listeners: sockets.iter().filter_map(Socket::listener).collect(),
+            sockets,
             redirects: rulesets
                 .iter()
                 .flat_map(|listing| listing.lines())
@@ -99,12 +119,20 @@ impl Machine {
     }
 }
 
-/// Reads a line such as `0: 0100007F:1F90 00000000:0000 0A ...`, whose address is words in host order.
-fn listener(line: &str) -> Option<SocketAddr> {
-    let [_, local, _, LISTEN, ..] = line.split_whitespace().collect::<Vec<_>>()[..] else {
+/// Reads a line such as `0: 0100007F:1F90 00000000:0000 0A ...`.
+fn socket(line: &str) -> Option<Socket> {
+    let [_, local, remote, state @ (LISTEN | ESTABLISHED), _, _, _, _, _, inode, ..] =
+        line.split_whitespace().collect::<Vec<_>>()[..]
+    else {
         return None;
     };
-    let (address, port) = local.split_once(':')?;
+    let remote = Some(endpoint(remote)?).filter(|_| state == ESTABLISHED);
+    Some(Socket { local: endpoint(local)?, remote, inode: inode.parse().ok()? })
+}
+
+/// Reads an address, which is words in host order, and its port.
+fn endpoint(text: &str) -> Option<SocketAddr> {
+    let (address, port) = text.split_once(':')?;
     let word = |at| u32::from_str_radix(address.get(at..at + 8)?, 16).ok().map(u32::to_ne_bytes);
     let bytes = (0..address.len()).step_by(8).map(word).collect::<Option<Vec<_>>>()?.concat();
     let ip = <[u8; 4]>::try_from(&*bytes)
@@ -194,10 +222,9 @@ mod tests {
 
     #[test]
     fn sees_a_real_listener() {
-        let socket = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let table = fs::read_to_string("/proc/self/net/tcp").unwrap();
-        assert!(
-            table.lines().filter_map(listener).any(|found| found == socket.local_addr().unwrap())
-        );
+        let mut listeners = table.lines().filter_map(|line| socket(line)?.listener());
+        assert!(listeners.any(|found| found == server.local_addr().unwrap()));
     }
 }

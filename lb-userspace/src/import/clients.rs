@@ -81,6 +81,10 @@ impl Clients {
         (rules.len() <= MOST).then_some(admitted)
     }
 
+    pub(super) fn contains(&self, client: IpAddr) -> bool {
+        self.0.iter().any(|network| network.contains(&client))
+    }
+
     pub(super) fn networks(&self) -> &[IpNet] {
         &self.0
     }

@@ -1,58 +1,53 @@
-//! A service as either reader understood it, and the notes that they take.
+//! A service as either reader understood it.
 
-use std::{collections::BTreeSet, fmt::Display};
-
-use serde_json::Value;
-
-use super::clients::Clients;
-use crate::config::{
-    Algorithm, Backend, BackendAddress, Bounded, Frontend, HealthCheck, Name, Prefix, ProbeKind,
-    Service,
+use std::{
+    collections::BTreeSet,
+    fmt::Display,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
 };
 
-#[derive(Default)]
-pub(super) struct Notes {
-    lines: Vec<String>,
-    needless: BTreeSet<String>,
+use anyhow::{Result, ensure};
+use lb_common::layout::{MAX_CANDIDATES, MAX_FRONTENDS};
+
+use super::{clients::Clients, notes::Notes};
+use crate::config::{Algorithm, Backend, BackendAddress, Bounded, HealthCheck, Period, Port};
+
+pub(super) const BY_CONNECTION: &str = "HTTP is now balanced by connection, not by request";
+pub(super) const NOT_TCP: &str = "UDP and UNIX sockets are not carried over";
+pub(super) const SENDS_PROXY_HEADER: &str =
+    "its backends wait for a PROXY header, and apilb sends none";
+
+/// What the operator must settle before the file can be imported.
+#[derive(Clone, PartialEq)]
+pub(super) struct Failure {
+    pub cause: String,
+    pub advice: &'static str,
 }
 
-impl Notes {
-    /// Never pass a directive's arguments, which may be a password.
-    pub(super) fn add(&mut self, place: &str, text: impl Display) {
-        self.lines.push(format!("{place}: {text}"));
-    }
-
-    pub(super) fn not_carried(&mut self, place: &str, keyword: &str) {
-        self.add(place, format_args!("`{keyword}` is not carried over"));
-    }
-
-    /// For what only tunes a proxy.
-    pub(super) fn needless(&mut self, keyword: &str) {
-        self.needless.insert(keyword.to_owned());
-    }
-
-    pub(super) fn into_lines(mut self) -> Vec<String> {
-        if !self.needless.is_empty() {
-            self.lines.push(format!(
-                "left out, since apilb has no use for them: {}",
-                Vec::from_iter(self.needless).join(", ")
-            ));
-        }
-        self.lines
-    }
-}
-
+#[derive(Clone)]
 pub(super) struct Draft {
     pub place: String,
     pub name: String,
-    pub frontends: Vec<Frontend>,
+    /// As the proxy binds them. A wildcard stands for one family.
+    pub listeners: BTreeSet<SocketAddr>,
+    /// Their weights may still be above our limit.
     pub backends: Vec<Backend>,
+    /// The place and the port of a server on a loopback address.
+    pub loopback_backend: Option<(String, u16)>,
     pub algorithm: Algorithm,
     pub sticky: bool,
+    pub slow_start: Option<Period>,
     pub allow: Clients,
-    pub health: HealthCheck,
+    /// All that a backend had to pass. There is at least one.
+    pub checks: Vec<HealthCheck>,
+    /// Whether the config asks for a TCP check in so many words.
+    pub asks_for_tcp_check: bool,
     /// Whether the proxy itself spoke TLS with clients, and with backends.
     pub tls: [bool; 2],
+    /// Why apilb cannot take its place. Then its failure and its notes do not matter.
+    pub left_out: Option<String>,
+    pub failure: Option<Failure>,
+    pub notes: Notes,
 }
 
 impl Draft {
@@ -61,32 +56,89 @@ impl Draft {
         Self {
             place: place.to_owned(),
             name: name.to_owned(),
-            frontends: Vec::new(),
+            listeners: BTreeSet::new(),
             backends: Vec::new(),
+            loopback_backend: None,
             algorithm: Algorithm::RoundRobin,
             sticky: false,
+            slow_start: None,
             allow: Clients::everyone(),
-            health: HealthCheck { kind: ProbeKind::Tcp, ..HealthCheck::default() },
+            checks: vec![HealthCheck::tcp()],
+            asks_for_tcp_check: false,
             tls: [false; 2],
+            left_out: None,
+            failure: None,
+            notes: Notes::default(),
         }
     }
 
-    /// `host` has no brackets, and may be a wildcard.
-    pub(super) fn listen(&mut self, place: &str, host: &str, port: &str, notes: &mut Notes) {
-        let written = match host {
-            "" | "*" | "0.0.0.0" | "::" => format!(":{port}"),
-            _ if host.contains(':') => format!("[{host}]:{port}"),
-            _ => format!("{host}:{port}"),
-        };
-        match written.parse::<Frontend>() {
-            Ok(new @ Frontend::Exact(_)) if self.frontends.iter().any(|old| old.overlaps(new)) => {}
-            Ok(new) => {
-                self.frontends.retain(|old| !old.overlaps(new));
-                self.frontends.push(new);
+    pub(super) fn leave_out(&mut self, reason: impl Display) {
+        self.left_out.get_or_insert_with(|| reason.to_string());
+    }
+
+    pub(super) fn fail(&mut self, cause: String, advice: &'static str) {
+        self.failure.get_or_insert(Failure { cause, advice });
+    }
+
+    pub(super) fn fail_for_srv(&mut self, place: &str) {
+        self.fail(
+            format!("{place}: the servers come from SRV records, which apilb does not read"),
+            "write a name that has their addresses, and their port",
+        );
+    }
+
+    fn fail_for_address(&mut self, place: &str, written: [&str; 2], problem: &str) {
+        match written.iter().find(|part| part.contains(['$', '{', '<', '%'])) {
+            Some(part) => self.fail(
+                format!("{place}: {part:?} has a placeholder, or a variable with no value"),
+                "import the file that the proxy runs, and pass its variables as in `NAME=VALUE apilb import FILE`",
+            ),
+            None => self.fail(format!("{place}: {problem}"), "correct the address"),
+        }
+    }
+
+    /// Passes a keyword's value on, and takes a note if it could not be read.
+    pub(super) fn value<T>(&mut self, place: &str, keyword: &str, value: Option<T>) -> Option<T> {
+        if value.is_none() {
+            self.notes.not_carried(place, keyword);
+        }
+        value
+    }
+
+    /// `host` has no brackets, and may be a wildcard. `ports` may be a range.
+    pub(super) fn listen(&mut self, place: &str, host: &str, ports: &str, is_dual_stack: bool) {
+        let (first, last) = ports.split_once('-').unwrap_or((ports, ports));
+        let range = match (first.parse(), last.parse()) {
+            (Ok(Port(first)), Ok(Port(last))) if first <= last => first..=last,
+            _ => {
+                let problem = format!("{ports:?} is not a port or a range of ports");
+                return self.fail_for_address(place, [host, ports], &problem);
             }
-            Err(problem) => {
-                notes
-                    .add(place, format_args!("a listening address is not carried over: {problem}"));
+        };
+        let address = match (host, host.parse::<IpAddr>()) {
+            ("" | "*", _) => Ipv4Addr::UNSPECIFIED.into(),
+            (_, Ok(address)) => address.to_canonical(),
+            _ if is_localhost(host) => Ipv4Addr::LOCALHOST.into(),
+            _ if BackendAddress::new(host, *range.start()).is_ok() => {
+                return self.fail(
+                    format!(
+                        "{place}: it listens on the name {host}, and a frontend needs an address"
+                    ),
+                    "write the address that the name stands for in its place",
+                );
+            }
+            _ => {
+                let problem = format!("{host:?} is not an IP address");
+                return self.fail_for_address(place, [host, ports], &problem);
+            }
+        };
+        if self.listeners.len() + range.len() > MAX_FRONTENDS as usize {
+            return self.leave_out(format!("it has more ports than the limit of {MAX_FRONTENDS}"));
+        }
+        for port in range {
+            self.listeners.insert(SocketAddr::new(address, port));
+            if is_dual_stack && address.is_unspecified() {
+                self.listeners.insert((Ipv4Addr::UNSPECIFIED, port).into());
             }
         }
     }
@@ -97,137 +149,99 @@ impl Draft {
         host: &str,
         port: &str,
         (weight, backup): (u32, bool),
-        notes: &mut Notes,
     ) {
-        let port = port.parse().map_err(|_| format!("{port:?} is not a port"));
-        let weight = Bounded(weight.min(1000));
-        match port.and_then(|port| BackendAddress::new(host, port)) {
-            Ok(address) => match self.backends.iter_mut().find(|known| known.address == address) {
-                Some(known) => known.weight.0 = (known.weight.0 + weight.0).min(1000),
-                None => self.backends.push(Backend { address, weight, backup }),
-            },
-            Err(problem) => {
-                notes.add(place, format_args!("a server is not carried over: {problem}"));
+        let address = match port.parse() {
+            Ok(Port(port)) if is_localhost(host) => {
+                if weight > 0 {
+                    self.loopback_backend.get_or_insert((place.to_owned(), port));
+                }
+                return;
             }
+            parsed => parsed.and_then(|Port(port)| BackendAddress::new(host, port)),
+        };
+        let new = match address {
+            Ok(address) => Backend { address, weight: Bounded(weight), backup },
+            Err(problem) => return self.fail_for_address(place, [host, port], &problem),
+        };
+        let has_room = self.backends.len() <= MAX_CANDIDATES;
+        match self.backends.iter_mut().find(|known| known.address == new.address) {
+            Some(known) if known.backup == backup => {
+                known.weight.0 = known.weight.0.saturating_add(weight);
+            }
+            // A server that is in use anyway gains nothing by being a backup too.
+            Some(known) if weight > 0 && (known.backup || known.weight.0 == 0) => *known = new,
+            None if has_room => self.backends.push(new),
+            _ => {}
         }
     }
 
     /// Narrows `allow`. `None` stands for a rule that it cannot express.
-    pub(super) fn restrict(
-        &mut self,
-        place: &str,
-        keyword: &str,
-        admitted: Option<Clients>,
-        notes: &mut Notes,
-    ) {
+    pub(super) fn restrict(&mut self, place: &str, keyword: &str, admitted: Option<Clients>) {
         self.allow = admitted.and_then(|admitted| self.allow.and(&admitted)).unwrap_or_else(|| {
-            let name = &self.name;
-            notes.add(place, format_args!("the access rule `{keyword}` is not carried over, so `{name}` admits nobody until you fill in `allow`"));
+            self.notes.add(place, format_args!("the access rule `{keyword}` is not carried over, so the service of {} admits nobody until you fill in `allow`", self.place));
             Clients::default()
         });
     }
 
-    pub(super) fn finish(self, earlier: &[Service], notes: &mut Notes) -> Option<Service> {
-        let (place, name) = (self.place.clone(), self.name.clone());
-        let [with_clients, with_backends] = self.tls;
-        let service = match self.into_service(earlier) {
-            _ if with_clients != with_backends => {
-                Err("only one side of it uses TLS, and apilb passes bytes through".to_owned())
+    /// Has `read` complete a copy for each port, since the port may decide on the backends. Those
+    /// that come out alike are one service again.
+    pub(super) fn for_each_port(mut self, mut read: impl FnMut(&mut Self, u16)) -> Vec<Self> {
+        let listeners = std::mem::take(&mut self.listeners);
+        let mut ports: BTreeSet<_> = listeners.iter().map(SocketAddr::port).collect();
+        if ports.is_empty() {
+            if self.failure.is_none() {
+                self.leave_out("it listens on no TCP port");
             }
-            service => service,
-        };
-        let service = service
-            .inspect_err(|why| notes.add(&place, format_args!("`{name}` is left out: {why}")))
-            .ok()?;
-        if with_clients {
-            notes.add(
-                &place,
-                "TLS now passes through, so each backend's certificate must name the frontends",
-            );
+            // The rest must still say whether it is a balancer at all.
+            ports.insert(0);
         }
-        if service.addresses().any(|backend| backend.port() == 6443)
-            && (service.health.kind, &*service.health.path) != (ProbeKind::Https, "/readyz")
-        {
-            notes.add(&place, format_args!("if `{name}` leads to apiservers, remove its `health`: the default asks /readyz, and so notices a shutdown in time"));
+        let mut drafts = Vec::<Self>::new();
+        for port in ports {
+            let mut draft = self.clone();
+            draft.listeners.extend(listeners.iter().filter(|it| it.port() == port));
+            read(&mut draft, port);
+            match drafts.iter_mut().find(|other| other.is_like(&draft)) {
+                Some(other) => other.absorb(draft),
+                None => drafts.push(draft),
+            }
         }
-        if !service.is_exposed() {
-            notes.add(&place, "if every node of a cluster gets this config, add `profile: worker`");
+        let is_split = drafts.len() > 1;
+        for draft in drafts.iter_mut().filter(|draft| is_split && draft.name == self.name) {
+            let port = draft.listeners.first().map_or(0, SocketAddr::port);
+            draft.name = format!("{}-{port}", self.name);
         }
-        // Its own notes say why a service admits nobody.
-        for warning in (Service { allow: None, ..service.clone() }).warnings() {
-            notes.add(&place, warning);
-        }
-        Some(service)
+        drafts
     }
 
-    fn into_service(self, earlier: &[Service]) -> Result<Service, String> {
-        if self.backends.is_empty() {
-            return Err("it has no backend".to_owned());
-        }
-        let mut name: Name = self.name.trim().parse()?;
-        if earlier.iter().any(|other| other.name == name) {
-            name = format!("{name}-{}", earlier.len() + 1).parse()?;
-        }
-        let service = Service {
-            backends: self.backends,
-            algorithm: self.algorithm,
-            sticky: self.sticky,
-            allow: (self.allow != Clients::everyone())
-                .then(|| self.allow.networks().iter().copied().map(Prefix).collect()),
-            health: self.health,
-            ..Service::new(name, self.frontends, Vec::new())
-        };
-        service.validate(earlier).map_err(|error| error.root_cause().to_string()).map(|()| service)
+    /// Whether the two treat their clients the same.
+    pub(super) fn is_like(&self, other: &Self) -> bool {
+        (&self.backends, &self.allow, &self.checks)
+            == (&other.backends, &other.allow, &other.checks)
+            && (self.algorithm, self.sticky, self.tls) == (other.algorithm, other.sticky, other.tls)
+            && (&self.left_out, &self.failure) == (&other.left_out, &other.failure)
+            && self.loopback_backend == other.loopback_backend
+    }
+
+    pub(super) fn absorb(&mut self, other: Self) {
+        self.listeners.extend(other.listeners);
+        self.notes.append(other.notes);
     }
 }
 
-/// An entry of `services`, without the defaults.
-pub(super) fn yaml(service: &Service) -> String {
-    // YAML takes JSON's strings, but for a few characters that a name may have.
-    let quoted = |text: &dyn Display| {
-        Value::from(text.to_string())
-            .to_string()
-            .replace(['\u{2028}', '\u{2029}', '\u{feff}', '\u{fffe}', '\u{ffff}'], "_")
-    };
-    let list = |items: Vec<String>| format!("[{}]", items.join(", "));
-    let mut lines = vec![
-        format!("name: {}", quoted(&service.name)),
-        format!(
-            "frontends: {}",
-            list(service.frontends.iter().map(|frontend| quoted(frontend)).collect())
-        ),
-        "backends:".to_owned(),
-    ];
-    lines.extend(service.backends.iter().map(|Backend { address, weight, backup }| {
-        let weight = if weight.0 == 1 { String::new() } else { format!(", weight: {}", weight.0) };
-        match weight + if *backup { ", backup: true" } else { "" } {
-            options if options.is_empty() => format!("  - {}", quoted(address)),
-            options => format!("  - {{address: {}{options}}}", quoted(address)),
-        }
-    }));
-    lines.push(if service.sticky {
-        "sticky: true".to_owned()
-    } else {
-        format!("algorithm: {}", service.algorithm)
-    });
-    lines.extend(service.allow.iter().map(|allow| {
-        format!("allow: {}", list(allow.iter().map(|prefix| quoted(prefix)).collect()))
-    }));
-    let (health, default) =
-        (serde_json::json!(service.health), serde_json::json!(HealthCheck::default()));
-    let changed =
-        health.as_object().into_iter().flatten().filter(|(key, value)| default[key] != **value);
-    let changed: Vec<_> = changed
-        .map(|(key, value)| {
-            match value
-                .as_str()
-                .filter(|text| text.bytes().all(|byte| byte.is_ascii_alphanumeric()))
-            {
-                Some(word) => format!("{key}: {word}"),
-                None => format!("{key}: {value}"),
-            }
-        })
-        .collect();
-    lines.extend((!changed.is_empty()).then(|| format!("health: {{{}}}", changed.join(", "))));
-    format!("  - {}\n", lines.join("\n    "))
+fn is_localhost(host: &str) -> bool {
+    host.eq_ignore_ascii_case("localhost")
+        || host.parse::<IpAddr>().is_ok_and(|address| address.to_canonical().is_loopback())
+}
+
+/// Bounds the work on a file that could never fit.
+pub(super) fn check_room(drafts: &[Draft]) -> Result<()> {
+    let count: usize = drafts.iter().map(|draft| draft.listeners.len().max(1)).sum();
+    ensure!(count <= 4 * MAX_FRONTENDS as usize, "it has more listeners than apilb has room for");
+    Ok(())
+}
+
+/// Reads a time, which has `unit` if it names none.
+pub(super) fn period(text: &str, unit: &str) -> Option<Period> {
+    let is_bare = text.bytes().all(|byte| byte.is_ascii_digit());
+    format!("{text}{}", if is_bare { unit } else { "" }).parse().ok()
 }

@@ -1,22 +1,27 @@
 //! Turns the config of `HAProxy` or nginx into ours, and lists what it cannot carry over.
 //!
-//! A service with an access rule that `allow` cannot express admits nobody.
+//! What would not serve as the proxy did is an error if the operator can settle it, and is left out
+//! if apilb cannot do it at all. A service with an access rule that `allow` cannot express admits nobody.
 
 mod clients;
 mod draft;
+mod frontends;
 mod haproxy;
 mod nginx;
+mod notes;
+mod service;
 #[cfg(test)]
 mod tests;
+mod yaml;
 
-use std::{collections::BTreeSet, fmt::Write as _};
+use std::fmt::Write as _;
 
-use anyhow::{Context as _, Result};
-use draft::{Draft, Notes};
+use anyhow::{Context as _, Result, ensure};
 pub(crate) use nginx::ports as nginx_ports;
+use notes::Notes;
 
 use crate::{
-    config::{Frontend, input::Input},
+    config::{Frontend, Service, input::Input},
     error,
 };
 
@@ -28,31 +33,17 @@ pub(crate) struct Imported {
 
 pub(crate) fn import(input: &Input) -> Result<Imported> {
     let mut notes = Notes::default();
-    let text = input.text.trim_start_matches('\u{feff}');
-    let drafts = if haproxy::recognises(text) {
-        haproxy::read(text, &input.directory, &mut notes)
-    } else {
-        nginx::read(text, &input.directory, &mut notes)
-    };
-    let (mut services, mut yaml) = (Vec::new(), String::new());
-    for draft in drafts.with_context(|| input.name.clone())? {
-        if let Some(service) = Draft::finish(draft, &services, &mut notes) {
-            yaml += &draft::yaml(&service);
-            services.push(service);
-        }
-    }
-    let mut seen = BTreeSet::new();
-    let mut notes: Vec<_> = notes.into_lines().iter().map(|note| error::printable(note)).collect();
-    notes.retain(|note| seen.insert(note.clone()));
+    let services = services(input, &mut notes).with_context(|| input.name.clone())?;
+    let notes = notes.into_lines();
     if services.is_empty() {
-        let reasons = notes
-            .iter()
-            .find(|note| note.contains("is left out"))
-            .or(notes.first())
-            .map(|first| format!(": {first}"))
-            .unwrap_or_default();
+        let mut reasons: Vec<_> = notes.iter().filter(|it| it.contains("is left out")).collect();
+        reasons.extend(notes.first().filter(|_| reasons.is_empty()));
+        let mut cause = format!("{} has nothing that apilb can balance", input.name);
+        for (reason, separator) in reasons.iter().zip([": ", "; ", "; ", "; "]) {
+            write!(cause, "{separator}{reason}")?;
+        }
         return Err(error::with_help(
-            format!("{} has nothing that apilb can balance{reasons}", input.name),
+            cause,
             "pass an haproxy.cfg with `bind` and `server`, or an nginx config with `listen` and `proxy_pass`",
         ));
     }
@@ -65,5 +56,41 @@ pub(crate) fn import(input: &Input) -> Result<Imported> {
         // A wildcard bind serves every network.
         config += "interfaces: [\"*\"]\n";
     }
-    Ok(Imported { config: format!("{config}services:\n{yaml}"), notes })
+    config += "services:\n";
+    config.extend(services.iter().map(yaml::service));
+    Ok(Imported { config, notes })
+}
+
+fn services(input: &Input, notes: &mut Notes) -> Result<Vec<Service>> {
+    let text = input.text.trim_start_matches('\u{feff}');
+    ensure!(!text.trim().is_empty(), "it is empty");
+    refuse_template(text)?;
+    let drafts = if haproxy::recognises(text) {
+        haproxy::read(text, &input.directory, notes)
+    } else {
+        nginx::read(text, &input.directory, notes)
+    };
+    let drafts = frontends::settle_shared_ports(drafts?);
+    let bound: Vec<_> = drafts.iter().flat_map(|draft| &draft.listeners).copied().collect();
+    let mut services = Vec::new();
+    for draft in drafts {
+        let service = service::finish(draft, &bound, &services, notes)?;
+        services.extend(service);
+    }
+    Ok(services)
+}
+
+/// A loop or a condition of Jinja, Go or ERB would read as one server, or as both branches.
+fn refuse_template(text: &str) -> Result<()> {
+    let has_tag = |line: &str| {
+        // Quotes may hold a log format in JSON.
+        let code = line.split(['#', '"', '\'']).next().unwrap_or_default();
+        ["{{", "{%", "<%"].iter().any(|tag| code.contains(tag))
+    };
+    text.lines().position(has_tag).map_or(Ok(()), |index| {
+        Err(error::with_help(
+            format!("line {}: this is a template, which is not filled in yet", index + 1),
+            "import the file that is made from it, which the proxy runs",
+        ))
+    })
 }

@@ -61,6 +61,7 @@ mod lifecycle;
 mod local_clients;
 mod loopback;
 mod metrics;
+mod migration;
 mod mtu;
 mod network_policy;
 mod networks;

@@ -5,33 +5,19 @@ use std::{collections::BTreeMap, path::Path};
 use super::syntax::Line;
 use crate::{
     config::input::Input,
-    import::{
-        clients::Clients,
-        draft::{Draft, Notes},
-    },
+    import::{clients::Clients, draft::Draft},
 };
 
 /// Actions that start so turn nobody away. Any other unknown one might.
 const HARMLESS: [&str; 7] = ["set-", "unset-", "add-", "del-", "replace-", "capture", "track-sc"];
 
 /// Narrows the draft's `allow` by one proxy's rules, and returns the lines that are about something else.
-pub(super) fn apply<'a>(
-    lines: &[&'a Line],
-    directory: &Path,
-    draft: &mut Draft,
-    notes: &mut Notes,
-) -> Vec<&'a Line> {
-    let (mut acls, mut stages, mut others) =
-        (BTreeMap::new(), BTreeMap::<_, (_, Vec<_>)>::new(), Vec::new());
+pub(super) fn apply<'a>(lines: &[&'a Line], acls: &Acls, draft: &mut Draft) -> Vec<&'a Line> {
+    let (mut stages, mut others) = (BTreeMap::<_, (_, Vec<_>)>::new(), Vec::new());
     for &line in lines {
         let words = line.words();
         let (stage, action, rest) = match &words[..] {
-            ["acl", _, test @ ..] => {
-                let known = acls.entry(&*line.words[1]).or_insert(Some(Clients::default()));
-                *known =
-                    known.take().zip(matched(test, directory)).and_then(|(old, new)| old.or(&new));
-                continue;
-            }
+            ["acl", ..] => continue,
             ["tcp-request", stage, action, rest @ ..] if *stage != "inspect-delay" => {
                 (*stage, *action, rest)
             }
@@ -65,7 +51,7 @@ pub(super) fn apply<'a>(
         stages.entry(stage.to_owned()).or_insert((line, Vec::new())).1.push((
             line,
             admits,
-            condition(rest, &acls, directory),
+            acls.condition(rest),
         ));
     }
     for (first, mut rules) in stages.into_values() {
@@ -81,62 +67,93 @@ pub(super) fn apply<'a>(
             &culprit.place,
             &culprit.words[0],
             known.and_then(|rules| Clients::admitted_by(&rules)),
-            notes,
         );
     }
     others
 }
 
-/// The clients that an ACL's test matches, if that depends on nothing but their address.
-fn matched(criterion: &[&str], directory: &Path) -> Option<Clients> {
-    match criterion {
-        ["src", "-f", file, rest @ ..] => {
-            let text = Input::read_file(&directory.join(file)).ok()?.text;
-            let entries = text
-                .lines()
-                .map(str::trim)
-                .filter(|line| !line.is_empty() && !line.starts_with('#'));
-            Clients::parse(entries.chain(rest.iter().copied()))
-        }
-        ["src", "-m", "ip", rest @ ..] | ["src", rest @ ..] => Clients::parse(rest.iter().copied()),
-        _ => None,
-    }
+/// One proxy's ACLs, as they apply to the clients of one of its ports.
+pub(super) struct Acls<'a> {
+    /// `None` for one that depends on more than the client's address.
+    named: BTreeMap<&'a str, Option<Clients>>,
+    directory: &'a Path,
+    port: u16,
 }
 
-/// The clients to whom a rule with these arguments applies.
-fn condition(
-    words: &[&str],
-    acls: &BTreeMap<&str, Option<Clients>>,
-    directory: &Path,
-) -> Option<Clients> {
-    let Some(start) = words.iter().position(|word| ["if", "unless"].contains(word)) else {
-        return Some(Clients::everyone());
-    };
-    let mut any = Clients::default();
-    for terms in words[start + 1..].split(|word| ["or", "OR", "||"].contains(word)) {
-        let (mut all, mut negated, mut terms) = (Clients::everyone(), false, terms.iter());
-        while let Some(term) = terms.next() {
-            let name = term.trim_start_matches('!');
-            negated ^= (term.len() - name.len()) % 2 == 1;
-            let clients = match name {
-                "" => continue,
-                "{" => matched(
-                    &terms.by_ref().copied().take_while(|word| *word != "}").collect::<Vec<_>>(),
-                    directory,
-                ),
-                _ if acls.contains_key(name) => acls[name].clone(),
-                "TRUE" => Some(Clients::everyone()),
-                "FALSE" => Some(Clients::default()),
-                "LOCALHOST" => Clients::parse(["127.0.0.0/8", "::1"]),
-                _ => None,
-            }?;
-            all = all.and(&if std::mem::take(&mut negated) {
-                clients.complement()?
-            } else {
-                clients
-            })?;
+impl<'a> Acls<'a> {
+    pub(super) fn new(lines: &[&'a Line], directory: &'a Path, port: u16) -> Self {
+        let mut this = Self { named: BTreeMap::new(), directory, port };
+        for line in lines {
+            if let ["acl", name, ref test @ ..] = line.words()[..] {
+                let new = this.matched(test);
+                let known = this.named.entry(name).or_insert(Some(Clients::default()));
+                *known = known.take().zip(new).and_then(|(old, new)| old.or(&new));
+            }
         }
-        any = any.or(&all)?;
+        this
     }
-    if words[start] == "unless" { any.complement() } else { Some(any) }
+
+    /// The clients that an ACL's test matches, if that depends on nothing but their address.
+    fn matched(&self, criterion: &[&str]) -> Option<Clients> {
+        match criterion {
+            ["src", "-f", file, rest @ ..] => {
+                let text = Input::read_file(&self.directory.join(file)).ok()?.text;
+                let entries = text
+                    .trim_start_matches('\u{feff}')
+                    .lines()
+                    .map(str::trim)
+                    .filter(|line| !line.is_empty() && !line.starts_with('#'));
+                Clients::parse(entries.chain(rest.iter().copied()))
+            }
+            ["src", "-m", "ip", rest @ ..] | ["src", rest @ ..] => {
+                Clients::parse(rest.iter().copied())
+            }
+            ["dst_port", "eq", ranges @ ..] | ["dst_port", ranges @ ..] => {
+                let has_port = |range: &&str| {
+                    let (first, last) = range.split_once([':', '-']).unwrap_or((range, range));
+                    Some((first.parse().ok()?..=last.parse().ok()?).contains(&self.port))
+                };
+                let found: Vec<_> = ranges.iter().map(has_port).collect::<Option<_>>()?;
+                Some(if found.contains(&true) { Clients::everyone() } else { Clients::default() })
+            }
+            _ => None,
+        }
+    }
+
+    /// The clients to whom a rule with these arguments applies.
+    pub(super) fn condition(&self, words: &[&str]) -> Option<Clients> {
+        let Some(start) = words.iter().position(|word| ["if", "unless"].contains(word)) else {
+            return Some(Clients::everyone());
+        };
+        let mut any = Clients::default();
+        for terms in words[start + 1..].split(|word| ["or", "OR", "||"].contains(word)) {
+            let (mut all, mut negated, mut terms) = (Clients::everyone(), false, terms.iter());
+            while let Some(term) = terms.next() {
+                let name = term.trim_start_matches('!');
+                negated ^= (term.len() - name.len()) % 2 == 1;
+                let clients = match name {
+                    "" => continue,
+                    "{" => self.matched(
+                        &terms
+                            .by_ref()
+                            .copied()
+                            .take_while(|word| *word != "}")
+                            .collect::<Vec<_>>(),
+                    ),
+                    _ if self.named.contains_key(name) => self.named[name].clone(),
+                    "TRUE" => Some(Clients::everyone()),
+                    "FALSE" => Some(Clients::default()),
+                    "LOCALHOST" => Clients::parse(["127.0.0.0/8", "::1"]),
+                    _ => None,
+                }?;
+                all = all.and(&if std::mem::take(&mut negated) {
+                    clients.complement()?
+                } else {
+                    clients
+                })?;
+            }
+            any = any.or(&all)?;
+        }
+        if words[start] == "unless" { any.complement() } else { Some(any) }
+    }
 }

@@ -1,20 +1,44 @@
 //! Reads an `haproxy.cfg`.
 
 mod access;
+mod check;
+mod server;
 mod syntax;
+mod variables;
 
-use std::{path::Path, time::Duration};
+use std::{collections::BTreeSet, path::Path};
 
+use access::Acls;
 use anyhow::{Result, ensure};
-use lb_common::layout::{MAX_CANDIDATES, MAX_FRONTENDS};
+use lb_common::layout::MAX_FRONTENDS;
+use server::Server;
 pub(super) use syntax::recognises;
-use syntax::{Line, Section};
+use syntax::{Line, Section, split, with_defaults};
 
-use super::draft::{Draft, Notes};
-use crate::config::{Algorithm, Period, ProbeKind};
+use super::{
+    clients::Clients,
+    draft::{self, Draft},
+    notes::Notes,
+};
+use crate::config::Algorithm;
 
+/// Keywords that have a reader, which takes its own notes.
+const READ: [&str; 12] = [
+    "bind",
+    "default_backend",
+    "use_backend",
+    "server",
+    "server-template",
+    "default-server",
+    "balance",
+    "mode",
+    "enabled",
+    "disabled",
+    "http-check",
+    "tcp-check",
+];
 /// Keywords that only tune a proxy.
-const NEEDLESS: [&str; 11] = [
+const NEEDLESS: [&str; 13] = [
     "timeout",
     "log",
     "log-format",
@@ -26,6 +50,8 @@ const NEEDLESS: [&str; 11] = [
     "hash-type",
     "stick-table",
     "stats",
+    "errorfiles",
+    "retry-on",
 ];
 const NEEDLESS_OPTIONS: [&str; 14] = [
     "tcplog",
@@ -35,8 +61,8 @@ const NEEDLESS_OPTIONS: [&str; 14] = [
     "redispatch",
     "http-server-close",
     "http-keep-alive",
-    "tcp-check",
-    "ssl-hello-chk",
+    "tcp-smart-connect",
+    "abortonclose",
     "tcpka",
     "clitcpka",
     "srvtcpka",
@@ -45,46 +71,21 @@ const NEEDLESS_OPTIONS: [&str; 14] = [
 ];
 
 pub(super) fn read(text: &str, directory: &Path, notes: &mut Notes) -> Result<Vec<Draft>> {
-    let sections = syntax::sections(text)?;
+    let sections = syntax::sections(text, notes)?;
     ensure!(
         sections.len() <= 4 * MAX_FRONTENDS as usize,
         "it has more sections than apilb has room for"
     );
-    let (mut drafts, mut used) = (Vec::new(), Vec::new());
-    for (index, section) in sections
-        .iter()
-        .enumerate()
-        .filter(|(_, section)| matches!(section.kind(), "frontend" | "listen"))
-    {
-        let mut reader = Reader {
-            draft: Draft::new(&section.heading.place, section.name()),
-            notes,
-            directory,
-            target: None,
-            is_target_fixed: false,
-            checks: Checks::default(),
-        };
-        let mut lines = reader.restrict(&with_defaults(&sections, index));
-        lines.retain(|line| !reader.read_front(line));
-        let is_target = |other: &Section| {
-            matches!(other.kind(), "backend" | "listen")
-                && Some(other.name()) == reader.target.as_deref()
-        };
-        if let Some(backend) =
-            sections.iter().position(is_target).filter(|&backend| backend != index)
-        {
-            used.push(backend);
-            lines.retain(|line| !matches!(&*line.words[0], "server" | "default-server"));
-            lines.extend(reader.restrict(&with_defaults(&sections, backend)));
-        }
-        reader.read_back(&lines);
-        drafts.push(reader.draft);
+    let mut file = File { sections: &sections, directory, used: BTreeSet::new() };
+    let mut drafts = Vec::new();
+    for section in sections.iter().filter(|it| matches!(it.kind(), "frontend" | "listen")) {
+        drafts.extend(file.read_frontend(section));
+        draft::check_room(&drafts)?;
     }
-    for (index, section) in sections.iter().enumerate() {
+    for section in sections.iter().filter(|it| !file.used.contains(&it.heading.section)) {
         match section.kind() {
             "frontend" | "listen" | "defaults" => {}
-            "global" => notes.needless("global"),
-            _ if used.contains(&index) => {}
+            kind @ ("global" | "resolvers") => notes.needless(kind),
             kind => notes.not_carried(
                 &section.heading.place,
                 format!("{kind} {}", section.name()).trim_end(),
@@ -94,220 +95,185 @@ pub(super) fn read(text: &str, directory: &Path, notes: &mut Notes) -> Result<Ve
     Ok(drafts)
 }
 
-/// A section's lines, after those that it inherits.
-fn with_defaults(sections: &[Section], index: usize) -> Vec<&Line> {
-    let (mut chain, mut at) = (Vec::new(), Some(index));
-    while let Some(index) = at {
-        let section = &sections[index];
-        chain.push(section);
-        let from = section.heading.words.iter().skip_while(|word| *word != "from").nth(1);
-        at = sections[..index].iter().rposition(|other| {
-            other.kind() == "defaults"
-                && from.map_or(section.kind() != "defaults", |name| other.name() == name)
-        });
-    }
-    chain.into_iter().rev().flat_map(|section| &section.lines).collect()
-}
-
-/// A host without brackets, and a port. The last colon parts them, even in an IPv6 address.
-fn split(address: &str) -> (&str, &str) {
-    let address = ["ipv4@", "ipv6@", "tcp@", "tcp4@", "tcp6@"]
-        .iter()
-        .find_map(|prefix| address.strip_prefix(prefix))
-        .unwrap_or(address);
-    let (host, port) =
-        address.rsplit_once(':').filter(|_| !address.ends_with(']')).unwrap_or((address, ""));
-    (host.trim_matches(['[', ']']), port)
-}
-
-#[derive(Default)]
-struct Checks {
-    speak_http: bool,
-    use_tls: bool,
-}
-
-struct Reader<'a> {
-    draft: Draft,
-    notes: &'a mut Notes,
+struct File<'a> {
+    sections: &'a [Section],
     directory: &'a Path,
-    /// The backend section's name.
-    target: Option<String>,
-    /// Whether a rule with no condition has named it, which comes before the default.
-    is_target_fixed: bool,
-    checks: Checks,
+    /// The indices of the sections that a frontend leads to.
+    used: BTreeSet<usize>,
 }
 
-impl Reader<'_> {
-    fn restrict<'a>(&mut self, lines: &[&'a Line]) -> Vec<&'a Line> {
-        access::apply(lines, self.directory, &mut self.draft, self.notes)
-    }
-
-    /// Says whether the line is about the clients' side.
-    fn read_front(&mut self, line: &Line) -> bool {
-        let (place, draft) = (&*line.place, &mut self.draft);
-        match line.words()[..] {
-            ["bind", addresses, ref options @ ..] => {
-                for (host, port) in addresses.split(',').take(MAX_FRONTENDS as usize).map(split) {
-                    draft.listen(place, host, port, self.notes);
-                }
-                draft.tls[0] |= options.contains(&"ssl");
-                if options.windows(2).any(|pair| pair == ["verify", "required"]) {
-                    draft.restrict(place, "verify required", None, self.notes);
-                }
-                for option in ["interface", "namespace", "accept-proxy", "crt-list", "strict-sni"]
-                    .into_iter()
-                    .filter(|option| options.contains(option))
-                {
-                    draft.restrict(place, option, None, self.notes);
-                }
-            }
-            ["default_backend", name] => {
-                self.target =
-                    Some(name.to_owned()).filter(|_| !self.is_target_fixed).or(self.target.take());
-            }
-            ["use_backend", name] => {
-                (self.target, self.is_target_fixed) = (Some(name.to_owned()), true);
-            }
-            // It may be what keeps some clients from the default backend.
-            ["use_backend", name, ..] => {
-                self.target.get_or_insert(name.to_owned());
-                draft.restrict(place, "use_backend", None, self.notes);
-            }
-            ["disabled"] => draft.restrict(place, "disabled", None, self.notes),
-            _ => return false,
+impl File<'_> {
+    fn read_frontend(&mut self, section: &Section) -> Vec<Draft> {
+        let heading = &section.heading;
+        let lines = with_defaults(self.sections, heading.section);
+        let mut draft = Draft::new(&heading.place, section.name());
+        if is_disabled(&lines) {
+            draft.leave_out("it is disabled");
+            return vec![draft];
         }
-        true
+        // Before version 1.6, the heading could have the address.
+        if let [_, _, addresses, ..] = heading.words()[..]
+            && addresses.contains(':')
+        {
+            read_bind(&heading.place, addresses, &[], &mut draft);
+        }
+        for line in &lines {
+            if let ["bind", addresses, ref options @ ..] = line.words()[..] {
+                read_bind(&line.place, addresses, options, &mut draft);
+            }
+        }
+        draft.for_each_port(|draft, port| {
+            let acls = Acls::new(&lines, self.directory, port);
+            note_rest(&access::apply(&lines, &acls, draft), &mut draft.notes);
+            let backend = self.choose_backend(&lines, &acls, draft).unwrap_or(heading.section);
+            self.used.insert(backend);
+            let backend_lines = with_defaults(self.sections, backend);
+            if backend != heading.section {
+                let acls = Acls::new(&backend_lines, self.directory, port);
+                note_rest(&access::apply(&backend_lines, &acls, draft), &mut draft.notes);
+            }
+            let servers = Server::all(&backend_lines);
+            if servers.is_empty() && [&lines, &backend_lines].iter().any(|it| answers_itself(it)) {
+                draft.leave_out("it is no balancer, but HAProxy's own page of statistics or health; `metrics` serves apilb's");
+            }
+            read_backend(&backend_lines, &servers, port, draft);
+            check::read(self.sections, backend, &servers, draft);
+        })
     }
 
-    fn read_back(&mut self, lines: &[&Line]) {
-        let (mut defaults, mut http) = (Vec::new(), None);
+    /// The index of the section with the servers, unless that is the frontend's own.
+    fn choose_backend(&self, lines: &[&Line], acls: &Acls, draft: &mut Draft) -> Option<usize> {
+        let (mut chosen, mut for_some) = (None, None);
         for line in lines {
-            let place = &*line.place;
-            match line.words()[..] {
-                ["default-server", ref options @ ..] => defaults.extend(options),
-                ["server", _, address, ref options @ ..]
-                    if self.draft.backends.len() <= MAX_CANDIDATES =>
-                {
-                    self.read_server(place, address, &[&defaults, options].concat());
+            let ["use_backend", name, ref condition @ ..] = line.words()[..] else { continue };
+            match acls.condition(condition) {
+                Some(clients) if clients == Clients::everyone() => {
+                    chosen = Some((*line, name));
+                    break;
                 }
-                ["balance", "roundrobin" | "static-rr"] => {
-                    (self.draft.algorithm, self.draft.sticky) = (Algorithm::RoundRobin, false);
+                Some(clients) if clients == Clients::default() => {}
+                // It may be what keeps some clients from the default backend.
+                _ => {
+                    draft.restrict(&line.place, "use_backend", None);
+                    for_some.get_or_insert((*line, name));
                 }
-                ["balance", "leastconn"] => {
-                    (self.draft.algorithm, self.draft.sticky) =
-                        (Algorithm::LeastConnections, false);
-                }
-                ["balance", "source"] | ["balance", "hash", "src"] | ["stick", "on", "src", ..] => {
-                    self.draft.sticky = true;
-                }
-                ["option", "httpchk", ref request @ ..] => {
-                    self.checks.speak_http = true;
-                    (*request.iter().find(|word| word.starts_with('/')).unwrap_or(&"/"))
-                        .clone_into(&mut self.draft.health.path);
-                }
-                ["http-check", "send", ref request @ ..] => {
-                    self.draft.health.path = request
-                        .iter()
-                        .skip_while(|word| **word != "uri")
-                        .nth(1)
-                        .map_or(self.draft.health.path.clone(), |&path| path.to_owned());
-                }
-                ["http-check", "connect", ref options @ ..] => {
-                    self.checks.use_tls |= options.contains(&"ssl");
-                    self.draft.health.port = options
-                        .iter()
-                        .skip_while(|word| **word != "port")
-                        .nth(1)
-                        .and_then(|port| port.parse().ok());
-                }
-                ["http-check", "expect", "status", "200"] | ["bind" | "default_backend", ..] => {}
-                ["mode", mode] => http = (mode == "http").then_some(place),
-                ["option", option, ..] if NEEDLESS_OPTIONS.contains(&option) => {
-                    self.notes.needless(&format!("option {option}"));
-                }
-                [keyword, ..] if NEEDLESS.contains(&keyword) => self.notes.needless(keyword),
-                [
-                    keyword @ ("option" | "balance" | "http-check" | "http-request" | "tcp-check"),
-                    what,
-                    ..,
-                ] => {
-                    self.notes.not_carried(place, &format!("{keyword} {what}"));
-                }
-                _ => self.notes.not_carried(place, &line.words[0]),
             }
         }
-        if let Some(place) = http.filter(|_| !self.draft.backends.is_empty()) {
-            self.notes.add(place, "HTTP is now balanced by connection, not by request");
+        let (line, name) = chosen
+            .or(last(lines, "default_backend"))
+            .or(for_some.filter(|_| last(lines, "server").is_none()))?;
+        if name.contains("%[") {
+            draft.leave_out("it computes its backend's name for each client");
         }
-        self.draft.health.kind = match self.checks {
-            Checks { speak_http: false, .. } => ProbeKind::Tcp,
-            Checks { use_tls: false, .. } => ProbeKind::Http,
-            Checks { .. } => ProbeKind::Https,
-        };
+        let index = find_backend(self.sections, name);
+        if index.is_none() {
+            draft.fail(
+                format!("{}: the backend `{name}` is not in this file", line.place),
+                "pass all of HAProxy's files, as in `cat haproxy.cfg conf.d/*.cfg | apilb import -`",
+            );
+        }
+        index
     }
+}
 
-    fn read_server(&mut self, place: &str, address: &str, options: &[&str]) {
-        let (mut weight, mut is_idle, mut options) = (1, false, options.iter().copied());
-        let (health, mut backup) = (&mut self.draft.health, false);
-        while let Some(option) = options.next() {
-            let mut value = || options.next().unwrap_or_default();
-            let is_read = match option {
-                "check" => true,
-                "ssl" | "check-ssl" => {
-                    (self.checks.use_tls, self.draft.tls[1]) =
-                        (true, self.draft.tls[1] || option == "ssl");
-                    true
-                }
-                "disabled" | "backup" => {
-                    *(if option == "backup" { &mut backup } else { &mut is_idle }) = true;
-                    true
-                }
-                "weight" => value().parse().map(|number| weight = number).is_ok(),
-                "port" => value().parse().map(|port| health.port = Some(port)).is_ok(),
-                "rise" => value().parse().map(|count| health.rise = count).is_ok(),
-                "fall" => value().parse().map(|count| health.fall = count).is_ok(),
-                "inter" => period(value()).map(|period| health.interval = Some(period)).is_some(),
-                "verify" => value() == "none",
-                "ca-file" | "crt" | "maxconn" | "maxqueue" | "minconn" | "fastinter"
-                | "downinter" | "slowstart" | "on-marked-down" | "on-marked-up" | "on-error"
-                | "resolvers" | "init-addr" | "cookie" | "sni" | "check-sni" | "addr"
-                | "source" | "alpn" | "observe" | "id" | "track" => {
-                    value();
-                    false
-                }
-                _ => false,
-            };
-            if !is_read {
-                self.notes.not_carried(place, option);
-            }
+fn find_backend(sections: &[Section], name: &str) -> Option<usize> {
+    sections.iter().position(|it| matches!(it.kind(), "backend" | "listen") && it.name() == name)
+}
+
+/// The last line with this keyword, which is the one that counts, and its first argument.
+fn last<'a>(lines: &[&'a Line], keyword: &str) -> Option<(&'a Line, &'a str)> {
+    let line = lines.iter().rfind(|line| line.words[0] == keyword)?;
+    Some((line, line.words.get(1)?))
+}
+
+fn is_disabled(lines: &[&Line]) -> bool {
+    let mut keywords = lines.iter().map(|line| &*line.words[0]);
+    keywords.rfind(|keyword| ["enabled", "disabled"].contains(keyword)) == Some("disabled")
+}
+
+fn answers_itself(lines: &[&Line]) -> bool {
+    lines.iter().any(|line| {
+        matches!(
+            line.words()[..],
+            ["stats" | "monitor-uri", ..] | ["http-request", "use-service" | "return", ..]
+        )
+    })
+}
+
+fn read_bind(place: &str, addresses: &str, options: &[&str], draft: &mut Draft) {
+    for address in addresses.split(',').filter(|it| !it.is_empty()).take(MAX_FRONTENDS as usize) {
+        match split(address) {
+            // Linux gives a socket on `::` both families unless it is told otherwise.
+            Some((host, ports)) => draft.listen(place, host, ports, !options.contains(&"v6only")),
+            None if address.starts_with("fd@") => draft.fail(
+                format!("{place}: it listens on a socket that it inherits"),
+                "write that socket's address and port in its place",
+            ),
+            None => draft.notes.add(place, draft::NOT_TCP),
         }
-        // Without a port, a server gets the one that the client used.
-        let (host, port) = split(address);
-        let own = self
-            .draft
-            .frontends
-            .first()
-            .map(|first| first.port())
-            .filter(|&port| self.draft.frontends.iter().all(|other| other.port() == port));
-        let port = if port.is_empty() {
-            own.map(|port| port.to_string()).unwrap_or_default()
-        } else {
-            port.replace('+', "offset ")
-        };
-        self.draft.serve(
-            place,
-            host,
-            &port,
-            (if is_idle { 0 } else { weight }, backup),
-            self.notes,
+    }
+    draft.tls[0] |= options.contains(&"ssl");
+    if options.windows(2).any(|pair| pair == ["verify", "required"]) {
+        draft.restrict(place, "verify required", None);
+    }
+    for option in ["interface", "namespace", "accept-proxy", "crt-list", "strict-sni"] {
+        if options.contains(&option) {
+            draft.restrict(place, option, None);
+        }
+    }
+}
+
+/// `port` is the one that the client connected to.
+fn read_backend(lines: &[&Line], servers: &[Server], port: u16, draft: &mut Draft) {
+    if is_disabled(lines) {
+        draft.leave_out("its backend is disabled");
+    }
+    for server in servers {
+        server.add_to(draft, port);
+    }
+    if let Some((line, algorithm)) = last(lines, "balance") {
+        match line.words()[1..] {
+            ["roundrobin" | "static-rr"] => {}
+            ["leastconn"] => draft.algorithm = Algorithm::LeastConnections,
+            ["source"] | ["hash", "src"] => draft.sticky = true,
+            _ => draft.notes.not_carried(&line.place, &format!("balance {algorithm}")),
+        }
+    }
+    draft.sticky |= lines.iter().any(|line| is_sticky_rule(&line.words()));
+    if let Some((line, "http")) = last(lines, "mode") {
+        draft.notes.add(&line.place, draft::BY_CONNECTION);
+    }
+    let allbackups = lines.iter().rfind(|line| line.words().ends_with(&["option", "allbackups"]));
+    if let Some(second) = servers.iter().filter(|server| server.has("backup")).nth(1)
+        && allbackups.is_none_or(|line| line.words[0] != "option")
+    {
+        draft.notes.add(
+            second.place,
+            "HAProxy used only the first backup that was up, and apilb uses all of them",
         );
     }
 }
 
-/// A time without a unit is in milliseconds.
-fn period(text: &str) -> Option<Period> {
-    text.parse()
-        .map_or_else(|_| text.to_owned(), |count| Period(Duration::from_millis(count)).to_string())
-        .parse()
-        .ok()
+fn is_sticky_rule(words: &[&str]) -> bool {
+    matches!(words, ["stick", "on" | "match" | "store-request", "src", ..])
+}
+
+fn note_rest(lines: &[&Line], notes: &mut Notes) {
+    for line in lines {
+        match line.words()[..] {
+            ref words if READ.contains(&words[0]) || is_sticky_rule(words) => {}
+            // What is turned off needs no counterpart.
+            ["no" | "default", ..] | ["option", "allbackups"] => {}
+            ["option", option, ..] if check::is_option(option) => {}
+            ["option", option, ..] if NEEDLESS_OPTIONS.contains(&option) => {
+                notes.needless(&format!("option {option}"));
+            }
+            ["tcp-request", "inspect-delay", ..] => notes.needless("tcp-request inspect-delay"),
+            [keyword, ..] if NEEDLESS.contains(&keyword) => notes.needless(keyword),
+            [keyword @ ("option" | "http-request"), what, ..] => {
+                notes.not_carried(&line.place, &format!("{keyword} {what}"));
+            }
+            _ => notes.not_carried(&line.place, &line.words[0]),
+        }
+    }
 }

@@ -1,13 +1,16 @@
+mod haproxy;
+mod nginx;
+
 use std::{fs, net::IpAddr, path::Path};
 
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 use serde_json::{Value, json};
 
 use super::{clients::Clients, *};
-use crate::config::Config;
+use crate::config::{Config, HealthCheck};
 
-const HAPROXY: &str = include_str!("../../tests/fixtures/haproxy.cfg");
-const CHARM: &str = include_str!("../../tests/fixtures/nginx-charm.conf");
+const HAPROXY: &str = include_str!("../../../tests/fixtures/haproxy.cfg");
+const CHARM: &str = include_str!("../../../tests/fixtures/nginx-charm.conf");
 
 fn input(text: &str, directory: &Path) -> Input {
     Input { name: "file".to_owned(), directory: directory.to_owned(), text: text.to_owned() }
@@ -23,6 +26,22 @@ fn convert_in(text: &str, directory: &Path) -> Result<(Value, String)> {
 
 fn convert(text: &str) -> (Value, String) {
     convert_in(text, Path::new("/nonexistent")).unwrap()
+}
+
+fn refusal(text: &str) -> String {
+    format!("{:#}", convert_in(text, Path::new("/nonexistent")).unwrap_err())
+}
+
+/// Each service's frontends and backends, on a line.
+fn routes(text: &str) -> Vec<String> {
+    let join = |list: &Value, pointer: &str| {
+        let items = list.as_array().unwrap().iter();
+        items.map(|it| it.pointer(pointer).unwrap().as_str().unwrap()).collect::<Vec<_>>().join(" ")
+    };
+    let route = |it: &Value| {
+        format!("{} > {}", join(&it["frontends"], ""), join(&it["backends"], "/address"))
+    };
+    convert(text).0.as_array().unwrap().iter().map(route).collect()
 }
 
 fn listen(rules: &str) -> String {
@@ -63,11 +82,12 @@ fn haproxy_is_carried_over_and_the_rest_is_listed() {
         ])
     );
     assert_eq!(service["allow"], json!(["192.0.2.0/25", "2001:db8::/64"]));
-    assert_eq!(
-        ["kind", "path", "interval", "fall"].map(|key| &service["health"][key]),
-        ["https", "/healthz", "2s", "3"]
-    );
-    for note in ["line 9: `option forwardfor` is not", "line 35: `stats` is left out", "retries"] {
+    assert_eq!(service["health"], json!(HealthCheck::default()));
+    for note in [
+        "line 9: `option forwardfor` is not",
+        "line 35: `stats` on port 8404 is left out",
+        "retries",
+    ] {
         assert!(notes.contains(note), "{note} in {notes}");
     }
     assert!(!notes.contains("secret") && !notes.contains("by request"), "{notes}");
@@ -79,7 +99,7 @@ fn the_old_charms_site_becomes_a_passthrough() {
     let (services, notes) = convert(CHARM);
     assert_eq!(
         (&services[0]["frontends"], services[0]["backends"].as_array().unwrap().len()),
-        (&json!([":443"]), 2)
+        (&json!([":443", "127.0.0.1:443"]), 2)
     );
     assert!(
         services[0]["allow"].is_null()
@@ -196,6 +216,58 @@ proptest! {
         if let Ok((_, notes)) = convert_in(&format!("{before}{junk}{}", &after[1..]), Path::new("/nonexistent")) {
             prop_assert!(!notes.contains('\u{1b}'), "an escape got through");
         }
+    }
+}
+
+#[test]
+fn a_wildcard_serves_localhost_unless_the_proxy_did_not() {
+    let closed = "tcp-request connection reject unless { src 10.0.0.0/8 }";
+    assert_eq!(routes(&listen("")), [":6443 127.0.0.1:6443 > 192.0.2.11:6443"]);
+    assert_eq!(routes(&listen(closed)), [":6443 > 192.0.2.11:6443"]);
+    let other = "listen other;bind 127.0.0.1:6443;server two 192.0.2.12:6443";
+    assert_eq!(
+        routes(&listen(other)),
+        [":6443 > 192.0.2.11:6443", "127.0.0.1:6443 > 192.0.2.12:6443"]
+    );
+    assert!(refusal(&listen(closed).replace("bind :", "bind localhost:")).contains("access rules"));
+}
+
+#[test]
+fn a_family_that_is_lost_is_named() {
+    let notes = convert(&listen("bind :::6443")).1;
+    assert!(notes.contains("refuses the IPv6 clients"), "{notes}");
+    let all_lost = refusal(&listen("").replace("192.0.2.11", "[2001:db8::11]"));
+    assert!(all_lost.contains("different address families"), "{all_lost}");
+}
+
+#[test]
+fn a_service_that_would_take_anothers_clients_is_left_out() {
+    let text = listen("listen other;bind 192.0.2.100:6443;server two 192.0.2.12:6443");
+    assert_eq!(routes(&text), ["192.0.2.100:6443 > 192.0.2.12:6443"]);
+    assert!(convert(&text).1.contains("would take the clients of line 4"));
+    assert_eq!(routes(&text.replace(".12:", ".11:")), [":6443 127.0.0.1:6443 > 192.0.2.11:6443"]);
+}
+
+#[test]
+fn what_the_operator_must_settle_is_an_error_with_its_line() {
+    let cases = [
+        (listen("bind api.example:443"), "line 4: it listens on the name api.example"),
+        (listen("bind fd@3"), "line 4: it listens on a socket that it inherits"),
+        (listen("server two localhost:6443"), "line 4: a backend cannot be on a loopback"),
+        (listen("server two ${ADDRESS}:6443"), "line 4: \"${ADDRESS}\" has a placeholder"),
+        (listen("server two \"192.0.2.12:$NO_SUCH_PORT\""), "${NO_SUCH_PORT}"),
+        (listen("server two 192.0.2.300:6443"), "line 4: \"192.0.2.300:6443\" is not"),
+        (listen("server-template s 3 _api._tcp.example"), "line 4: the servers come from SRV"),
+        (listen("default_backend elsewhere"), "line 4: the backend `elsewhere` is not in"),
+        (listen("{% for host in hosts %}"), "line 4: this is a template"),
+        (stream("", "listen {{ port }};"), "line 1: this is a template"),
+        (stream("", "listen api.example:443;"), "line 1: it listens on the name"),
+        (stream("", "").replace("192.0.2.11:6443", "api"), "the upstream `api` is not in"),
+        (stream("", "").replace("192.0.2.11", "127.0.0.1"), "this node's own address"),
+    ];
+    for (text, cause) in cases {
+        let error = refusal(&text);
+        assert!(error.contains(cause) && error.contains("help: "), "{text}: {error}");
     }
 }
 
