@@ -2,7 +2,7 @@ status:
   description: Show this unit's services, backends and datapath.
   params:
     json: {type: boolean, default: false, description: Print JSON.}
-    peers: {type: boolean, default: false, description: Show every unit that shares the VIP.}
+    peers: {type: boolean, default: false, description: Show every unit.}
   additionalProperties: false
 doctor:
   description: Examine this machine and the backends, and say how to fix what is wrong.
@@ -13,7 +13,7 @@ drain:
   description: Stop giving a backend new connections.
   params:
     backend: {type: string, description: "Its ADDRESS:PORT, as the status action shows it."}
-    peers: {type: boolean, default: false, description: Do it on every unit that shares the VIP.}
+    peers: {type: boolean, default: false, description: Do it on every unit.}
     timeout: {type: string, description: "Reset the connections that are left after this time, such as 5m."}
     wait: {type: boolean, default: false, description: End only when it has no connection. The machine runs no hook until then.}
   required: [backend]
@@ -22,7 +22,7 @@ undrain:
   description: Give a drained backend new connections again.
   params:
     backend: {type: string, description: "Its ADDRESS:PORT, as the status action shows it."}
-    peers: {type: boolean, default: false, description: Do it on every unit that shares the VIP.}
+    peers: {type: boolean, default: false, description: Do it on every unit.}
   required: [backend]
   additionalProperties: false
 rebalance:

@@ -6,7 +6,7 @@
 // 5: the commands.
 mod cli;
 
-// 4: the long-running agent, and the tools that run once.
+// 4: the agent, the process that floats the VIP, and the tools that run once.
 mod agent;
 mod doctor;
 mod import;

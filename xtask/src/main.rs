@@ -142,7 +142,7 @@ fn perform(task: Task) -> Result<()> {
             let flags = [("--kubernetes", kubernetes), ("--keep", keep), ("--down", down)];
             let flags = flags.into_iter().filter_map(|(flag, set)| set.then_some(flag));
             tools::install(&tools)?;
-            become_lab(&Profile::Release.build_lab()?, ["demo"].into_iter().chain(flags))?;
+            become_lab(&Profile::Debug.build_lab()?, ["demo"].into_iter().chain(flags))?;
         }
         Task::Test { unit: true, filter, .. } => test::unit(filter.as_deref())?,
         Task::Test { install: true, .. } => {

@@ -68,7 +68,7 @@ impl Config {
         let mut out = settings(&self.settings);
         match &self.services {
             Some(all) => {
-                out.nest_list("services", all.iter().map(|it| service(it, self.settings.profile)))
+                out.nest_list("services", all.iter().map(|it| service(it, self.settings.profile)));
             }
             None => out.nest("services", None),
         }

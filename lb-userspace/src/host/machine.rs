@@ -61,16 +61,7 @@ pub(crate) struct Redirect {
 
 impl Machine {
     pub(crate) fn inspect() -> Result<Self> {
-        let ip = |address: nix::sys::socket::SockaddrStorage| {
-            address
-                .as_sockaddr_in()
-                .map(|v4| v4.ip().into())
-                .or(address.as_sockaddr_in6().map(|v6| v6.ip().into()))
-        };
-        let subnets: Vec<_> = nix::ifaddrs::getifaddrs()
-            .context("cannot list the addresses")?
-            .filter_map(|entry| IpNet::with_netmask(ip(entry.address?)?, ip(entry.netmask?)?).ok())
-            .collect();
+        let subnets = super::subnets()?;
         let v4 = fs::read_to_string("/proc/self/net/tcp")
             .context("cannot list the listening sockets")?;
         let v6 = fs::read_to_string("/proc/self/net/tcp6").unwrap_or_default();

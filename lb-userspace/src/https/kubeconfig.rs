@@ -3,7 +3,7 @@
 //! kubectl looks only at the entries that the current context names, and takes a key that is absent,
 //! null or empty for unset.
 
-use std::{collections::BTreeMap, env, path::Path};
+use std::{collections::BTreeMap, env, path::Path, sync::Arc};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
@@ -168,10 +168,7 @@ impl Kubeconfig {
             &cluster.certificate_authority,
         )?;
         let is_unverified = cluster.insecure_skip_tls_verify == Some(true);
-        let has_certificate =
-            user.client_certificate_data.0.is_some() || user.client_certificate.0.is_some();
-        let written = cluster.server.0.context("its cluster has no server")?;
-        let server = url(&written, ca.is_some() || is_unverified || has_certificate)?;
+        let server = url(&cluster.server.0.context("its cluster has no server")?)?;
         let host = server.host().unwrap_or_default().trim_matches(['[', ']']).to_owned();
         let (server_name, credentials) = if server.scheme_str() == Some("https") {
             let name = cluster.tls_server_name.0.unwrap_or_else(|| host.clone());
@@ -196,24 +193,15 @@ impl Kubeconfig {
     }
 }
 
-/// A server with no scheme speaks TLS if the kubeconfig `has_tls_settings`.
-fn url(server: &str, has_tls_settings: bool) -> Result<Uri> {
-    let scheme = match (server.contains("://"), has_tls_settings) {
-        (true, _) => "",
-        (false, true) => "https://",
-        (false, false) => "http://",
-    };
+fn url(server: &str) -> Result<Uri> {
+    let scheme = if server.contains("://") { "" } else { "http://" };
     let url = format!("{scheme}{server}").parse::<Uri>().ok();
     url.filter(|url| matches!(url.scheme_str(), Some("https" | "http")))
         .with_context(|| format!("the server {server:?} is not an https URL"))
 }
 
 impl User {
-    fn credentials(
-        self,
-        trust: Option<std::sync::Arc<Trust>>,
-        files: Files,
-    ) -> Result<Credentials> {
+    fn credentials(self, trust: Option<Arc<Trust>>, files: Files) -> Result<Credentials> {
         let cert = files.either(
             "client-certificate",
             &self.client_certificate_data,

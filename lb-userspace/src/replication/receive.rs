@@ -154,7 +154,7 @@ async fn forward_messages(common: &Common, peer: IpAddr, stream: &mut Stream) ->
                 Ok(Ok(bytes)) => match Message::decode(&bytes)? {
                     Message::Keepalive(it) => {
                         common.note(peer, |peer| {
-                            (peer.blocked, peer.holds_vip) = (it.blocked, it.holds_vip)
+                            (peer.blocked, peer.holds_vip) = (it.blocked, it.holds_vip);
                         });
                     }
                     message => batch.push(message),

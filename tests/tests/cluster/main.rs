@@ -141,7 +141,7 @@ fn a_kubeadm_cluster_lives_behind_apilb() {
     step("running doctor", || guide::consult_doctor(&cluster));
     step("reading the audit logs", || audit::assert_each_client_is_seen(&cluster));
     step("upgrading again, and changing the key", || {
-        operations::upgrade_and_change_the_key(&cluster)
+        operations::upgrade_and_change_the_key(&cluster);
     });
     step("going over to the static pod", || operations::adopt_static_pod(&cluster));
     step("running pods", || {

@@ -3,7 +3,7 @@
 use std::{
     fs,
     io::{self, BufRead as _, BufReader, Write as _},
-    net::{SocketAddr, TcpListener, TcpStream},
+    net::{Shutdown, SocketAddr, TcpListener, TcpStream},
     process::Command,
     thread,
 };
@@ -48,24 +48,37 @@ fn make_files(lab: &Lab) -> String {
     lab.pki()
 }
 
-/// Answers `count` requests to CONNECT, and takes each to the first apiserver whatever it names.
-fn run_proxy(host: &Host, count: usize) {
-    let (host, listener) = (host.clone(), host.inside(|| TcpListener::bind(PROXY).unwrap()));
-    let pairs = (0..count).map(move |_| {
-        (listener.accept().unwrap().0, host.inside(|| TcpStream::connect("192.0.2.11:6443")))
-    });
-    thread::spawn(move || {
-        for (mut client, server) in pairs {
-            BufReader::new(&client).lines().find(|line| line.as_ref().unwrap().is_empty());
-            client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").unwrap();
-            let server = server.unwrap();
-            for (mut from, mut to) in
-                [(client.try_clone().unwrap(), server.try_clone().unwrap()), (server, client)]
-            {
-                thread::spawn(move || io::copy(&mut from, &mut to));
+/// An HTTP proxy that takes every CONNECT to the first apiserver, until it is dropped.
+struct Proxy(TcpListener);
+
+impl Proxy {
+    fn start(host: &Host) -> Self {
+        let serve = |listener: TcpListener| {
+            for mut client in listener.incoming().map_while(Result::ok) {
+                BufReader::new(&client).lines().map_while(Result::ok).find(String::is_empty);
+                client.write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;
+                let server = TcpStream::connect("192.0.2.11:6443")?;
+                for (mut from, mut to) in
+                    [(client.try_clone()?, server.try_clone()?), (server, client)]
+                {
+                    thread::spawn(move || io::copy(&mut from, &mut to));
+                }
             }
-        }
-    });
+            io::Result::Ok(())
+        };
+        host.inside(|| {
+            let listener = TcpListener::bind(PROXY).unwrap();
+            let this = Self(listener.try_clone().unwrap());
+            thread::spawn(move || serve(listener));
+            this
+        })
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        let _ = socket2::SockRef::from(&self.0).shutdown(Shutdown::Both);
+    }
 }
 
 #[test]
@@ -77,8 +90,7 @@ fn whatever_serves_kubectl_serves_for_probes_and_for_slices() {
         &lab,
         &format!("--anonymous-auth=false --token-auth-file={pki}/tokens.csv"),
     );
-    // One connection for kubectl, and one for the agent.
-    run_proxy(&lab.client, 2);
+    let _proxy = Proxy::start(&lab.client);
     let data = |name| fs::read_to_string(format!("{pki}/{name}.base64")).unwrap();
     let clusters = [
         CLUSTER.to_owned(),
@@ -94,7 +106,6 @@ fn whatever_serves_kubectl_serves_for_probes_and_for_slices() {
         // The CA is among the system's.
         SERVER.to_owned(),
         format!("{CLUSTER}, tls-server-name: kubernetes"),
-        CLUSTER.replace("https://", ""),
         CLUSTER.replace("6443", "6443/"),
         format!("{}, proxy-url: 'http://{PROXY}'", CLUSTER.replace("192.0.2.11", "kubernetes")),
     ];
@@ -219,10 +230,14 @@ fn the_first_node_serves_before_its_kubeconfig_exists_and_then_picks_it_up() {
         lab.client.connect(lab.frontend()).assert_echoes(1000);
         lab.balancer.apilb(&["ready"]).expect_success();
         let await_missing = |file: &str| {
-            wait_until("it warns", || agent.warns_of(&format!("{file}: No such file")))
+            wait_until("it warns", || agent.warns_of(&format!("{file}: No such file")));
         };
         await_missing("admin.conf");
-        assert!(lab.balancer.apilb(&["doctor"]).expect_success().contains("probes are anonymous"));
+        let report = lab.balancer.apilb(&["doctor"]).stdout;
+        assert!(
+            report.lines().any(|it| it.starts_with("warning") && it.contains("anonymous")),
+            "{report}"
+        );
 
         // The kubelet's kubeconfig comes before its certificate.
         lab.sandbox.write(

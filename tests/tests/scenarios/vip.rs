@@ -116,14 +116,14 @@ fn both_families_move_together_and_only_when_the_vip_is_stopped() {
     lab.expect_carrier(Carrier::XdpAndTc("each node has a local backend"));
     let site = Site::init(&lab, 3, &[Family::V4, Family::V6]);
     // Clouds carry no multicast.
-    lab.switch().add_rules("table bridge cloud { chain all { type filter hook forward priority 0; ip daddr 224.0.0.18 drop; }; }");
+    lab.switch().add_rules("table bridge cloud { chain through { type filter hook forward priority 0; ip daddr 224.0.0.18 drop; }; }");
     let mut nodes = site.start::<3>();
     let frontends =
         [Family::V4, Family::V6].map(|it| SocketAddr::new(Subnet::Near.address(it, 100), 6443));
     for (node, holder) in nodes.iter().zip(["this node", "192.0.2.1", "192.0.2.1"]) {
         wait_until("the status names the holder, and has no warning", || {
             let text = node.host.apilb(&["status"]).expect_success();
-            text.contains(&format!("192.0.2.100, 2001:db8::100, held by {holder}\n"))
+            text.contains(&format!("192.0.2.100, 2001:db8::64, held by {holder}\n"))
                 && !text.contains("warning")
         });
     }
@@ -131,7 +131,9 @@ fn both_families_move_together_and_only_when_the_vip_is_stopped() {
         .map(|frontend| ["lb", "lb2", "lb3"].map(|name| lab.client.connect_to(frontend, name)));
     let assert_served = || {
         watches.iter().flatten().for_each(|watch| watch.assert_echoes(MIB / 4));
-        frontends.iter().for_each(|&frontend| lab.client.connect(frontend).assert_echoes(1000));
+        for frontend in frontends {
+            lab.client.connect(frontend).assert_echoes(1000);
+        }
     };
     assert_served();
 
@@ -163,7 +165,7 @@ fn status_warns_of_two_holders_and_of_none() {
     };
 
     nodes[1].host.add_rules("table inet wall { chain in { type filter hook input priority 0; meta l4proto 112 drop; }; }");
-    await_warning(&nodes, "several nodes hold the VIP 2001:db8::100", true);
+    await_warning(&nodes, &format!("several nodes hold the VIP {}", site.address), true);
     assert!(nodes[0].host.apilb(&["doctor"]).stdout.contains("IP protocol 112"));
     nodes[1].host.run("nft delete table inet wall");
     await_warning(&nodes, "the VIP", false);
