@@ -110,18 +110,19 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} drops packets ({{ $labels.reason }}). `apilb trace` shows which."
+      # If two clusters have the same VIP, add a label that tells them apart to each `by`.
       - alert: ApilbVipUnheld
-        expr: apilb_vip_holders == 0
+        expr: max by (vip) (apilb_vip_holders) == 0
         for: 30s
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} knows of no node that holds the VIP."
+          summary: "No node is known to hold the VIP {{ $labels.vip }}."
       - alert: ApilbVipSplit
-        expr: apilb_vip_holders > 1
+        expr: sum by (vip) (apilb_vip_held) > 1 or max by (vip) (apilb_vip_holders) > 1
         for: 30s
         labels: {severity: critical}
         annotations:
-          summary: "Several nodes hold the VIP, as {{ $labels.instance }} sees it. VRRP may not pass between them."
+          summary: "Several nodes hold the VIP {{ $labels.vip }}. VRRP may not pass between them."
       - alert: ApilbPeerOutOfStep
         expr: apilb_peer_in_step == 0
         for: 5m

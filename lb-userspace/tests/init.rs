@@ -78,6 +78,14 @@ fn it_chooses_the_settings_that_fit_the_layout() {
 }
 
 #[test]
+fn a_frontend_on_the_apiservers_port_is_for_workers_only() {
+    let directory = tempdir().unwrap();
+    let (status, advice) = apilb(&directory, "init --out . --worker --port 6443 --node 192.0.2.1");
+    assert!(status == 0 && advice.contains("no control-plane node"), "{advice}");
+    assert!(!advice.contains("every node") && !advice.contains("kubeadm init"), "{advice}");
+}
+
+#[test]
 fn it_overwrites_nothing() {
     let directory = tempdir().unwrap();
     let [config, key] = ["apilb.yaml", "peer.key"].map(|name| directory.path().join(name));

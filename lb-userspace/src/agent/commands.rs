@@ -32,6 +32,7 @@ use crate::{
         health::Cause,
         sources,
         status::{RefusedReload, Status},
+        vip::Standing,
     },
     plan::resets::Order,
     store,
@@ -123,6 +124,14 @@ impl Commands {
         match request {
             Request::Status => return Ok(serde_json::to_value(self.status().await?)?),
             Request::Settings => return Ok(serde_json::to_value(&self.desired().settings)?),
+            Request::Standing { addresses } => {
+                let (status, desired) = (self.status().await?, self.desired());
+                return Ok(serde_json::to_value(Standing::new(
+                    &status,
+                    &desired.settings,
+                    &addresses,
+                ))?);
+            }
             Request::Sources => return Ok(serde_json::to_value(&self.desired().applied.sources)?),
             Request::Reload => self.reload(&progress).await?,
             Request::Apply { source, services, peers } => {

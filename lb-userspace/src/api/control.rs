@@ -59,6 +59,8 @@ pub(crate) enum Request {
     Sources,
     /// Answered with the [`Settings`](crate::config::Settings).
     Settings,
+    /// Answered with the [`Standing`](crate::model::vip::Standing) for a VIP with these addresses.
+    Standing { addresses: Vec<IpAddr> },
 }
 
 #[derive(Deserialize, Serialize)]

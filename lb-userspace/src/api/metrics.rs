@@ -319,9 +319,16 @@ impl Status {
 
     fn add_vip(&self, metrics: &Metrics) -> Result<()> {
         let Some(vip) = &self.vip else { return Ok(()) };
-        metrics.one("vip_held", "1 if this node holds the VIP.", vip.held.into())?;
-        let count = vip.holders().len() as u64;
-        metrics.one("vip_holders", "The nodes that this one knows to hold the VIP.", count)
+        let add = |name, help, value| {
+            let first = vip.addresses.first().map(|address| ([address.to_string()], value));
+            metrics.add(name, help, ["vip"], first)
+        };
+        add("vip_held", "1 if this node holds the VIP.", vip.held.into())?;
+        add(
+            "vip_holders",
+            "The nodes that this one knows to hold the VIP.",
+            vip.holders().len() as u64,
+        )
     }
 
     fn add_replication(&self, metrics: &Metrics) -> Result<()> {

@@ -64,6 +64,13 @@ impl BackendAddress {
         if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
             .parse()
     }
+
+    pub(crate) fn port(&self) -> u16 {
+        match self {
+            Self::Ip(address) => address.port(),
+            Self::Named(_, port) => *port,
+        }
+    }
 }
 
 /// A name's last label is never a number, which tells it from a mistyped IPv4 address.

@@ -24,7 +24,7 @@ pub(crate) struct Vip {
     /// The interface that gets the addresses. By default, the one that has each address's subnet.
     #[serde(default, deserialize_with = "trimmed_option")]
     pub interface: Option<String>,
-    /// The VRRP group, the same on all nodes. By default, the last byte of the lowest address.
+    /// The VRRP group, the same on all nodes. By default, the last byte of the first address.
     #[serde(default)]
     pub router_id: Option<Bounded<1, 255>>,
     /// How often the holder announces itself. Another node takes over after 3 to 4 times this. Default: 250ms.
@@ -34,7 +34,7 @@ pub(crate) struct Vip {
 
 impl Vip {
     pub(crate) fn router_id(&self) -> u32 {
-        let last_byte = self.addresses.iter().min().map(|address| match address {
+        let last_byte = self.addresses.first().map(|address| match address {
             IpAddr::V4(address) => address.octets()[3],
             IpAddr::V6(address) => address.octets()[15],
         });

@@ -2,6 +2,10 @@
 
 use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs as _, UdpSocket},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -33,12 +37,14 @@ pub(super) async fn follow(
     mut last: Vec<SocketAddr>,
     mut report: impl FnMut(Result<Vec<SocketAddr>>),
 ) {
-    let mut is_failing = false;
+    let (mut is_failing, is_confirmed) = (false, Arc::new(AtomicBool::new(false)));
     loop {
         // The resolver cannot be cancelled, so a slow look-up is awaited and not begun again.
-        let question = (name.to_owned(), siblings.to_vec(), last.clone());
-        let mut look_up =
-            tokio::task::spawn_blocking(move || resolve(&question.0, &question.1, &question.2));
+        let question = (name.to_owned(), siblings.to_vec(), last.clone(), is_confirmed.clone());
+        let mut look_up = tokio::task::spawn_blocking(move || {
+            let (name, siblings, last, is_confirmed) = question;
+            resolve(&name, &siblings, &last, &is_confirmed)
+        });
         let found = if let Ok(found) = timeout(TIMEOUT, &mut look_up).await {
             found
         } else {
@@ -58,10 +64,12 @@ pub(super) async fn follow(
 }
 
 /// A loopback address means this host, as in the line that Debian writes to `/etc/hosts` for its own name.
+/// It stands for the address of each family by which the other backends know the host.
 fn resolve(
     name: &str,
     siblings: &[BackendAddress],
     last: &[SocketAddr],
+    is_confirmed: &AtomicBool,
 ) -> Result<Vec<SocketAddr>> {
     let _waiting = worker::waiting_for(format!("DNS, to look up {name}"));
     let mut found: Vec<_> = (name, 0).to_socket_addrs()?.collect();
@@ -73,36 +81,29 @@ fn resolve(
     if found.iter().any(is_own) {
         return Ok(found);
     }
-    // The choice stands for as long as the host has the address.
-    let mut chosen: Vec<_> = last.iter().copied().filter(is_own).collect();
-    if chosen.is_empty() {
-        chosen = own_addresses(found.iter().copied(), siblings).context(
-            "it stands for this host, but no route shows by which address; list the backend by its address",
-        )?;
-        log::info!(
-            "the name {name} has a loopback address, so it means this host: {}",
-            chosen[0].ip()
-        );
+    let kept: Vec<_> = last.iter().copied().filter(is_own).collect();
+    // Once the other backends have borne the choice out, it stands for as long as the host has the address.
+    if !kept.is_empty() && is_confirmed.load(Ordering::Relaxed) {
+        return Ok([found, kept].concat());
     }
-    Ok([found, chosen].concat())
-}
-
-/// The address of each family by which the other backends know this host. With no way to any of them,
-/// that of the default route, which an apiserver advertises.
-fn own_addresses(
-    others: impl Iterator<Item = SocketAddr>,
-    siblings: &[BackendAddress],
-) -> Option<Vec<SocketAddr>> {
     let siblings =
         siblings.iter().flat_map(|it| it.to_string().to_socket_addrs().into_iter().flatten());
-    let mut sources: Vec<_> =
-        others.chain(siblings).filter_map(|it| source_towards(it.ip())).collect();
-    sources.sort_by_key(SocketAddr::is_ipv6);
-    sources.dedup_by_key(|source| source.is_ipv6());
-    if sources.is_empty() {
-        sources.push(FAR_AWAY.into_iter().find_map(source_towards)?);
+    let others = found.iter().copied().chain(siblings);
+    let mut chosen: Vec<_> = others.filter_map(|it| source_towards(it.ip())).collect();
+    is_confirmed.store(!chosen.is_empty(), Ordering::Relaxed);
+    if !kept.is_empty() && (chosen.is_empty() || kept.iter().all(|it| chosen.contains(it))) {
+        return Ok([found, kept].concat());
     }
-    Some(sources)
+    chosen.sort_by_key(SocketAddr::is_ipv6);
+    chosen.dedup_by_key(|source| source.is_ipv6());
+    if chosen.is_empty() {
+        // An apiserver advertises the address of the default route.
+        chosen.push(FAR_AWAY.into_iter().find_map(source_towards).context(
+            "it stands for this host, but no route shows by which address; list the backend by its address",
+        )?);
+    }
+    log::info!("the name {name} has a loopback address, so it means this host: {}", chosen[0].ip());
+    Ok([found, chosen].concat())
 }
 
 /// Connecting a UDP socket sends nothing.

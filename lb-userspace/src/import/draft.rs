@@ -1,7 +1,7 @@
 //! A service as either reader understood it.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     fmt::Display,
     net::{IpAddr, Ipv4Addr, SocketAddr},
 };
@@ -24,12 +24,22 @@ pub(super) struct Failure {
     pub advice: &'static str,
 }
 
+/// The options of a `bind` or a `listen`.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Listener {
+    /// Whether IPv6's wildcard takes IPv4 clients too.
+    pub is_dual_stack: bool,
+    pub has_tls: bool,
+}
+
 #[derive(Clone)]
 pub(super) struct Draft {
     pub place: String,
     pub name: String,
     /// As the proxy binds them. A wildcard stands for one family.
     pub listeners: BTreeSet<SocketAddr>,
+    /// Those of them on which the proxy itself spoke TLS.
+    tls_listeners: BTreeSet<SocketAddr>,
     /// Their weights may still be above our limit.
     pub backends: Vec<Backend>,
     /// The place and the port of a server on a loopback address.
@@ -42,6 +52,8 @@ pub(super) struct Draft {
     pub checks: Vec<HealthCheck>,
     /// Whether the config asks for a TCP check in so many words.
     pub asks_for_tcp_check: bool,
+    /// Whether a backend passed an HTTP check with a status of 3xx too.
+    pub accepts_redirects: bool,
     /// Whether the proxy itself spoke TLS with clients, and with backends.
     pub tls: [bool; 2],
     /// Why apilb cannot take its place. Then its failure and its notes do not matter.
@@ -57,6 +69,7 @@ impl Draft {
             place: place.to_owned(),
             name: name.to_owned(),
             listeners: BTreeSet::new(),
+            tls_listeners: BTreeSet::new(),
             backends: Vec::new(),
             loopback_backend: None,
             algorithm: Algorithm::RoundRobin,
@@ -65,6 +78,7 @@ impl Draft {
             allow: Clients::everyone(),
             checks: vec![HealthCheck::tcp()],
             asks_for_tcp_check: false,
+            accepts_redirects: false,
             tls: [false; 2],
             left_out: None,
             failure: None,
@@ -106,7 +120,13 @@ impl Draft {
     }
 
     /// `host` has no brackets, and may be a wildcard. `ports` may be a range.
-    pub(super) fn listen(&mut self, place: &str, host: &str, ports: &str, is_dual_stack: bool) {
+    pub(super) fn listen(
+        &mut self,
+        place: &str,
+        host: &str,
+        ports: &str,
+        Listener { is_dual_stack, has_tls }: Listener,
+    ) {
         let (first, last) = ports.split_once('-').unwrap_or((ports, ports));
         let range = match (first.parse(), last.parse()) {
             (Ok(Port(first)), Ok(Port(last))) if first <= last => first..=last,
@@ -135,11 +155,12 @@ impl Draft {
         if self.listeners.len() + range.len() > MAX_FRONTENDS as usize {
             return self.leave_out(format!("it has more ports than the limit of {MAX_FRONTENDS}"));
         }
-        for port in range {
-            self.listeners.insert(SocketAddr::new(address, port));
-            if is_dual_stack && address.is_unspecified() {
-                self.listeners.insert((Ipv4Addr::UNSPECIFIED, port).into());
-            }
+        let also =
+            (is_dual_stack && address.is_unspecified()).then_some(Ipv4Addr::UNSPECIFIED.into());
+        for address in [address].into_iter().chain(also) {
+            let listeners = range.clone().map(|port| SocketAddr::new(address, port));
+            self.tls_listeners.extend(listeners.clone().filter(|_| has_tls));
+            self.listeners.extend(listeners);
         }
     }
 
@@ -187,18 +208,23 @@ impl Draft {
     /// that come out alike are one service again.
     pub(super) fn for_each_port(mut self, mut read: impl FnMut(&mut Self, u16)) -> Vec<Self> {
         let listeners = std::mem::take(&mut self.listeners);
-        let mut ports: BTreeSet<_> = listeners.iter().map(SocketAddr::port).collect();
+        let kind = |listener: &SocketAddr| (listener.port(), self.tls_listeners.contains(listener));
+        let mut ports = BTreeMap::<_, Vec<_>>::new();
+        for listener in listeners {
+            ports.entry(kind(&listener)).or_default().push(listener);
+        }
         if ports.is_empty() {
             if self.failure.is_none() {
                 self.leave_out("it listens on no TCP port");
             }
             // The rest must still say whether it is a balancer at all.
-            ports.insert(0);
+            ports.insert((0, false), Vec::new());
         }
         let mut drafts = Vec::<Self>::new();
-        for port in ports {
+        for ((port, has_tls), listeners) in ports {
             let mut draft = self.clone();
-            draft.listeners.extend(listeners.iter().filter(|it| it.port() == port));
+            draft.listeners.extend(listeners);
+            draft.tls[0] |= has_tls;
             read(&mut draft, port);
             match drafts.iter_mut().find(|other| other.is_like(&draft)) {
                 Some(other) => other.absorb(draft),

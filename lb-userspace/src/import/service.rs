@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::{clients::Clients, draft::Draft, frontends, notes::Notes};
 use crate::{
-    config::{Backend, BackendAddress, HealthCheck, Name, Port, Prefix, ProbeKind, Service},
+    config::{HealthCheck, Name, Port, Prefix, ProbeKind, Service},
     error,
 };
 
@@ -86,17 +86,10 @@ fn build(draft: &mut Draft, bound: &[SocketAddr], earlier: &[Service]) -> Result
     service.validate(earlier).map_err(|error| error.root_cause().to_string()).map(|()| service)
 }
 
-fn port(backend: &Backend) -> u16 {
-    match backend.address {
-        BackendAddress::Ip(address) => address.port(),
-        BackendAddress::Named(_, port) => port,
-    }
-}
-
 /// The proxy's checks, but for an apiserver our own. There is at least one.
 fn checks(draft: &mut Draft) -> Vec<HealthCheck> {
     let Draft { place, name, backends, notes, .. } = draft;
-    let all_use = |wanted| backends.iter().all(|backend| port(backend) == wanted);
+    let all_use = |wanted| backends.iter().all(|backend| backend.address.port() == wanted);
     let mut checks = draft.checks.clone();
     for check in &mut checks {
         check.port.take_if(|&mut Port(port)| all_use(port));
@@ -104,9 +97,13 @@ fn checks(draft: &mut Draft) -> Vec<HealthCheck> {
     let readyz = checks.iter().find(|check| {
         check.port.is_none() && check.kind == ProbeKind::Https && check.path.starts_with("/readyz")
     });
-    let is_apiserver = all_use(APISERVER_PORT) || readyz.is_some();
+    let is_plain_http = checks.iter().any(|it| it.port.is_none() && it.kind == ProbeKind::Http);
+    let is_apiserver = (all_use(APISERVER_PORT) && !is_plain_http) || readyz.is_some();
     let is_quick_by_choice = draft.asks_for_tcp_check && checks == [HealthCheck::tcp()];
     if is_quick_by_choice || !is_apiserver {
+        if draft.accepts_redirects && checks.iter().any(|it| it.kind != ProbeKind::Tcp) {
+            notes.add(place, "unlike HAProxy's, apilb's check fails on a redirect; see that its `path` answers with 2xx");
+        }
         if is_apiserver || checks[0].kind == ProbeKind::Https {
             notes.add(place, format_args!("if `{name}` leads to apiservers, remove its `health`: the default asks /readyz, and so notices a shutdown in time"));
         }

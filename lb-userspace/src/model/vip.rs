@@ -1,10 +1,46 @@
-//! Who holds the VIP, as one node sees it.
+//! Who holds the VIP, as one node sees it, and whether this one could.
 
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
-use super::status::Peer;
+use super::status::{Peer, Status};
+use crate::config::Settings;
+
+/// What the agent tells `apilb vip`. That runs on through upgrades of the agent, and gives the VIP up
+/// if it cannot read this. So add fields, but change none.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Standing {
+    /// Why this node would not serve the VIP's clients.
+    pub unready: Option<String>,
+    /// It is only compared with the one before.
+    pub settings: Value,
+}
+
+impl Standing {
+    /// One service on the VIP is enough. Otherwise a service whose backends are all down would take
+    /// the others with it, on every node.
+    pub(crate) fn new(status: &Status, settings: &Settings, vip: &[IpAddr]) -> Self {
+        let on_vip = status
+            .services
+            .iter()
+            .filter(|it| it.frontends.iter().any(|it| vip.contains(&it.ip())));
+        let outcomes =
+            on_vip.map(|service| status.check_ready(std::slice::from_ref(&service.name)));
+        // A frontend such as `:6443` has the VIP only on the holder.
+        let outcome = outcomes.reduce(Result::or).unwrap_or_else(|| status.check_ready(&[]));
+        Self {
+            unready: outcome.err().map(|error| format!("{error:#}")),
+            settings: Self::settings(settings),
+        }
+    }
+
+    /// The part of a config that keepalived's is made from.
+    pub(crate) fn settings(settings: &Settings) -> Value {
+        json!([settings.vip, settings.peers])
+    }
+}
 
 #[derive(Debug, Deserialize, Serialize)]
 pub(crate) struct VipStatus {

@@ -1,11 +1,6 @@
 //! Whether this node may hold the VIP.
 
-use std::{
-    net::IpAddr,
-    time::{Duration, Instant},
-};
-
-use crate::model::status::Status;
+use std::time::{Duration, Instant};
 
 /// How long the holder keeps the VIP while its agent says that it is not ready.
 const UNREADY_TIMEOUT: Duration = Duration::from_secs(5);
@@ -17,30 +12,12 @@ const UNANSWERED_TIMEOUT: Duration = Duration::from_secs(30);
 pub(super) enum Agent {
     Ready,
     Unready(String),
-    /// It runs, but gives no status.
+    /// It runs, but does not answer.
     Unanswering(String),
     /// It is stopped or still starting, and its datapath forwards.
     Absent,
     /// The datapath is gone too.
     Detached,
-}
-
-impl Agent {
-    /// One service on the VIP is enough. Otherwise a service whose backends are all down would take
-    /// the others with it, on every node.
-    pub(super) fn of(status: &Status, vip: &[IpAddr]) -> Self {
-        let on_vip = status
-            .services
-            .iter()
-            .filter(|it| it.frontends.iter().any(|it| vip.contains(&it.ip())));
-        let outcomes =
-            on_vip.map(|service| status.check_ready(std::slice::from_ref(&service.name)));
-        // A frontend such as `:6443` has the VIP only on the holder.
-        match outcomes.reduce(Result::or).unwrap_or_else(|| status.check_ready(&[])) {
-            Ok(()) => Self::Ready,
-            Err(error) => Self::Unready(format!("{error:#}")),
-        }
-    }
 }
 
 /// A node takes the VIP only with a ready agent. It keeps the VIP through a short failure, and for as

@@ -12,6 +12,8 @@ use crate::{
 
 /// The highest priority of a router that does not own its address.
 const TOP_PRIORITY: usize = 254;
+/// What stands between a VIP and its interface in keepalived's config.
+const DEV: &str = " dev ";
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Instance {
@@ -30,6 +32,7 @@ pub(crate) struct Instance {
 impl Instance {
     /// `host` must have the routes to `peers`.
     pub(crate) fn new(vip: &Vip, peers: &[IpAddr], host: &Host) -> Result<Self> {
+        check_membership(peers, host)?;
         let place =
             |&address| anyhow::Ok((address, interface_for(address, vip, host)?.name.clone()));
         let addresses: Vec<_> = vip.addresses.iter().map(place).collect::<Result<_>>()?;
@@ -69,10 +72,12 @@ impl Instance {
             let peers = block("unicast_peer", peers.iter().map(ToString::to_string));
             format!("    unicast_src_ip {source}\n{peers}")
         });
-        // An instance advertises addresses of one family, and carries the others along.
-        let addresses = |key, is_v4| {
-            let own = self.addresses.iter().filter(|(address, _)| address.is_ipv4() == is_v4);
-            block(key, own.map(|(address, interface)| format!("{address} dev {interface}")))
+        // keepalived ignores a holder that advertises other addresses than it would itself. So it
+        // advertises only the first, and the rest can change on one node after another.
+        let first = self.addresses.iter().find(|(address, _)| address.is_ipv4() == self.is_v4);
+        let addresses = |key, is_first| {
+            let own = self.addresses.iter().filter(|&it| (Some(it) == first) == is_first);
+            block(key, own.map(|(address, interface)| format!("{address}{DEV}{interface}")))
         };
         format!(
             "# Written by `apilb vip` from apilb's config. Changes here are lost.
@@ -101,10 +106,26 @@ vrrp_instance apilb {{
 ",
             fault = fault.display(),
             interval = self.interval.as_secs_f64(),
-            advertised = addresses("virtual_ipaddress", self.is_v4),
-            carried = addresses("virtual_ipaddress_excluded", !self.is_v4),
+            advertised = addresses("virtual_ipaddress", true),
+            carried = addresses("virtual_ipaddress_excluded", false),
         )
     }
+}
+
+/// The VIPs in a config that [`Instance::config`] has made.
+pub(super) fn addresses_in(config: &str) -> impl Iterator<Item = IpAddr> {
+    config.lines().filter_map(|line| line.split_once(DEV)?.0.trim().parse().ok())
+}
+
+/// The holder tells only the nodes in `peers` that it lives, so any other would take the VIP as well.
+pub(super) fn check_membership(peers: &[IpAddr], host: &Host) -> Result<()> {
+    if peers.is_empty() || peers.iter().any(|&peer| host.has_address(peer)) {
+        return Ok(());
+    }
+    Err(error::with_help(
+        "`peers` has no address of this host, so it may not hold the VIP",
+        "list every node in `peers`, this one too, and the same on all nodes",
+    ))
 }
 
 /// Nothing, if there are no lines.
@@ -190,18 +211,20 @@ mod tests {
         .unwrap();
         let interfaces: Vec<_> = found.addresses.iter().map(|(_, name)| name.as_str()).collect();
         assert_eq!(interfaces, ["eth1", "eth1", "eth0"]);
-        assert_eq!((&*found.interface, found.is_v4, found.router_id), ("eth0", true, 100));
+        assert_eq!((&*found.interface, found.is_v4, found.router_id), ("eth0", true, 1));
+        let mut listed: Vec<_> = addresses_in(&found.config(Path::new("/a dev b"))).collect();
+        assert_eq!(listed.remove(0).to_string(), "192.0.2.200", "it is the advertised one");
+        assert_eq!(listed, addresses("2001:db8::100 192.0.2.100"));
         assert_eq!(found.unicast, Some(([192, 0, 2, 2].into(), addresses("192.0.2.1 192.0.2.3"))));
     }
 
     #[test]
-    fn listing_the_own_address_changes_nothing_and_each_rank_has_its_priority() {
-        let of = |peers| instance("192.0.2.100", None, peers).unwrap();
-        assert_eq!(of("192.0.2.1 192.0.2.3"), of("192.0.2.1 192.0.2.2 192.0.2.3"));
+    fn each_rank_has_its_priority() {
+        let of = |others| instance("192.0.2.100", None, &format!("192.0.2.2 {others}")).unwrap();
         let priorities =
-            ["192.0.2.3", "192.0.2.1 192.0.2.3", "192.0.2.1"].map(|peers| of(peers).priority);
+            ["192.0.2.3", "192.0.2.1 192.0.2.3", "192.0.2.1"].map(|others| of(others).priority);
         assert_eq!(priorities, [254, 170, 127]);
-        assert_eq!(of("192.0.2.2").unicast, None);
+        assert_eq!(of("").unicast, None);
     }
 
     #[test]
@@ -210,7 +233,8 @@ mod tests {
             ("203.0.113.1", None, "", "has a subnet with the VIP"),
             ("192.0.2.130", None, "", "eth1 has of its own"),
             ("192.0.2.100", Some("eth9"), "", "no interface eth9"),
-            ("192.0.2.100", None, "203.0.113.1", "no route to its peer"),
+            ("192.0.2.100", None, "192.0.2.2 203.0.113.1", "no route to its peer"),
+            ("192.0.2.100", None, "192.0.2.1 192.0.2.3", "no address of this host"),
         ] {
             let error = instance(vip, interface, peers).unwrap_err().to_string();
             assert!(error.contains(cause), "{error}");

@@ -23,9 +23,11 @@ use tokio::{
     time::timeout,
 };
 
-use super::Instance;
-use crate::error;
+use super::{Instance, instance};
+use crate::{error, host::Netlink};
 
+const DIRECTORY: &str = "vip";
+/// It exists for as long as this host may have its addresses.
 const CONFIG: &str = "keepalived.conf";
 /// Holds 0 while this node may have the VIP, and else 1.
 const FAULT: &str = "fault";
@@ -52,8 +54,28 @@ pub(super) struct Directory {
 }
 
 impl Directory {
+    /// Cleans up after an earlier run that was killed together with its keepalived.
+    pub(super) async fn recover(state_dir: &Path) -> Result<()> {
+        if state_dir.join(DIRECTORY).join(CONFIG).exists() {
+            Self::lock(state_dir)?.clean_up().await?;
+        }
+        Ok(())
+    }
+
+    /// Removes the addresses that a keepalived leaves behind if it is killed.
+    pub(super) async fn clean_up(&self) -> Result<()> {
+        let path = self.path.join(CONFIG);
+        let config =
+            fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        let (netlink, _changes) = Netlink::open()?;
+        for address in instance::addresses_in(&config) {
+            netlink.remove_floating_address(address).await?;
+        }
+        fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))
+    }
+
     pub(super) fn lock(state_dir: &Path) -> Result<Self> {
-        let path = std::path::absolute(state_dir.join("vip"))?;
+        let path = std::path::absolute(state_dir.join(DIRECTORY))?;
         let made = DirBuilder::new().recursive(true).mode(0o700).create(&path);
         let lock = made.and_then(|()| File::open(&path));
         let lock = lock.with_context(|| format!("cannot use {}", path.display()))?;
@@ -116,7 +138,7 @@ impl<'a> Keepalived<'a> {
         Ok(Self { directory, child, instance })
     }
 
-    /// Has it take another config, which does not move the VIP.
+    /// Has it take another config. It stays the holder or a standby, as it was.
     pub(super) fn reload(&mut self, instance: Instance) -> Result<()> {
         if instance != self.instance {
             self.directory.write_config(&instance)?;

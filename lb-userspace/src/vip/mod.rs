@@ -16,14 +16,15 @@ use eligibility::{Agent, Eligibility};
 pub(crate) use instance::Instance;
 pub(crate) use keepalived::program as keepalived_program;
 use keepalived::{Directory, Keepalived};
+use serde_json::Value;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::{
     api::control::{self, Request},
-    config::{Config, Settings, Vip},
+    config::{Config, Settings},
     error,
     host::{self, Netlink},
-    model::status::Status,
+    model::vip::Standing,
 };
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -46,19 +47,6 @@ pub(crate) struct Options<'a> {
     pub if_unset: IfUnset,
 }
 
-/// The part of a config that keepalived's is made from.
-#[derive(Clone, PartialEq)]
-struct Wanted {
-    vip: Option<Vip>,
-    peers: Vec<IpAddr>,
-}
-
-impl From<Settings> for Wanted {
-    fn from(Settings { vip, peers, .. }: Settings) -> Self {
-        Self { vip, peers }
-    }
-}
-
 struct Supervisor<'a> {
     options: &'a Options<'a>,
     directory: &'a Directory,
@@ -66,14 +54,15 @@ struct Supervisor<'a> {
     eligibility: Eligibility,
     /// Why this node may not hold the VIP, as it was last logged.
     verdict: Option<Result<(), String>>,
-    /// What the agent had when it last answered. When that changes, it has taken a new config.
-    agents: Wanted,
+    /// The agent's `vip` and `peers` when it last answered. When they change, it has taken a new config.
+    agents: Value,
 }
 
 /// Runs until a signal, and gives the VIP up however it ends.
 pub(crate) async fn run(options: &Options<'_>) -> Result<()> {
-    let wanted = Wanted::from(Config::load(options.config)?.settings);
-    match (&wanted.vip, options.if_unset) {
+    Directory::recover(options.state_dir).await?;
+    let settings = Config::load(options.config)?.settings;
+    match (&settings.vip, options.if_unset) {
         (None, IfUnset::Fail) => {
             return Err(error::with_help(
                 format!("{} has no `vip`", options.config.display()),
@@ -101,9 +90,9 @@ pub(crate) async fn run(options: &Options<'_>) -> Result<()> {
         keepalived: None,
         eligibility: Eligibility::default(),
         verdict: None,
-        agents: wanted.clone(),
+        agents: Standing::settings(&settings),
     };
-    supervisor.apply(&wanted).await?;
+    supervisor.apply(&settings).await?;
     let outcome = supervisor.supervise(signals).await;
     outcome.and(supervisor.give_up().await)
 }
@@ -115,11 +104,11 @@ impl Supervisor<'_> {
     ) -> Result<()> {
         let mut pause = Duration::ZERO;
         while self.keepalived.is_some() || self.options.if_unset == IfUnset::Wait {
+            let (state_dir, addresses) = (self.options.state_dir.to_owned(), self.addresses());
             let ended = async { Some(self.keepalived.as_mut()?.ended().await) };
-            let state_dir = self.options.state_dir.to_owned();
             let answer = async move {
                 tokio::time::sleep(pause).await;
-                tokio::task::spawn_blocking(move || ask(&state_dir)).await
+                tokio::task::spawn_blocking(move || ask(&state_dir, addresses)).await
             };
             let is_reload_due = tokio::select! {
                 biased;
@@ -130,6 +119,9 @@ impl Supervisor<'_> {
                 answer = answer => self.take_in(answer?)?,
             };
             if is_reload_due && let Err(error) = self.reload().await {
+                if self.keepalived.is_none() {
+                    return Err(error);
+                }
                 log::error!(
                     "keeping the running config: {}",
                     error::one_line(&format!("{error:#}"))
@@ -141,12 +133,11 @@ impl Supervisor<'_> {
     }
 
     /// Tells keepalived what follows from the agent's answer. Returns whether the agent has a new config.
-    fn take_in(&mut self, answer: Option<Result<(Status, Settings)>>) -> Result<bool> {
-        if let Some(keepalived) = &self.keepalived {
-            let vip: Vec<_> =
-                keepalived.instance.addresses.iter().map(|(address, _)| *address).collect();
+    fn take_in(&mut self, answer: Option<Result<Standing>>) -> Result<bool> {
+        if self.keepalived.is_some() {
+            let vip = self.addresses();
             let agent = match &answer {
-                Some(Ok((status, _))) => Agent::of(status, &vip),
+                Some(Ok(standing)) => standing.unready.clone().map_or(Agent::Ready, Agent::Unready),
                 Some(Err(error)) => Agent::Unanswering(error::split(error).0),
                 None if self.options.pin_dir.exists() => Agent::Absent,
                 None => Agent::Detached,
@@ -161,25 +152,28 @@ impl Supervisor<'_> {
                 }
             }
         }
-        let Some(Ok((_, settings))) = answer else { return Ok(false) };
-        let before = std::mem::replace(&mut self.agents, settings.into());
+        let Some(Ok(standing)) = answer else { return Ok(false) };
+        let before = std::mem::replace(&mut self.agents, standing.settings);
         Ok(before != self.agents)
     }
 
     async fn reload(&mut self) -> Result<()> {
-        self.apply(&Config::load(self.options.config)?.settings.into()).await?;
+        self.apply(&Config::load(self.options.config)?.settings).await?;
         log::info!("reloaded the config");
         Ok(())
     }
 
-    async fn apply(&mut self, Wanted { vip, peers }: &Wanted) -> Result<()> {
+    async fn apply(&mut self, Settings { vip, peers, .. }: &Settings) -> Result<()> {
         let Some(vip) = vip else {
             log::info!("the config has no `vip`");
             return self.give_up().await;
         };
         let (netlink, _changes) = Netlink::open()?;
-        let instance =
-            Instance::new(vip, peers, &netlink.host_with_routes(peers.iter().copied()).await?)?;
+        let host = netlink.host_with_routes(peers.iter().copied()).await?;
+        if instance::check_membership(peers, &host).is_err() {
+            self.give_up().await?;
+        }
+        let instance = Instance::new(vip, peers, &host)?;
         if let Some(keepalived) = &mut self.keepalived {
             return keepalived.reload(instance);
         }
@@ -188,23 +182,20 @@ impl Supervisor<'_> {
         Ok(())
     }
 
-    /// Stops keepalived, and removes the addresses that it leaves behind if it was killed.
     async fn give_up(&mut self) -> Result<()> {
         let Some(mut keepalived) = self.keepalived.take() else { return Ok(()) };
         keepalived.stop().await;
-        let (netlink, _changes) = Netlink::open()?;
-        for &(address, _) in &keepalived.instance.addresses {
-            netlink.remove_floating_address(address).await?;
-        }
-        Ok(())
+        self.directory.clean_up().await
+    }
+
+    fn addresses(&self) -> Vec<IpAddr> {
+        let places = self.keepalived.iter().flat_map(|it| &it.instance.addresses);
+        places.map(|(address, _)| *address).collect()
     }
 }
 
 /// `None` if no agent listens. One that starts listens only once it forwards.
-fn ask(state_dir: &Path) -> Option<Result<(Status, Settings)>> {
-    let both = || {
-        let status = control::call_within(state_dir, &Request::Status, ANSWER_TIMEOUT)?;
-        Ok((status, control::call_within(state_dir, &Request::Settings, ANSWER_TIMEOUT)?))
-    };
-    Some(both()).filter(|answer| answer.is_ok() || control::is_served(state_dir))
+fn ask(state_dir: &Path, addresses: Vec<IpAddr>) -> Option<Result<Standing>> {
+    let answer = control::call_within(state_dir, &Request::Standing { addresses }, ANSWER_TIMEOUT);
+    Some(answer).filter(|answer| answer.is_ok() || control::is_served(state_dir))
 }

@@ -66,7 +66,7 @@ fn a_name_with_a_loopback_address_means_this_host() {
     // The default route leads elsewhere than the other backends.
     lab.add_second_interface();
     lab.balancer.run("ip route add default via 198.51.100.254");
-    lab.sandbox.write("hosts", "127.0.1.1 cp1\n192.0.2.11 cp2\n127.0.0.1 localhost\n");
+    let hosts = lab.sandbox.write("hosts", "127.0.1.1 cp1\n192.0.2.11 cp2\n127.0.0.1 localhost\n");
     let agent = Agent::start_with_hosts_file(&lab.balancer, &[]);
     let apply = |backends| {
         let config =
@@ -79,8 +79,13 @@ fn a_name_with_a_loopback_address_means_this_host() {
     agent.await_all_up();
     let _watches = ["lb", "b1"].map(|name| lab.client.connect_to(lab.node(443), name));
 
-    apply("['localhost:6443']");
+    // With no other backend to go by, the default route decides, but only until there is one.
+    apply("['localhost:6443', 'cp3:6443']");
     assert_eq!(addresses(&agent), ["198.51.100.1:6443"]);
+    fs::write(hosts, "127.0.0.1 localhost\n192.0.2.11 cp3\n").unwrap();
+    wait_until("it corrects its choice", || {
+        addresses(&agent) == ["192.0.2.1:6443", "192.0.2.11:6443"]
+    });
 }
 
 #[test]

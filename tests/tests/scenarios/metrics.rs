@@ -5,6 +5,7 @@ use std::{
     process::Command,
 };
 
+use serde_json::json;
 use testbed::{Carrier, DEPLOY, Lab, Output, wait_until};
 
 use crate::any_lab;
@@ -65,14 +66,45 @@ fn promtool_accepts_the_metrics_and_our_files_use_no_others() {
         .iter()
         .flat_map(|panel| panel["targets"].as_array().unwrap());
     let queries: Vec<_> = targets
-        .map(|target| serde_json::json!({"record": "query", "expr": target["expr"].as_str().unwrap().replace("$__rate_interval", "1m")}))
+        .map(|target| json!({"record": "query", "expr": target["expr"].as_str().unwrap().replace("$__rate_interval", "1m")}))
         .collect();
-    let queries = lab.sandbox.write(
-        "queries.yaml",
-        &serde_json::json!({"groups": [{"name": "all", "rules": queries}]}).to_string(),
-    );
+    let queries = lab
+        .sandbox
+        .write("queries.yaml", &json!({"groups": [{"name": "all", "rules": queries}]}).to_string());
     Output::of(&mut promtool(&["check", "rules", "--lint=none", &rules, &queries]))
         .expect_success();
+}
+
+#[test]
+fn the_vips_alerts_go_by_what_all_nodes_know() {
+    let directory = tempfile::tempdir().unwrap();
+    let file = directory.path().join("test.yaml");
+    // For each of two nodes: whether it holds the VIP, and how many holders it knows of.
+    let cases = [
+        ([[1, 1], [0, 0]], None),
+        ([[0, 1], [0, 1]], None),
+        ([[0, 0], [0, 0]], Some("ApilbVipUnheld")),
+        ([[1, 1], [1, 1]], Some("ApilbVipSplit")),
+        ([[0, 2], [0, 1]], Some("ApilbVipSplit")),
+    ];
+    let tests = cases.map(|(nodes, alert)| {
+        let series = nodes.iter().zip(1..).flat_map(|(values, node)| {
+            ["held", "holders"].into_iter().zip(values).map(move |(name, value)| {
+                let series = format!("apilb_vip_{name}{{vip='a', instance='{node}'}}");
+                json!({"series": series, "values": format!("{value}+0x5")})
+            })
+        });
+        let firing =
+            alert.map(|name| json!({"labels": format!("{{alertname='{name}'}}"), "value": 1}));
+        json!({"interval": "1m", "input_series": series.collect::<Vec<_>>(), "promql_expr_test": [{
+            "expr": "count by (alertname) (ALERTS{alertstate='firing', vip='a'})",
+            "eval_time": "3m",
+            "exp_samples": firing.as_slice(),
+        }]})
+    });
+    let rules = format!("{DEPLOY}/monitoring/alerts.yaml");
+    fs::write(&file, json!({"rule_files": [rules], "tests": tests}).to_string()).unwrap();
+    Output::of(promtool(&["test", "rules"]).arg(file)).expect_success();
 }
 
 #[test]

@@ -42,8 +42,10 @@ impl<'a> Site<'a> {
             .apilb(&["init", "--vip", &vip, "--node", &nodes, "--out", &out])
             .expect_success();
         let this = Self { lab, config: format!("{out}/apilb.yaml"), address: lab.address(100) };
-        // The machine's other work could hold a node up for longer than the default allows.
-        this.edit(|text| text.replace("vip: ", "vip:\n  interval: 1s\n  addresses: "));
+        if count > 1 {
+            // The machine's other work could hold a node up for longer than the default allows.
+            this.edit(|text| text.replace("vip: ", "vip:\n  interval: 1s\n  addresses: "));
+        }
         this.edit(|text| format!("{text}datapath: {}\n", lab.wire.datapath()));
         this
     }
@@ -178,6 +180,30 @@ fn status_warns_of_two_holders_and_of_none() {
 }
 
 #[test]
+fn a_change_of_the_config_node_by_node_makes_no_second_holder() {
+    let lab = crate::default_lab();
+    lab.expect_carrier(Carrier::Nothing("nobody connects"));
+    let site = Site::init(&lab, 2, &[Family::V4]);
+    let [holder, mut standby] = site.start::<2>();
+    site.edit(|text| text.replace("[192.0.2.100]", "[192.0.2.100, 192.0.2.99]"));
+    holder.host.apilb(&["reload"]).expect_success();
+    wait_until("the holder has the new address", || holder.host.has_address(lab.address(99)));
+    thread::sleep(LONG_STOP);
+    assert!(!standby.vip.log().contains("MASTER STATE"));
+
+    // The holder no longer tells the other node that it lives.
+    site.edit(|text| {
+        text.replace("peers: [192.0.2.1, 192.0.2.2]", "peers: [192.0.2.1, 192.0.2.3]")
+    });
+    standby.host.apilb(&["reload"]).expect_success();
+    assert_eq!(standby.vip.wait(), Some(1));
+    let cause = "`peers` has no address of this host";
+    assert!(standby.vip.log().contains(cause));
+    standby.host.apilb(&["vip", "--config", &site.config]).expect_error(cause);
+    assert!(holder.host.has_address(site.address));
+}
+
+#[test]
 fn a_node_that_cannot_serve_gives_the_vip_up() {
     let lab = crate::default_lab();
     lab.expect_carrier(Carrier::Nothing("nobody connects"));
@@ -209,13 +235,17 @@ fn the_vip_outlives_neither_process() {
     let site = Site::init(&lab, 1, &[Family::V4]);
     let mut nodes = site.start::<1>();
     let files = nodes[0].host.state_dir().join("vip");
-    let processes = ["main.pid", "vrrp.pid"].map(|name| {
-        Pid::from_raw(fs::read_to_string(files.join(name)).unwrap().trim().parse().unwrap())
-    });
-    // Frozen first, so that neither can clean up after the other.
-    for (process, signal) in [(0, Signal::SIGSTOP), (1, Signal::SIGKILL), (0, Signal::SIGKILL)] {
-        kill(processes[process], signal).unwrap();
-    }
+    let kill_keepalived = || {
+        let processes = ["main.pid", "vrrp.pid"].map(|name| {
+            Pid::from_raw(fs::read_to_string(files.join(name)).unwrap().trim().parse().unwrap())
+        });
+        // Frozen first, so that neither can clean up after the other.
+        for (process, signal) in [(0, Signal::SIGSTOP), (1, Signal::SIGKILL), (0, Signal::SIGKILL)]
+        {
+            kill(processes[process], signal).unwrap();
+        }
+    };
+    kill_keepalived();
     assert_eq!(nodes[0].vip.wait(), Some(1));
     assert!(nodes[0].vip.log().contains("error: keepalived has ended"));
     assert!(!nodes[0].host.has_address(site.address));
@@ -224,6 +254,17 @@ fn the_vip_outlives_neither_process() {
     site.await_holder(&nodes);
     nodes[0].vip.stop(Signal::SIGKILL);
     site.await_loss(&nodes[0]);
+
+    // In a container all die together. The next start cleans up, even if it gets no further.
+    nodes[0].vip = site.vip(&nodes[0].host);
+    site.await_holder(&nodes);
+    nodes[0].vip.signal(Signal::SIGSTOP);
+    kill_keepalived();
+    nodes[0].vip.stop(Signal::SIGKILL);
+    assert!(nodes[0].host.has_address(site.address));
+    site.edit(|text| text + "typo: 1\n");
+    nodes[0].host.apilb(&["vip", "--config", &site.config]).expect_error("typo");
+    assert!(!nodes[0].host.has_address(site.address));
 }
 
 #[test]

@@ -145,6 +145,10 @@ peers: {peers}
         let copy = |host: &str| format!("\n     sudo scp -p {files} root@{host}:{DIRECTORY}/");
         let endpoint = self.frontends[0];
         let mut steps = Vec::new();
+        // An apiserver calls itself on its own port of 127.0.0.1.
+        let is_for_workers_only =
+            !self.has_vip() && self.backends.iter().any(|it| it.port() == endpoint.port());
+        let nodes = if is_for_workers_only { "each worker" } else { "every node" };
         if self.has_vip() {
             let host =
                 |node: &IpAddr| if node.is_ipv4() { node.to_string() } else { format!("[{node}]") };
@@ -157,8 +161,10 @@ peers: {peers}
                 ));
             }
         } else {
+            let which =
+                if is_for_workers_only { "but no control-plane node" } else { "workers too" };
             steps.push(format!(
-                "Install apilb on every node, workers too, and copy the file there:{}",
+                "Install apilb on {nodes}, {which}, and copy the file there:{}",
                 copy("NODE")
             ));
         }
@@ -172,12 +178,12 @@ peers: {peers}
             };
             steps.push(format!("If the nodes have a firewall, let them reach each other by\n   TCP port {port}{direct} and VRRP (IP protocol 112)."));
         }
-        steps.push("Start apilb on every node, and see how it does:\n     sudo systemctl enable --now apilb\n     sudo apilb status".to_owned());
-        steps.push(format!(
+        steps.push(format!("Start apilb on {nodes}, and see how it does:\n     sudo systemctl enable --now apilb\n     sudo apilb status"));
+        steps.extend((!is_for_workers_only).then(|| format!(
             "Use {endpoint} as the cluster's endpoint. For a new cluster:\n     sudo kubeadm init --control-plane-endpoint {endpoint} --upload-certs\n   \
              In a cluster that exists, every apiserver's certificate must name {}.",
             endpoint.ip()
-        ));
+        )));
         if !self.has_vip() {
             steps.push("Let the nodes read the list of apiservers:\n     kubectl apply --filename /usr/share/doc/apilb/deploy/kubernetes/worker-rbac.yaml".to_owned());
         }

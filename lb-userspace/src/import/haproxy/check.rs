@@ -28,6 +28,8 @@ struct Step<'a> {
     path: Option<&'a str>,
     /// Whether 401 or 403 is the expected answer, as it is from RKE2's supervisor.
     expects_denial: bool,
+    /// Whether a rule names the statuses that pass, and 3xx is none of them.
+    refuses_redirects: bool,
 }
 
 pub(super) fn read(sections: &[Section], backend: usize, servers: &[Server], draft: &mut Draft) {
@@ -98,6 +100,7 @@ fn check(step: &Step, server: &Server, host: &str, draft: &mut Draft) -> Option<
         check.kind = if uses_tls { ProbeKind::Https } else { ProbeKind::Http };
         path.clone_into(&mut check.path);
         check.accept_denial = step.expects_denial;
+        draft.accepts_redirects |= !step.refuses_redirects;
     }
     check.port = setting("port").map(str::parse::<Port>).transpose().ok()?;
     let place = server.place;
@@ -152,6 +155,9 @@ fn steps<'a>(lines: &[&'a Line], draft: &mut Draft) -> Vec<Step<'a>> {
 
 fn read_rule<'a>(rule: &'a Line, steps: &mut Vec<Step<'a>>, draft: &mut Draft) {
     let Some(step) = steps.last_mut() else { return };
+    if let ["http-check", "expect", "status", codes] = rule.words()[..] {
+        step.refuses_redirects = !lists(&codes.replace('-', ","), &["3"]);
+    }
     match rule.words()[..] {
         [_, "connect", ref options @ ..] if step.connect.is_none() => {
             step.connect = Some(options.to_vec());

@@ -201,10 +201,14 @@ fn answers_itself(lines: &[&Line]) -> bool {
 }
 
 fn read_bind(place: &str, addresses: &str, options: &[&str], draft: &mut Draft) {
+    // Linux gives a socket on `::` both families unless it is told otherwise.
+    let listener = draft::Listener {
+        is_dual_stack: !options.contains(&"v6only"),
+        has_tls: options.contains(&"ssl"),
+    };
     for address in addresses.split(',').filter(|it| !it.is_empty()).take(MAX_FRONTENDS as usize) {
         match split(address) {
-            // Linux gives a socket on `::` both families unless it is told otherwise.
-            Some((host, ports)) => draft.listen(place, host, ports, !options.contains(&"v6only")),
+            Some((host, ports)) => draft.listen(place, host, ports, listener),
             None if address.starts_with("fd@") => draft.fail(
                 format!("{place}: it listens on a socket that it inherits"),
                 "write that socket's address and port in its place",
@@ -212,7 +216,6 @@ fn read_bind(place: &str, addresses: &str, options: &[&str], draft: &mut Draft) 
             None => draft.notes.add(place, draft::NOT_TCP),
         }
     }
-    draft.tls[0] |= options.contains(&"ssl");
     if options.windows(2).any(|pair| pair == ["verify", "required"]) {
         draft.restrict(place, "verify required", None);
     }

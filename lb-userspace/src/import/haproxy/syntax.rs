@@ -68,7 +68,14 @@ pub(crate) fn recognises(text: &str) -> bool {
 pub(super) fn sections(text: &str, notes: &mut Notes) -> Result<Vec<Section>> {
     let (mut sections, mut variables) = (Vec::<Section>::new(), Variables::default());
     for (number, text) in (1..).zip(text.lines()) {
-        let (place, words) = (format!("line {number}"), words(text, &mut variables));
+        let (place, mut words) = (format!("line {number}"), words(text, &mut variables));
+        // In an address, a variable needs no quotes.
+        let address = ["bind", "server", "server-template"]
+            .iter()
+            .position(|it| words.first().is_some_and(|first| first == it));
+        if let Some(address) = address.and_then(|index| words.get_mut(index + 1)) {
+            *address = variables.expand_all(address);
+        }
         ensure!(variables.bytes_expanded <= MAX_BYTES, "{place}: its variables are too long");
         for name in variables.from_outside.drain(..) {
             notes.add(&place, format_args!("the file does not set `{name}`, so its value is this command's or the default; check that HAProxy has the same"));

@@ -1,4 +1,4 @@
-//! Environment variables, which `HAProxy` expands between double quotes.
+//! Environment variables, which `HAProxy` expands between double quotes and in addresses.
 
 use std::{collections::BTreeMap, env};
 
@@ -31,6 +31,15 @@ impl Variables {
             }
             _ => {}
         }
+    }
+
+    pub(super) fn expand_all(&mut self, mut text: &str) -> String {
+        let mut expanded = String::new();
+        while let Some((before, after)) = text.split_once('$') {
+            let (words, rest) = self.expand(after);
+            (expanded, text) = (expanded + before + &words.concat(), rest);
+        }
+        expanded + text
     }
 
     /// Expands the variable at the start of `text`, which follows a dollar sign. Returns its words,

@@ -227,7 +227,7 @@ fn read_target(place: &str, target: &str, context: &[Directive], draft: &mut Dra
 
 fn read_listeners(server: &Directive, draft: &mut Draft) {
     if named(&server.block, "listen").next().is_none() {
-        draft.listen(&server.place, "", "80", false);
+        draft.listen(&server.place, "", "80", draft::Listener::default());
     }
     for listen in named(&server.block, "listen").take(MAX_FRONTENDS as usize) {
         let [_, address, ref options @ ..] = listen.words()[..] else { continue };
@@ -237,8 +237,8 @@ fn read_listeners(server: &Directive, draft: &mut Draft) {
         }
         let is_ports = address.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
         let (host, ports) = if is_ports { ("", address) } else { split(address, "80") };
-        draft.listen(&listen.place, host, ports, options.contains(&"ipv6only=off"));
-        draft.tls[0] |= options.contains(&"ssl");
+        let [is_dual_stack, has_tls] = ["ipv6only=off", "ssl"].map(|it| options.contains(&it));
+        draft.listen(&listen.place, host, ports, draft::Listener { is_dual_stack, has_tls });
         if options.contains(&"proxy_protocol") {
             draft.restrict(&listen.place, "proxy_protocol", None);
         }

@@ -55,6 +55,28 @@ fn the_check_is_the_one_that_haproxy_runs() {
 }
 
 #[test]
+fn a_check_that_took_a_redirect_for_up_is_noted() {
+    for (rule, is_noted) in [
+        ("", true),
+        ("http-check expect status 200-399", true),
+        ("http-check expect status 203", false),
+    ] {
+        let text = web("", &format!("option httpchk /a;{rule};server s 192.0.2.11:80 check"));
+        assert_eq!(convert(&text).1.contains("redirect"), is_noted, "{rule}");
+    }
+}
+
+#[test]
+fn a_listener_without_tls_is_not_passed_on_to_a_server_with_it() {
+    let haproxy = web("", "bind 192.0.2.1:443 ssl;server s 192.0.2.11:443 ssl");
+    let nginx = "server { listen 192.0.2.1:80; listen 192.0.2.1:443 ssl; location / { proxy_pass https://192.0.2.11; } }";
+    for text in [&haproxy, nginx] {
+        assert_eq!(routes(text), ["192.0.2.1:443 > 192.0.2.11:443"]);
+        assert!(convert(text).1.contains("on port 80 is left out"), "{text}");
+    }
+}
+
+#[test]
 fn a_backend_inherits_its_own_defaults_and_not_the_frontends() {
     let rest =
         "default_backend b;defaults;backend b;server one 192.0.2.11:80 check inter 5000 fall 4";
@@ -66,12 +88,18 @@ fn a_backend_inherits_its_own_defaults_and_not_the_frontends() {
 #[test]
 fn an_apiserver_gets_the_default_check_and_keeps_that_of_another_port() {
     let api = |lines: &str| web("", &format!("{lines};server one 192.0.2.11:6443 check"));
-    for slow in ["option tcp-check;default-server inter 10s", "option httpchk /healthz", ""] {
+    for slow in [
+        "option tcp-check;default-server inter 10s",
+        "option httpchk /healthz;default-server check-ssl",
+        "",
+    ] {
         let (services, notes) = convert(&api(slow));
         assert_eq!(services[0]["health"], json!(HealthCheck::default()), "{slow}");
         assert!(notes.contains("quick default check"), "{notes}");
     }
     assert_eq!(checks(&api("option tcp-check")), "tcp");
+    // No apiserver speaks plain HTTP.
+    assert_eq!(checks(&api("option httpchk /a")), "http /a");
     assert_eq!(
         checks(&api("option httpchk /a;default-server port 81")),
         "https /readyz, http 81 /a"
