@@ -26,7 +26,6 @@ use crate::{
         BackendKey,
         sources::Owned,
         status::{self, RefusedReload, Status},
-        vip::VipStatus,
     },
     plan::{Reach, Role, VipRole},
     replication::PeerStatus,
@@ -171,7 +170,7 @@ impl Reader {
                     .map(|what| format!("still waiting for {what}")),
             )
             .chain(replication.iter().flat_map(status::Replication::warnings))
-            .chain(vip.as_ref().and_then(VipStatus::warning))
+            .chain(vip.as_ref().and_then(|vip| vip.warning(replication.is_some())))
             .collect();
         Ok(Status {
             version: env!("CARGO_PKG_VERSION").to_owned(),

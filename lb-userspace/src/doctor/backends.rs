@@ -156,9 +156,20 @@ async fn certificate(
         list(unnamed.iter().map(SocketAddr::ip))
     );
     let fix = "issue it again with these addresses (kubeadm: `apiServer.certSANs`; Charmed Kubernetes: `extra_sans`), or clients must connect by a name that it has";
+    // An imported wildcard brings a loopback frontend along, which may have no client.
+    if service.is_exposed() && unnamed.iter().all(|frontend| frontend.ip().is_loopback()) {
+        return Some(Finding::note(
+            CHECK,
+            message,
+            format!("only if a client verifies that address, {fix}"),
+        ));
+    }
     // `:PORT` takes in addresses that no client may use.
     let is_certain = is_tls
-        && unnamed.iter().any(|&frontend| service.frontends.contains(&Frontend::Exact(frontend)));
+        && unnamed.iter().any(|&frontend| {
+            service.frontends.contains(&Frontend::Exact(frontend))
+                && !(service.is_exposed() && frontend.ip().is_loopback())
+        });
     Some(if is_certain {
         Finding::error(CHECK, message, fix)
     } else {

@@ -79,8 +79,8 @@ impl Rule<'_> {
         let is_outbound = |hook: &str| {
             ["output", "postrouting", "egress", "forward"].contains(&&*hook.to_lowercase())
         };
-        let is_other_protocol =
-            !self.has(&["tcp"]) && self.has(&["udp", "sctp", "icmp", "icmpv6", "ipv6-icmp"]);
+        let is_other_protocol = !self.has(&["tcp"])
+            && self.has(&["udp", "sctp", "icmp", "icmpv6", "ipv6-icmp", "vrrp"]);
         // kube-proxy's rules for marked and invalid packets restrict no client.
         if hook.is_some_and(is_outbound)
             || is_other_protocol
@@ -155,6 +155,7 @@ mod tests {
             "type filter hook input priority 0; policy accept;\nct state invalid drop",
             "type filter hook output priority 0; policy drop;\ntcp dport 6443 drop",
             "udp dport 6443 drop",
+            "type filter hook input priority 0; policy accept;\nip protocol vrrp drop",
             "tcp dport != 6443 drop",
             "tcp dport 22 drop comment \"not 6443\"",
         ] {

@@ -34,6 +34,9 @@ fn address(survey: &Survey, frontend: SocketAddr, is_local: bool) -> Finding {
         return Finding::ok(CHECK, format!("{frontend} is on an address of this host"));
     }
     let address = frontend.ip();
+    if survey.settings.vip.as_ref().is_some_and(|vip| vip.addresses.contains(&address)) {
+        return Finding::ok(CHECK, format!("{frontend} is on the VIP, which `apilb vip` floats"));
+    }
     let mut networks = survey.host.links.values().flat_map(|link| &link.addresses);
     let fix = if networks.any(|network| network.contains(&address)) {
         format!(

@@ -10,11 +10,10 @@ pub(super) fn check(Survey { settings, host, status, .. }: &Survey) -> Vec<Findi
     let mut findings = vec![match Instance::new(wanted, &settings.peers, host) {
         Ok(Instance { addresses, .. }) => {
             let places = addresses.iter().map(|(address, name)| format!("{address} on {name}"));
-            Finding::ok(CHECK, format!("as the holder, this node has {}", list(places)))
+            Finding::ok(CHECK, format!("whenever this node is the holder, it has {}", list(places)))
         }
         Err(error) => Finding::failure(CHECK, &error, "correct `vip`"),
     }];
-    let seen = status.as_ref().and_then(|status| status.vip.as_ref());
     findings.extend(vip::keepalived_program().err().map(|error| {
         let (cause, advice) = crate::error::split(&error);
         // The static pod brings its own.
@@ -24,13 +23,15 @@ pub(super) fn check(Survey { settings, host, status, .. }: &Survey) -> Vec<Findi
             format!("unless apilb runs as a pod, {}", advice.unwrap_or_default()),
         )
     }));
-    findings.extend(seen.map(|seen| match seen.warning() {
-        None => Finding::ok(CHECK, format!("{} holds the VIP", seen.holders().concat())),
-        Some(warning) => Finding::warning(
-            CHECK,
-            warning,
-            "run `journalctl --unit apilb-vip` on each node, which says why",
-        ),
-    }));
+    if let Some(status) = status
+        && let Some(seen) = &status.vip
+    {
+        let fix = "run `journalctl --unit apilb-vip` on each node, which says more";
+        findings.push(match seen.warning(status.replication.is_some()) {
+            None => Finding::ok(CHECK, format!("{} holds the VIP", seen.holders().concat())),
+            Some(warning) if seen.is_split() => Finding::error(CHECK, warning, fix),
+            Some(warning) => Finding::warning(CHECK, warning, fix),
+        });
+    }
     findings
 }

@@ -102,7 +102,7 @@ fn checks(draft: &mut Draft) -> Vec<HealthCheck> {
     let is_quick_by_choice = draft.asks_for_tcp_check && checks == [HealthCheck::tcp()];
     if is_quick_by_choice || !is_apiserver {
         if draft.accepts_redirects && checks.iter().any(|it| it.kind != ProbeKind::Tcp) {
-            notes.add(place, "unlike HAProxy's, apilb's check fails on a redirect; see that its `path` answers with 2xx");
+            notes.add(place, format_args!("unlike HAProxy's, the check of `{name}` fails on a redirect; see that its `path` answers with 2xx"));
         }
         if is_apiserver || checks[0].kind == ProbeKind::Https {
             notes.add(place, format_args!("if `{name}` leads to apiservers, remove its `health`: the default asks /readyz, and so notices a shutdown in time"));

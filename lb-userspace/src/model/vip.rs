@@ -74,8 +74,12 @@ impl VipStatus {
         own.into_iter().chain(self.held_by_peers.iter().map(ToString::to_string)).collect()
     }
 
-    /// Says so if there is not exactly one holder.
-    pub(crate) fn warning(&self) -> Option<String> {
+    pub(crate) fn is_split(&self) -> bool {
+        self.holders().len() > 1
+    }
+
+    /// Says so if there is not exactly one holder. Peers say what they hold only if it `is_replicated`.
+    pub(crate) fn warning(&self, is_replicated: bool) -> Option<String> {
         let join =
             |list: &[IpAddr]| list.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
         let (vip, advice) = (
@@ -83,6 +87,9 @@ impl VipStatus {
             "a node takes it when it is ready and runs `apilb vip` (`systemctl start apilb-vip`)",
         );
         match (&self.holders()[..], &self.unheard_peers[..]) {
+            (_, [_, ..]) if !is_replicated => Some(format!(
+                "this node has no key for its peers, so it cannot tell who else holds the VIP {vip}, and a move of the VIP breaks every connection; give all nodes the same `peer-key-file`"
+            )),
             ([_], _) => None,
             ([], []) => Some(format!("no node holds the VIP {vip}; {advice}")),
             ([], unheard) => Some(format!(
@@ -102,11 +109,20 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_holder_with_peers_and_no_key_warns() {
+        let warning = |others: &[IpAddr]| {
+            VipStatus::new(vec![[192, 0, 2, 100].into()], true, others, &[]).warning(false)
+        };
+        assert_eq!(warning(&[]), None);
+        assert!(warning(&[[192, 0, 2, 2].into()]).unwrap().contains("`peer-key-file`"));
+    }
+
+    #[test]
     fn only_a_peer_that_is_heard_now_counts_as_a_holder() {
         let address = IpAddr::from([192, 0, 2, 2]);
         let warning = |held, receiving, holds_vip| {
             let peer = Peer { receiving, holds_vip, ..Peer::new(address) };
-            VipStatus::new(vec![[192, 0, 2, 100].into()], held, &[address], &[peer]).warning()
+            VipStatus::new(vec![[192, 0, 2, 100].into()], held, &[address], &[peer]).warning(true)
         };
         assert_eq!(warning(false, true, Some(true)), None);
         assert_eq!(warning(true, false, Some(true)), None);

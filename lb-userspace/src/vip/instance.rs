@@ -83,7 +83,8 @@ impl Instance {
             "# Written by `apilb vip` from apilb's config. Changes here are lost.
 global_defs {{
     vrrp_version 3
-    vrrp_garp_master_refresh 60
+    # A node that has held the VIP by mistake leaves its MAC address in the clients' caches.
+    vrrp_garp_master_refresh 3
 }}
 
 track_file apilb {{
@@ -144,6 +145,16 @@ fn interface_for<'a>(address: IpAddr, vip: &Vip, host: &'a Host) -> Result<&'a L
         return Err(error::with_help(
             format!("the VIP {address} is an address that {} has of its own, as {net}", link.name),
             "choose a free address; if another keepalived floats this one, stop that first",
+        ));
+    }
+    if let Some((_, net)) = subnets().find(|(_, net)| {
+        address.is_ipv4()
+            && net.prefix_len() < 31
+            && [net.network(), net.broadcast()].contains(&address)
+    }) {
+        return Err(error::with_help(
+            format!("the VIP {address} is the network or broadcast address of {}", net.trunc()),
+            "choose a free address",
         ));
     }
     if let Some(name) = &vip.interface {
@@ -231,6 +242,7 @@ mod tests {
     fn says_what_does_not_fit_the_host() {
         for (vip, interface, peers, cause) in [
             ("203.0.113.1", None, "", "has a subnet with the VIP"),
+            ("192.0.2.255", None, "", "broadcast address of 192.0.2.0/24"),
             ("192.0.2.130", None, "", "eth1 has of its own"),
             ("192.0.2.100", Some("eth9"), "", "no interface eth9"),
             ("192.0.2.100", None, "192.0.2.2 203.0.113.1", "no route to its peer"),

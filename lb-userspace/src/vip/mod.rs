@@ -23,7 +23,7 @@ use crate::{
     api::control::{self, Request},
     config::{Config, Settings},
     error,
-    host::{self, Netlink},
+    host::{self, Host, Netlink},
     model::vip::Standing,
 };
 
@@ -168,8 +168,7 @@ impl Supervisor<'_> {
             log::info!("the config has no `vip`");
             return self.give_up().await;
         };
-        let (netlink, _changes) = Netlink::open()?;
-        let host = netlink.host_with_routes(peers.iter().copied()).await?;
+        let host = read_host(peers).await?;
         if instance::check_membership(peers, &host).is_err() {
             self.give_up().await?;
         }
@@ -192,6 +191,18 @@ impl Supervisor<'_> {
         let places = self.keepalived.iter().flat_map(|it| &it.instance.addresses);
         places.map(|(address, _)| *address).collect()
     }
+}
+
+/// Says why the VIP could not float on this host.
+pub(crate) async fn check(Settings { vip, peers, .. }: &Settings) -> Result<()> {
+    let Some(vip) = vip else { return Ok(()) };
+    Instance::new(vip, peers, &read_host(peers).await?)?;
+    keepalived::program().map(drop)
+}
+
+async fn read_host(peers: &[IpAddr]) -> Result<Host> {
+    let (netlink, _changes) = Netlink::open()?;
+    netlink.host_with_routes(peers.iter().copied()).await
 }
 
 /// `None` if no agent listens. One that starts listens only once it forwards.

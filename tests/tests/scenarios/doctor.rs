@@ -182,6 +182,19 @@ fn it_follows_the_way_to_each_backend_and_reads_its_certificate() {
         )
         .expect("error", "route", "add eth1 to `interfaces`")
         .expect("error", "route", "203.0.113.11:6443 has no route");
+
+    // Beside other frontends, one on loopback may have no client.
+    for (others, level) in [("", "error"), (", '192.0.2.1:6443'", "note")] {
+        let service = format!(
+            "{{name: api, frontends: ['127.0.0.9:7445'{others}], backends: ['{}']}}",
+            backend.address
+        );
+        examine(&lab, &lab.config_of(&service)).expect(
+            level,
+            "certificate",
+            "does not name 127.0.0.9",
+        );
+    }
 }
 
 #[test]

@@ -168,7 +168,8 @@ fn status_warns_of_two_holders_and_of_none() {
 
     nodes[1].host.add_rules("table inet wall { chain in { type filter hook input priority 0; meta l4proto 112 drop; }; }");
     await_warning(&nodes, &format!("several nodes hold the VIP {}", site.address), true);
-    assert!(nodes[0].host.apilb(&["doctor"]).stdout.contains("IP protocol 112"));
+    let report = nodes[0].host.apilb(&["doctor"]);
+    assert!(report.code == Some(1) && report.stdout.contains("IP protocol 112"), "{report:?}");
     nodes[1].host.run("nft delete table inet wall");
     await_warning(&nodes, "the VIP", false);
     site.await_holder(&nodes);
@@ -214,6 +215,18 @@ fn a_node_that_cannot_serve_gives_the_vip_up() {
         .host
         .apilb(&["vip", "--config", &site.config])
         .expect_error("another `apilb vip` runs");
+    let out = lab.sandbox.path("other").display().to_string();
+    let init = ["init", "--vip", "203.0.113.1", "--node", "192.0.2.1", "--out", &out];
+    assert!(nodes[0].host.apilb(&init).stderr.contains("has a subnet with the VIP"));
+
+    // As after another node has held the VIP by mistake. The first announcements are over by then.
+    thread::sleep(LONG_STOP);
+    let stale = "02:00:00:00:00:ee";
+    lab.client
+        .run(&format!("ip neighbour replace {} lladdr {stale} dev eth0 nud stale", site.address));
+    wait_until("the client has heard from the holder", || {
+        !lab.client.run("ip neighbour").contains(stale)
+    });
 
     nodes[0].backend.kill();
     site.await_loss(&nodes[0]);

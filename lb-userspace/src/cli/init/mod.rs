@@ -15,7 +15,7 @@ use clap::{ArgGroup, Args};
 use layout::Layout;
 use ring::rand::{self, SystemRandom};
 
-use super::output::done;
+use super::{block_on, output::done};
 use crate::{
     config::{BackendAddress, Config, HostAddress, Port},
     error, host,
@@ -58,8 +58,7 @@ pub(super) struct Init {
 pub(super) fn init(arguments: &Init) -> Result<()> {
     let (layout, out) = (Layout::of(arguments)?, &arguments.out);
     let (text, config_path, key_path) = (layout.config(), out.join(CONFIG), out.join(KEY));
-    let mut warnings =
-        Config::parse(&text, out).context("the arguments make no valid config")?.all_warnings();
+    let config = Config::parse(&text, out).context("the arguments make no valid config")?;
     let is_placeholder = fs::read_to_string(&config_path).is_ok_and(|text| text == PLACEHOLDER);
     if config_path.symlink_metadata().is_ok() && !is_placeholder {
         return Err(error::with_help(
@@ -93,8 +92,10 @@ pub(super) fn init(arguments: &Init) -> Result<()> {
     // The files may be for other hosts, so this one's state matters only if it is a node.
     let own: Vec<_> = host::subnets()?.iter().map(ipnet::IpNet::addr).collect();
     let is_in_place = std::path::absolute(out)? == Path::new(DIRECTORY);
-    if layout.has_vip() && layout.nodes.iter().any(|node| own.contains(node)) {
-        warnings.extend(vip::keepalived_program().err().map(|error| error.to_string()));
+    let mut warnings = config.all_warnings();
+    if layout.nodes.iter().any(|node| own.contains(node)) {
+        warnings
+            .extend(block_on(vip::check(&config.settings)).err().map(|error| error.to_string()));
     }
     let has_files = |node: &_| is_in_place && own.contains(node);
     done(warnings, format!("{summary}.\n\n{}", layout.steps(&files, has_files)))

@@ -118,11 +118,13 @@ impl fmt::Display for Text<'_> {
         }
         if let Some(vip) = &status.vip {
             let addresses = list(vip.addresses.iter().map(ToString::to_string));
-            line(
-                out,
-                "vip",
-                format_args!("{addresses}, held by {}", list(vip.holders().into_iter())),
-            )?;
+            let holders = match vip.holders() {
+                none if none.is_empty() && !vip.unheard_peers.is_empty() => {
+                    "no known node".to_owned()
+                }
+                holders => list(holders.into_iter()),
+            };
+            line(out, "vip", format_args!("{addresses}, held by {holders}"))?;
         }
         if status.services.is_empty() {
             line(out, "services", "none")?;

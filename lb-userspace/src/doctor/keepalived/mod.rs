@@ -110,7 +110,9 @@ fn examine(root: &Root, file: &Path, proxy: &Proxy, ready: &str) -> Vec<Finding>
     let config = Config::read(root, file);
     let unread = |file| Finding::note(CHECK, format!("cannot read {file}"), "run it as root");
     let mut findings: Vec<_> = config.unread.iter().map(unread).collect();
-    let lines = format!("the lines `script \"{ready}\"`, `user root`, `timeout 3` and `fall 5`");
+    let lines = format!(
+        "the lines `script \"{ready}\"`, `user root`, `interval 1`, `timeout 3` and `fall 5`"
+    );
     for name in tracked(&config, "track_script").into_keys() {
         findings.extend(examine_script(&config, root, name, proxy, &lines));
     }

@@ -196,10 +196,13 @@ fn path<'a>(request: &Line, uri: &'a str, draft: &mut Draft) -> &'a str {
     let uri = uri.split_once("://").map_or(uri, |(_, rest)| rest);
     let uri = uri.find('/').map_or("/", |start| &uri[start..]);
     let mentions = |text: &str, word: &str| text.to_ascii_lowercase().contains(word);
+    // The old way to send them is after the version and a line break.
+    let has_headers = |word: &str| word.starts_with("HTTP/") && word.len() > "HTTP/1.1".len();
     let secret = uri.split_once('?').filter(|it| SECRET_WORDS.iter().any(|w| mentions(it.1, w)));
     if secret.is_some() || request.words.iter().any(|word| mentions(word, "authorization")) {
         draft.notes.add(&request.place, "the check's credentials are not carried over; put a bearer token in a file, and name that in `token-file` of `health`, with `ca`");
-    } else if request.words.iter().any(|word| word == "hdr" || word == "body") {
+    } else if request.words.iter().any(|word| word == "hdr" || word == "body" || has_headers(word))
+    {
         draft.notes.add(&request.place, "the check's headers and body are not carried over");
     }
     secret.map_or(uri, |(path, _)| path)

@@ -67,6 +67,18 @@ fn a_check_that_took_a_redirect_for_up_is_noted() {
 }
 
 #[test]
+fn a_checks_headers_are_noted_in_either_syntax() {
+    for (rule, is_noted) in [
+        (r"option httpchk GET /a HTTP/1.1\r\nHost:\ web.example", true),
+        ("option httpchk;http-check send uri /a hdr Host web.example", true),
+        ("option httpchk GET /a HTTP/1.1", false),
+    ] {
+        let text = web("", &format!("{rule};server s 192.0.2.11:80 check"));
+        assert_eq!(convert(&text).1.contains("headers"), is_noted, "{rule}");
+    }
+}
+
+#[test]
 fn a_listener_without_tls_is_not_passed_on_to_a_server_with_it() {
     let haproxy = web("", "bind 192.0.2.1:443 ssl;server s 192.0.2.11:443 ssl");
     let nginx = "server { listen 192.0.2.1:80; listen 192.0.2.1:443 ssl; location / { proxy_pass https://192.0.2.11; } }";
