@@ -123,6 +123,8 @@ pub(crate) struct Host {
     pub gateways: HashSet<Neighbour>,
     /// The answers for the addresses that were asked about; `None` where there is no route.
     pub routes: HashMap<IpAddr, Option<Route>>,
+    /// Those of its addresses that were the source of such a route. The route may go before the address.
+    pub earlier_sources: BTreeSet<IpAddr>,
     pub neighbours: HashMap<Neighbour, [u8; 6]>,
     /// Those of them that the kernel would check if it used them.
     pub stale_neighbours: HashSet<Neighbour>,
@@ -152,11 +154,17 @@ impl Host {
         let is_running = |index: &u32| self.links.get(index).is_some_and(|link| link.is_running);
         let earlier = before.links.iter().filter(|(index, _)| is_running(index));
         let earlier = earlier.flat_map(|(_, link)| &link.addresses).map(IpNet::addr);
-        let was_source = |address| {
-            let mut routes = before.routes.values().flatten();
-            routes.any(|route| matches!(route, Route::Remote { source, .. } if *source == address))
-        };
+        let was_source = |address| before.sources().any(|source| source == address);
         earlier.filter(|&address| !self.has_address(address) && !was_source(address)).collect()
+    }
+
+    /// The addresses that its own connections come from, or have come from.
+    fn sources(&self) -> impl Iterator<Item = IpAddr> {
+        let present = self.routes.values().flatten().filter_map(|route| match route {
+            Route::Remote { source, .. } => Some(*source),
+            Route::Local => None,
+        });
+        present.chain(self.earlier_sources.iter().copied())
     }
 
     /// Whether one of the links has this address.
@@ -189,6 +197,7 @@ impl Host {
             let running_before = before.links.get(index).filter(|link| link.is_running);
             link.carrier_since = running_before.map_or(Some(now), |link| link.carrier_since);
         }
+        self.earlier_sources = before.sources().filter(|&it| self.has_address(it)).collect();
         self.hop_changes.clone_from(&before.hop_changes);
         // Felix outlives the last pod, and some NICs reset when XDP comes back.
         self.has_calico |= before.has_calico;

@@ -161,6 +161,10 @@ fn the_nodes_own_address_may_be_away_for_a_moment() {
     let agent = lab.balance(&backends, "");
     lab.add_vip();
     let own = lab.balancer.connect(lab.frontend());
+    // A DHCP client takes the routes away first. The agent may also see that order where there was none.
+    lab.balancer.run("ip route del 192.0.2.0/24 dev eth0");
+    agent.await_log("the host has no route to it");
+    std::thread::sleep(Duration::from_millis(400));
     lab.balancer.run("ip address del 192.0.2.1/24 dev eth0");
     std::thread::sleep(Duration::from_millis(400));
     lab.balancer.run("ip address add 192.0.2.1/24 dev eth0");
