@@ -26,7 +26,7 @@ use clap::{Args, Parser, Subcommand};
 
 use crate::{
     config::{BackendAddress, Frontend, Name},
-    error, juju, vip,
+    error, juju, store, vip,
 };
 
 /// A load balancer for Kubernetes apiservers that runs in XDP.
@@ -39,7 +39,7 @@ struct Cli {
         global = true,
         value_name = "DIR",
         env = "APILB_STATE_DIR",
-        default_value = "/var/lib/apilb"
+        default_value = store::DEFAULT_STATE_DIR
     )]
     state_dir: PathBuf,
     #[command(subcommand)]

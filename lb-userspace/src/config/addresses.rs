@@ -60,9 +60,7 @@ as_text!(BackendAddress);
 impl BackendAddress {
     /// Joins an address without brackets, or a name, and a port.
     pub(crate) fn new(host: &str, port: u16) -> Result<Self, String> {
-        let host = host.trim();
-        if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
-            .parse()
+        authority(host.trim(), port).parse()
     }
 
     pub(crate) fn port(&self) -> u16 {
@@ -71,6 +69,11 @@ impl BackendAddress {
             Self::Named(_, port) => *port,
         }
     }
+}
+
+/// `HOST:PORT`, with an IPv6 address in brackets.
+pub(crate) fn authority(host: &str, port: u16) -> String {
+    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }
 
 /// A name's last label is never a number, which tells it from a mistyped IPv4 address.

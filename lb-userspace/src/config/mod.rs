@@ -19,7 +19,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-pub(crate) use addresses::{BackendAddress, Frontend, Prefix};
+pub(crate) use addresses::{BackendAddress, Frontend, Prefix, authority};
 use anyhow::{Context as _, Result, bail};
 pub(crate) use health::{HealthCheck, ProbeKind};
 use input::Input;
@@ -33,6 +33,8 @@ pub(crate) use values::{Bounded, Name, Period, Port, PortRange};
 pub(crate) use vip::{HostAddress, Vip};
 
 use crate::error;
+
+pub(crate) const APISERVER_PORT: u16 = 6443;
 
 /// A valid config.
 #[derive(Clone, Debug, Default, PartialEq)]

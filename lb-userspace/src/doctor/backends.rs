@@ -157,7 +157,8 @@ async fn certificate(
     );
     let fix = "issue it again with these addresses (kubeadm: `apiServer.certSANs`; Charmed Kubernetes: `extra_sans`), or clients must connect by a name that it has";
     // An imported wildcard brings a loopback frontend along, which may have no client.
-    if service.is_exposed() && unnamed.iter().all(|frontend| frontend.ip().is_loopback()) {
+    let is_incidental = |frontend: &SocketAddr| service.is_exposed() && frontend.ip().is_loopback();
+    if unnamed.iter().all(is_incidental) {
         return Some(Finding::note(
             CHECK,
             message,
@@ -167,8 +168,7 @@ async fn certificate(
     // `:PORT` takes in addresses that no client may use.
     let is_certain = is_tls
         && unnamed.iter().any(|&frontend| {
-            service.frontends.contains(&Frontend::Exact(frontend))
-                && !(service.is_exposed() && frontend.ip().is_loopback())
+            service.frontends.contains(&Frontend::Exact(frontend)) && !is_incidental(&frontend)
         });
     Some(if is_certain {
         Finding::error(CHECK, message, fix)

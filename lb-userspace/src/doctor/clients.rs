@@ -13,7 +13,7 @@ use super::{
 };
 use crate::host::{
     Netlink, Route,
-    machine::{Machine, Socket},
+    machine::{Machine, Socket, accepts},
 };
 
 const CHECK: &str = "clients";
@@ -91,12 +91,6 @@ async fn examine(survey: &Survey, proxy: &str, sockets: &[&Socket]) -> Result<Ve
         ));
     }
     Ok(findings)
-}
-
-/// Whether a socket that is bound to `listener` can take connections to `address`.
-pub(super) fn accepts(listener: SocketAddr, address: SocketAddr) -> bool {
-    let is_on_all = listener.ip().is_unspecified() && (listener.is_ipv6() || address.is_ipv4());
-    listener == address || (is_on_all && listener.port() == address.port())
 }
 
 /// What keeps apilb from serving `client` at `address`. `route` is the way back to the client.

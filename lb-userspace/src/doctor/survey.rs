@@ -43,11 +43,10 @@ impl Survey {
     ) -> Result<Self> {
         let (settings, sources, status) = subject(config, state_dir, findings);
         let sources = resolve(&sources, state_dir, findings).await;
-        let (netlink, _changes) = Netlink::open()?;
         let peers = settings.peers.iter().copied().collect();
         let mut needed = plan::routes_needed(&sources, &peers);
         needed.extend(&settings.nat_addresses);
-        let host = netlink.host_with_routes(needed).await?;
+        let host = Netlink::read_host(needed).await?;
         let attached = status.iter().flat_map(|status| &status.interfaces);
         let plan = plan::plan(&Inputs {
             settings: &settings,

@@ -96,10 +96,8 @@ impl Machine {
         is_own_address: bool,
     ) -> Option<&'static str> {
         let (address, port) = (frontend.ip(), frontend.port());
-        let listens = |listener: &SocketAddr| {
-            let on_all =
-                listener.ip().is_unspecified() && (listener.is_ipv6() || address.is_ipv4());
-            listener.port() == port && (listener.ip() == address || (on_all && is_own_address))
+        let listens = |&listener: &SocketAddr| {
+            accepts(listener, frontend) && (is_own_address || listener.ip() == address)
         };
         let redirects = |rule: &Redirect| {
             rule.ports.iter().any(|ports| ports.contains(&port))
@@ -108,6 +106,12 @@ impl Machine {
         let server = self.listeners.iter().any(listens).then_some("a local server");
         server.or(self.redirects.iter().any(redirects).then_some("a hostPort rule"))
     }
+}
+
+/// Whether a socket that is bound to `listener` can take connections to `address`, if the host has that.
+pub(crate) fn accepts(listener: SocketAddr, address: SocketAddr) -> bool {
+    let is_on_all = listener.ip().is_unspecified() && (listener.is_ipv6() || address.is_ipv4());
+    listener.port() == address.port() && (listener.ip() == address.ip() || is_on_all)
 }
 
 /// Reads a line such as `0: 0100007F:1F90 00000000:0000 0A ...`.

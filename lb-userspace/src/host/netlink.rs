@@ -85,13 +85,11 @@ impl Netlink {
     }
 
     /// Reads the host once, with its routes to these addresses.
-    pub(crate) async fn host_with_routes(
-        &self,
-        addresses: impl IntoIterator<Item = IpAddr>,
-    ) -> Result<Host> {
-        let (mut host, _) = self.snapshot().await?;
+    pub(crate) async fn read_host(addresses: impl IntoIterator<Item = IpAddr>) -> Result<Host> {
+        let (netlink, _changes) = Self::open()?;
+        let (mut host, _) = netlink.snapshot().await?;
         for address in addresses {
-            host.routes.insert(address, self.route(address).await?);
+            host.routes.insert(address, netlink.route(address).await?);
         }
         Ok(host)
     }

@@ -13,7 +13,10 @@ use serde::{Deserialize, de::IgnoredAny};
 use tokio::net::TcpStream;
 
 use super::{Connection, Credentials, Material, proxy, verifier::Trust};
-use crate::config::input::{self, Input};
+use crate::config::{
+    self,
+    input::{self, Input},
+};
 
 /// Where the kubelet puts a pod's credentials.
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
@@ -127,8 +130,7 @@ impl Kubeconfig {
     }
 
     fn authority(&self) -> String {
-        let Self { host, port, .. } = self;
-        if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+        config::authority(&self.host, self.port)
     }
 
     fn in_cluster() -> Result<Self> {

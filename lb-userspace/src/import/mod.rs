@@ -80,6 +80,13 @@ fn services(input: &Input, notes: &mut Notes) -> Result<Vec<Service>> {
     Ok(services)
 }
 
+/// Parts the text after a dollar sign into `NAME`, which may be written `{NAME}`, and the rest.
+fn split_variable(text: &str) -> (&str, &str) {
+    let end = text.find(|it: char| !it.is_ascii_alphanumeric() && it != '_');
+    let braced = text.strip_prefix('{').and_then(|text| text.split_once('}'));
+    braced.unwrap_or(text.split_at(end.unwrap_or(text.len())))
+}
+
 /// A loop or a condition of Jinja, Go or ERB would read as one server, or as both branches.
 fn refuse_template(text: &str) -> Result<()> {
     let has_tag = |line: &str| {

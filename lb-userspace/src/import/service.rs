@@ -6,11 +6,10 @@ use anyhow::Result;
 
 use super::{clients::Clients, draft::Draft, frontends, notes::Notes};
 use crate::{
-    config::{HealthCheck, Name, Port, Prefix, ProbeKind, Service},
+    config::{APISERVER_PORT, HealthCheck, Name, Port, Prefix, ProbeKind, Service},
     error,
 };
 
-const APISERVER_PORT: u16 = 6443;
 const MAX_WEIGHT: u32 = 1000;
 const USE_OWN_ADDRESS: &str =
     "write this node's own address in its place, and see that the server listens there";

@@ -13,9 +13,9 @@ use super::{
     ledger::Ledger,
     memory::Promise,
     source,
-    translate::{self, APISERVER_PORT, front_port},
+    translate::{self, front_port},
 };
-use crate::config::{Frontend, NatSource, OwnAddress, Service};
+use crate::config::{APISERVER_PORT, Frontend, NatSource, OwnAddress, Service};
 
 pub(super) struct Site<'a> {
     facts: Facts<'a>,

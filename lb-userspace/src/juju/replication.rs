@@ -3,12 +3,11 @@
 use std::{fs, path::Path};
 
 use anyhow::{Context as _, Result};
-use base64::{Engine as _, prelude::BASE64_STANDARD};
-use ring::rand::{self, SystemRandom};
 
 use super::model::{Model, PEERS};
 use crate::{
     config::{Forwarding, NatSource, Service},
+    replication::Key,
     store::{PEER_KEY, replace_file},
 };
 
@@ -27,9 +26,7 @@ pub(super) fn key(model: &Model) -> Result<Option<String>> {
     if shared.is_some() || !model.leader || model.relations(PEERS).next().is_none() {
         return Ok(shared);
     }
-    let random: [u8; 32] =
-        rand::generate(&SystemRandom::new()).ok().context("cannot make a key")?.expose();
-    Ok(Some(BASE64_STANDARD.encode(random)))
+    Key::new_secret().map(Some)
 }
 
 /// Leaves the key where the agent looks for it. Without one, the agent opens no port.

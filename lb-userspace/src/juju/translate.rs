@@ -8,14 +8,13 @@ use super::{
     response::Refusal,
 };
 use crate::config::{
-    Algorithm, BackendAddress, Bounded, Frontend, HealthCheck, Name, NatSource, Period, Port,
-    ProbeKind, Service,
+    APISERVER_PORT, Algorithm, BackendAddress, Bounded, Frontend, HealthCheck, Name, NatSource,
+    Period, Port, ProbeKind, Service,
 };
 
 const MAX_PORTS: usize = 256;
 const VIP_SUFFIX: &str = "/vip";
 const OWN_SUFFIX: &str = "/own";
-pub(super) const APISERVER_PORT: u16 = 6443;
 const APISERVER_PATHS: [&str; 3] = ["/livez", "/readyz", "/healthz"];
 /// A consumer's check has no timeout of its own.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(5);

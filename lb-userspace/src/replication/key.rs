@@ -6,7 +6,11 @@
 use std::{fs::File, io::Read as _, path::Path, sync::Arc};
 
 use anyhow::{Context as _, Result};
-use ring::hmac;
+use base64::prelude::{BASE64_STANDARD, Engine as _};
+use ring::{
+    hmac,
+    rand::{self, SystemRandom},
+};
 use rustls::{
     ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme,
     client::{
@@ -41,6 +45,12 @@ const PKCS8_PREFIX: [u8; 16] =
 pub(crate) struct Key(Vec<u8>);
 
 impl Key {
+    /// The text of a new key file.
+    pub(crate) fn new_secret() -> Result<String> {
+        let random = rand::generate::<[u8; 32]>(&SystemRandom::new());
+        Ok(BASE64_STANDARD.encode(random.ok().context("cannot make a key")?.expose()))
+    }
+
     /// Spaces and line ends around the secret do not count, nor does a byte order mark.
     pub(crate) fn read(path: &Path) -> Result<Self> {
         let mut bytes = Vec::new();

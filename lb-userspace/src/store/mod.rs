@@ -23,6 +23,7 @@ use crate::{
     worker,
 };
 
+pub(crate) const DEFAULT_STATE_DIR: &str = "/var/lib/apilb";
 /// The key that peers share, unless the config names another file.
 pub(crate) const PEER_KEY: &str = "peer.key";
 const APPLIED: &str = "applied.json";

@@ -23,7 +23,7 @@ use crate::{
     api::control::{self, Request},
     config::{Config, Settings},
     error,
-    host::{self, Host, Netlink},
+    host::{self, Netlink},
     model::vip::Standing,
 };
 
@@ -168,7 +168,7 @@ impl Supervisor<'_> {
             log::info!("the config has no `vip`");
             return self.give_up().await;
         };
-        let host = read_host(peers).await?;
+        let host = Netlink::read_host(peers.clone()).await?;
         if instance::check_membership(peers, &host).is_err() {
             self.give_up().await?;
         }
@@ -196,13 +196,8 @@ impl Supervisor<'_> {
 /// Says why the VIP could not float on this host.
 pub(crate) async fn check(Settings { vip, peers, .. }: &Settings) -> Result<()> {
     let Some(vip) = vip else { return Ok(()) };
-    Instance::new(vip, peers, &read_host(peers).await?)?;
+    Instance::new(vip, peers, &Netlink::read_host(peers.clone()).await?)?;
     keepalived::program().map(drop)
-}
-
-async fn read_host(peers: &[IpAddr]) -> Result<Host> {
-    let (netlink, _changes) = Netlink::open()?;
-    netlink.host_with_routes(peers.iter().copied()).await
 }
 
 /// `None` if no agent listens. One that starts listens only once it forwards.

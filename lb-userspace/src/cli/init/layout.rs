@@ -8,13 +8,15 @@ use std::{
 use anyhow::{Result, ensure};
 use lb_common::layout::DIRECT_PORTS;
 
-use super::{DIRECTORY, Init, KEY};
-use crate::config::{
-    BackendAddress, HostAddress, Settings, Vip,
-    print::{list, scalar},
+use super::{DIRECTORY, Init};
+use crate::{
+    config::{
+        APISERVER_PORT, BackendAddress, HostAddress, Settings, Vip,
+        print::{list, scalar},
+    },
+    store::PEER_KEY,
 };
 
-const API_PORT: u16 = 6443;
 /// Not the API's, on which an apiserver calls itself.
 const WORKER_PORT: u16 = 7445;
 const KUBELET_CONFIG: &str = "/etc/kubernetes/kubelet.conf";
@@ -41,7 +43,9 @@ impl Layout {
         let (vip, mut nodes) = (plain(&arguments.vip), plain(&arguments.node));
         let mut backends = arguments.backend.clone();
         if backends.is_empty() {
-            backends.extend(nodes.iter().map(|&node| BackendAddress::Ip((node, API_PORT).into())));
+            backends.extend(
+                nodes.iter().map(|&node| BackendAddress::Ip((node, APISERVER_PORT).into())),
+            );
         }
         let addresses = || {
             backends.iter().map(|backend| match backend {
@@ -75,7 +79,7 @@ impl Layout {
             if nodes.iter().any(|node| node.is_ipv4() == is_v4) {
                 nodes.retain(|node| node.is_ipv4() == is_v4);
             }
-            vip.iter().map(|&address| SocketAddr::new(address, port(API_PORT))).collect()
+            vip.iter().map(|&address| SocketAddr::new(address, port(APISERVER_PORT))).collect()
         };
         let kubeconfig = arguments.kubeconfig.as_ref().map(std::path::absolute).transpose()?;
         Ok(Self { vip, nodes, frontends, backends, is_colocated, kubeconfig })
@@ -124,7 +128,7 @@ impl Layout {
         format!(
             "{HEADER}vip: {vip}
 peers: {peers}
-{key}peer-key-file: {KEY}
+{key}peer-key-file: {PEER_KEY}
 {service}
 {direct}    # Connections with NAT come from the VIP, and so move with it.
     nat-source: frontend

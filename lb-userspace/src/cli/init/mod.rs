@@ -10,22 +10,20 @@ use std::{
 };
 
 use anyhow::{Context as _, Result};
-use base64::prelude::{BASE64_STANDARD, Engine as _};
 use clap::{ArgGroup, Args};
 use layout::Layout;
-use ring::rand::{self, SystemRandom};
 
 use super::{block_on, output::done};
 use crate::{
     config::{BackendAddress, Config, HostAddress, Port},
     error, host,
     replication::Key,
+    store::{PEER_KEY, PRIVATE},
     vip,
 };
 
 const DIRECTORY: &str = "/etc/apilb";
 const CONFIG: &str = "apilb.yaml";
-const KEY: &str = "peer.key";
 /// The config that the `.deb` installs, so that the agent can start before it has any service.
 const PLACEHOLDER: &str = include_str!("../../../../deploy/debian/apilb.yaml");
 
@@ -57,7 +55,7 @@ pub(super) struct Init {
 
 pub(super) fn init(arguments: &Init) -> Result<()> {
     let (layout, out) = (Layout::of(arguments)?, &arguments.out);
-    let (text, config_path, key_path) = (layout.config(), out.join(CONFIG), out.join(KEY));
+    let (text, config_path, key_path) = (layout.config(), out.join(CONFIG), out.join(PEER_KEY));
     let config = Config::parse(&text, out).context("the arguments make no valid config")?;
     let is_placeholder = fs::read_to_string(&config_path).is_ok_and(|text| text == PLACEHOLDER);
     if config_path.symlink_metadata().is_ok() && !is_placeholder {
@@ -74,11 +72,7 @@ pub(super) fn init(arguments: &Init) -> Result<()> {
             Key::read(&key_path)?;
             summary = format!("{summary}, and kept the key {}", key_path.display());
         } else {
-            let secret: [u8; 32] = rand::generate(&SystemRandom::new())
-                .ok()
-                .context("the kernel gives no random bytes")?
-                .expose();
-            create(&key_path, &(BASE64_STANDARD.encode(secret) + "\n"), 0o600)?;
+            create(&key_path, &(Key::new_secret()? + "\n"), PRIVATE)?;
             summary = format!("{summary} and the secret key {}", key_path.display());
         }
         files.push(key_path);

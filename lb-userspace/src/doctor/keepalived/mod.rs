@@ -20,9 +20,12 @@ use super::{
     Finding, Survey, clients,
     processes::{KEEPALIVED as CHECK, Process},
 };
-use crate::host::{
-    Route,
-    machine::{Machine, Socket},
+use crate::{
+    host::{
+        Route,
+        machine::{Machine, Socket},
+    },
+    store::DEFAULT_STATE_DIR,
 };
 
 /// Where a distribution's keepalived looks, and one that was built from source.
@@ -31,7 +34,6 @@ const DEFAULT_FILES: [&str; 2] =
 /// The unit of keepalived, and its drop-ins.
 const UNIT_FILES: [&str; 2] =
     ["/etc/systemd/system/keepalived.service", "/etc/systemd/system/keepalived.service.d/*.conf"];
-const DEFAULT_STATE_DIR: &str = "/var/lib/apilb";
 const THEN_RELOAD: &str = "reload keepalived once apilb is ready, and only then stop the proxy";
 
 pub(super) fn check(

@@ -70,10 +70,13 @@ pub(super) fn sections(text: &str, notes: &mut Notes) -> Result<Vec<Section>> {
     for (number, text) in (1..).zip(text.lines()) {
         let (place, mut words) = (format!("line {number}"), words(text, &mut variables));
         // In an address, a variable needs no quotes.
-        let address = ["bind", "server", "server-template"]
-            .iter()
-            .position(|it| words.first().is_some_and(|first| first == it));
-        if let Some(address) = address.and_then(|index| words.get_mut(index + 1)) {
+        let address = match words.first().map(String::as_str) {
+            Some("bind") => words.get_mut(1),
+            Some("server") => words.get_mut(2),
+            Some("server-template") => words.get_mut(3),
+            _ => None,
+        };
+        if let Some(address) = address {
             *address = variables.expand_all(address);
         }
         ensure!(variables.bytes_expanded <= MAX_BYTES, "{place}: its variables are too long");

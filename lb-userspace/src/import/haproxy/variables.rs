@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, env};
 
-use crate::config::input::MAX_BYTES;
+use crate::{config::input::MAX_BYTES, import::split_variable};
 
 #[derive(Default)]
 pub(super) struct Variables {
@@ -47,9 +47,7 @@ impl Variables {
     ///
     /// One with no value stays as it is written, so that an address with it is refused by its name.
     pub(super) fn expand<'a>(&mut self, text: &'a str) -> (Vec<String>, &'a str) {
-        let end = text.find(|it: char| !it.is_ascii_alphanumeric() && it != '_');
-        let braced = text.strip_prefix('{').and_then(|text| text.split_once('}'));
-        let (inner, rest) = braced.unwrap_or(text.split_at(end.unwrap_or(text.len())));
+        let (inner, rest) = split_variable(text);
         let (name, default) = inner.split_once('-').map_or((inner, None), |it| (it.0, Some(it.1)));
         let list = name.strip_suffix("[*]");
         let name = list.unwrap_or(name);

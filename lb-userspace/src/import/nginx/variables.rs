@@ -1,6 +1,7 @@
 //! The variables whose values are the same for all clients of a port.
 
 use super::{Directive, named};
+use crate::import::split_variable;
 
 /// Upper bound on the variables that one text may take, those in their values included.
 const MAX_EXPANSIONS: usize = 64;
@@ -21,9 +22,7 @@ impl Variables<'_> {
         let mut parts = text.split('$');
         let mut expanded = parts.next().unwrap_or_default().to_owned();
         for part in parts {
-            let end = part.find(|it: char| !it.is_ascii_alphanumeric() && it != '_');
-            let braced = part.strip_prefix('{').and_then(|part| part.split_once('}'));
-            let (name, rest) = braced.unwrap_or(part.split_at(end.unwrap_or(part.len())));
+            let (name, rest) = split_variable(part);
             *budget = budget.checked_sub(1).ok_or(name)?;
             expanded += &self.value(name, budget)?;
             expanded += rest;
