@@ -112,6 +112,12 @@ impl Agent {
             .unwrap_or_else(|| panic!("no {path} in {status:#}"))
     }
 
+    /// How many packets took each of these paths, from one status.
+    pub fn packets<const N: usize>(&self, paths: [&str; N]) -> [u64; N] {
+        let status = self.status();
+        paths.map(|path| status["packets"][path].as_u64().expect("the status lacks a counter"))
+    }
+
     /// The status of each backend of each service.
     pub fn backends(&self) -> Vec<Value> {
         let list = |value: &Value| value.as_array().expect("the status lacks a list").clone();

@@ -127,7 +127,7 @@ impl Lab {
     /// Asserts that the hook which this wire should use has carried an agent's packets so far.
     #[track_caller]
     pub fn assert_hook_carried(&self, agent: &Agent) {
-        let [xdp, tc, deferred] = packets(agent, ["xdp", "tc", "deferred"]);
+        let [xdp, tc, deferred] = agent.packets(["xdp", "tc", "deferred"]);
         self.assert_hook_fits(xdp, tc, deferred);
     }
 
@@ -162,15 +162,10 @@ impl Lab {
     }
 }
 
-fn packets<const N: usize>(agent: &Agent, paths: [&str; N]) -> [u64; N] {
-    let status = agent.status();
-    paths.map(|path| status["packets"][path].as_u64().expect("the status lacks a counter"))
-}
-
 fn packets_of<const N: usize>(agent: &Agent, paths: [&str; N], work: impl FnOnce()) -> [u64; N] {
-    let before = packets(agent, paths);
+    let before = agent.packets(paths);
     work();
-    let after = packets(agent, paths);
+    let after = agent.packets(paths);
     std::array::from_fn(|index| after[index] - before[index])
 }
 

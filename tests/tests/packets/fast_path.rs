@@ -24,7 +24,7 @@ fn established(wire: Wire, family: Family) -> (Rig, Flow) {
 
 /// The packets that took the fast path, and those that missed the flow cache.
 fn hits_and_misses(rig: &Rig) -> [u64; 2] {
-    ["fast_path", "flow_cache_misses"].map(|name| rig.agent.counter(&format!("packets/{name}")))
+    rig.agent.packets(["fast_path", "flow_cache_misses"])
 }
 
 fn established_data_takes_the_fast_path(wire: Wire, family: Family) {

@@ -59,7 +59,7 @@ fn the_host_is_balanced_with_little_attached(lab: &Lab) {
     for _ in 0..200 {
         stream.assert_echoes(100);
     }
-    let [fast, looped] = ["packets/fast_path", "packets/looped"].map(|it| agent.counter(it));
+    let [fast, looped] = agent.packets(["fast_path", "looped"]);
     assert!(fast > 300 && looped - slow < 100, "{fast} fast, {} looped", looped - slow);
     let listed = host.apilb(&["connections", "--json"]).expect_success();
     let listed: Value = serde_json::from_str(&listed).unwrap();

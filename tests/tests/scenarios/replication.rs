@@ -86,7 +86,7 @@ fn a_node_without_the_vip_never_sends_from_it() {
             .is_err()
     );
     wait_until("both are dropped", || agents[1].counter("dropped/standby") >= 2);
-    assert_eq!(agents[1].counter("packets/xdp") + agents[1].counter("packets/tc"), 0);
+    assert_eq!(agents[1].packets(["xdp", "tc"]), [0, 0]);
 
     // The standby alone loses sight of a backend.
     pair.hosts[1].add_rules(&format!(

@@ -13,15 +13,22 @@ on_two_wires!(a_router_and_narrow_links_cost_nothing_but_their_own_mtu);
 fn the_backend_sees_the_client_and_answers_it_directly(lab: &Lab) {
     let fleet = Fleet::new(lab, 1, Subnet::Near);
     let agents @ [entry, node] = &fleet.start_all("");
-    let (stream, plain) = (fleet.connect_to("lb2"), lab.client.connect(fleet.backends[0].address));
+    let stream = fleet.connect_to("lb2");
+    // The kernel might give it the other's port, and the backend's node would then track it too.
+    let other_port = SocketAddr::new(lab.client_address(), 30_000);
+    let plain = lab.client.connect_from(other_port, fleet.backends[0].address);
     lab.assert_fast_path_carries(entry, || stream.assert_echoes(4 * MIB));
     plain.assert_echoes(4 * MIB);
     let mss = |stream: &Stream| SockRef::from(&stream.socket).tcp_mss().unwrap();
     assert_eq!(mss(&stream), mss(&plain));
 
-    let forwarded = entry.counter("packets/xdp") + entry.counter("packets/tc");
-    assert_eq!(entry.counter("packets/direct"), forwarded, "no reply has passed the entry node");
-    assert!(4 * node.counter("packets/fast_path") > 3 * node.counter("packets/local"));
+    // A delayed ACK may pass while the counters are read. Replies would leave a lasting difference.
+    wait_until("the counters show that no reply has passed the entry node", || {
+        let [xdp, tc, direct] = entry.packets(["xdp", "tc", "direct"]);
+        direct == xdp + tc
+    });
+    let [fast, local] = node.packets(["fast_path", "local"]);
+    assert!(4 * fast > 3 * local, "{fast} of {local}");
     let listed = lab.balancer.apilb(&["connections", "--nat", &stream.seen_as.to_string()]);
     assert!(listed.expect_success().contains(&format!(" direct  {}", fleet.backends[0].address)));
 
