@@ -17,7 +17,7 @@ use crate::{
     config::{Frontend, NatSource, ProbeKind, Service},
     host::Route,
     https::ServerCertificate,
-    model::sources::Owned,
+    model::{sources::Owned, vip::VipStatus},
     plan::{Interface, Role},
 };
 
@@ -56,7 +56,10 @@ async fn examine(survey: &Survey, owned: Owned<'_>, backend: SocketAddr) -> Vec<
     let mut frontends = survey.frontends(owned);
     frontends.retain(|(frontend, _)| frontend.is_ipv4() == backend.is_ipv4());
     findings.extend(certificate(service, backend, stream, &frontends).await);
+    // While several nodes hold the VIP, a backend's answer to it may go to another of them.
+    let is_split = survey.status.iter().flat_map(|status| &status.vip).any(VipStatus::is_split);
     if service.nat_source == NatSource::Frontend
+        && !is_split
         && survey.host.route(backend.ip()) != Some(Route::Local)
     {
         frontends.dedup_by_key(|(frontend, _)| frontend.ip());

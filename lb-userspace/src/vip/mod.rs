@@ -56,6 +56,8 @@ struct Supervisor<'a> {
     verdict: Option<Result<(), String>>,
     /// The agent's `vip` and `peers` when it last answered. When they change, it has taken a new config.
     agents: Value,
+    /// The last config, if it does not fit this host yet.
+    pending: Option<Settings>,
 }
 
 /// Runs until a signal, and gives the VIP up however it ends.
@@ -91,6 +93,7 @@ pub(crate) async fn run(options: &Options<'_>) -> Result<()> {
         eligibility: Eligibility::default(),
         verdict: None,
         agents: Standing::settings(&settings),
+        pending: None,
     };
     supervisor.apply(&settings).await?;
     let outcome = supervisor.supervise(signals).await;
@@ -118,7 +121,9 @@ impl Supervisor<'_> {
                 Some(status) = ended => bail!("keepalived has ended ({}); its log above says why", status?),
                 answer = answer => self.take_in(answer?)?,
             };
-            if is_reload_due && let Err(error) = self.reload().await {
+            if !is_reload_due {
+                self.retry().await;
+            } else if let Err(error) = self.reload().await {
                 if self.keepalived.is_none() {
                     return Err(error);
                 }
@@ -158,9 +163,22 @@ impl Supervisor<'_> {
     }
 
     async fn reload(&mut self) -> Result<()> {
-        self.apply(&Config::load(self.options.config)?.settings).await?;
-        log::info!("reloaded the config");
-        Ok(())
+        let settings = Config::load(self.options.config)?.settings;
+        let outcome = self.apply(&settings).await;
+        self.pending = outcome.is_err().then_some(settings);
+        outcome.inspect(|()| log::info!("reloaded the config"))
+    }
+
+    /// Takes the pending config if it fits by now, as when an interface has got its address.
+    async fn retry(&mut self) {
+        if let Some(settings) = &self.pending
+            && let Some(keepalived) = &mut self.keepalived
+            && let Ok(Some(instance)) = instance_of(settings).await
+            && keepalived.reload(instance).is_ok()
+        {
+            self.pending = None;
+            log::info!("reloaded the config, which now fits this host");
+        }
     }
 
     async fn apply(&mut self, Settings { vip, peers, .. }: &Settings) -> Result<()> {
@@ -194,10 +212,14 @@ impl Supervisor<'_> {
 }
 
 /// Says why the VIP could not float on this host.
-pub(crate) async fn check(Settings { vip, peers, .. }: &Settings) -> Result<()> {
-    let Some(vip) = vip else { return Ok(()) };
-    Instance::new(vip, peers, &Netlink::read_host(peers.clone()).await?)?;
-    keepalived::program().map(drop)
+pub(crate) async fn check(settings: &Settings) -> Result<()> {
+    instance_of(settings).await?.map_or(Ok(()), |_| keepalived::program().map(drop))
+}
+
+/// `None` if the config has no `vip`.
+async fn instance_of(Settings { vip, peers, .. }: &Settings) -> Result<Option<Instance>> {
+    let Some(vip) = vip else { return Ok(None) };
+    Instance::new(vip, peers, &Netlink::read_host(peers.clone()).await?).map(Some)
 }
 
 /// `None` if no agent listens. One that starts listens only once it forwards.

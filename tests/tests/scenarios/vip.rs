@@ -170,6 +170,7 @@ fn status_warns_of_two_holders_and_of_none() {
     await_warning(&nodes, &format!("several nodes hold the VIP {}", site.address), true);
     let report = nodes[0].host.apilb(&["doctor"]);
     assert!(report.code == Some(1) && report.stdout.contains("IP protocol 112"), "{report:?}");
+    assert!(!report.stdout.contains("nat-source"), "it blames a backend: {report:?}");
     nodes[1].host.run("nft delete table inet wall");
     await_warning(&nodes, "the VIP", false);
     site.await_holder(&nodes);
@@ -307,6 +308,11 @@ fn it_follows_the_agents_reloads_and_keeps_the_last_good_config() {
     });
     assert!(host.has_address(lab.address(100)) && !vip.log().contains("removing VIPs"));
     assert!(host.apilb(&["doctor"]).stdout.contains("interface: NAME"));
+    host.run("ip address add 203.0.113.2/24 dev eth0");
+    wait_until("it takes the config that now fits", || {
+        host.has_address([203, 0, 113, 1].into()) && !host.has_address(lab.address(100))
+    });
+    reload("vip: 192.0.2.100", [true, false]);
     reload("", [false, false]);
     assert_eq!(vip.stop(Signal::SIGTERM), Some(0));
 }
