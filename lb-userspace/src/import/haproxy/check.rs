@@ -156,7 +156,7 @@ fn steps<'a>(lines: &[&'a Line], draft: &mut Draft) -> Vec<Step<'a>> {
 fn read_rule<'a>(rule: &'a Line, steps: &mut Vec<Step<'a>>, draft: &mut Draft) {
     let Some(step) = steps.last_mut() else { return };
     if let ["http-check", "expect", "status", codes] = rule.words()[..] {
-        step.refuses_redirects = !lists(&codes.replace('-', ","), &["3"]);
+        step.refuses_redirects = !includes_redirect(codes);
     }
     match rule.words()[..] {
         [_, "connect", ref options @ ..] if step.connect.is_none() => {
@@ -189,6 +189,12 @@ fn read_rule<'a>(rule: &'a Line, steps: &mut Vec<Step<'a>>, draft: &mut Draft) {
 /// Whether a list such as `200-399,401` has an entry with one of these starts.
 fn lists(codes: &str, starts: &[&str]) -> bool {
     codes.split(',').any(|code| starts.iter().any(|start| code.starts_with(start)))
+}
+
+/// Whether such a list has a status of 3xx. Each has three digits, so they compare as text.
+fn includes_redirect(codes: &str) -> bool {
+    let mut ranges = codes.split(',').map(|entry| entry.split_once('-').unwrap_or((entry, entry)));
+    ranges.any(|(first, last)| first < "400" && last >= "300")
 }
 
 /// The path of a request's URI. Notes the credentials that the request had.

@@ -59,6 +59,8 @@ fn a_check_that_took_a_redirect_for_up_is_noted() {
     for (rule, is_noted) in [
         ("", true),
         ("http-check expect status 200-399", true),
+        ("http-check expect status 200-499", true),
+        ("http-check expect status 200-299,401-403", false),
         ("http-check expect status 203", false),
     ] {
         let text = web("", &format!("option httpchk /a;{rule};server s 192.0.2.11:80 check"));

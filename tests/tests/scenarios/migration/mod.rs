@@ -46,7 +46,9 @@ fn start_proxy(lab: &Lab, file: &str, port: u16) -> Process {
     let mut proxy = lab.balancer.spawn(&mut command);
     wait_until("the proxy listens", || {
         proxy.assert_running();
-        !lab.balancer.run(&format!("ss -Hltn sport = :{port}")).is_empty()
+        // nginx writes that file once it listens on all its ports.
+        (is_haproxy(file) || lab.sandbox.path("nginx.pid").exists())
+            && !lab.balancer.run(&format!("ss -Hltn sport = :{port}")).is_empty()
     });
     proxy
 }
