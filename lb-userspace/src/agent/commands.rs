@@ -35,7 +35,7 @@ use crate::{
         vip::Standing,
     },
     plan::resets::Order,
-    store,
+    store, vip,
     worker::{self, lock},
 };
 
@@ -129,6 +129,7 @@ impl Commands {
                 return Ok(serde_json::to_value(Standing::new(
                     &status,
                     &desired.settings,
+                    &desired.applied.sources,
                     &addresses,
                 ))?);
             }
@@ -216,6 +217,12 @@ impl Commands {
         }
         let mut desired = Desired::clone(&before);
         desired.set_config(config)?;
+        if let Some(vip) = &desired.settings.vip
+            && desired.settings.vip != before.settings.vip
+        {
+            // Otherwise `apilb vip` would keep the old addresses, while the frontends have moved on.
+            vip::check_interfaces(vip).await?;
+        }
         let mut outcome = self.serve_metrics(&mut web, desired.settings.metrics).await;
         if outcome.is_ok() {
             outcome = self.change(desired, Kind::Reload, progress).await;

@@ -193,7 +193,8 @@ impl View {
         let is_v4 = vip.is_vrrp_v4(&settings.peers);
         let others: Vec<_> =
             self.plan.peers.keys().copied().filter(|it| it.is_ipv4() == is_v4).collect();
-        Some(VipStatus::new(vip.addresses.clone(), self.holds_vip()?, &others, peers))
+        let has_address = |address| self.basis.host.has_address(address);
+        Some(VipStatus::new(vip.addresses.clone(), has_address, &others, peers))
     }
 
     /// Whom to replicate with, unless replication is off.

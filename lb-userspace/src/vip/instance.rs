@@ -3,6 +3,7 @@
 use std::{net::IpAddr, path::Path, time::Duration};
 
 use anyhow::Result;
+use ipnet::IpNet;
 
 use crate::{
     config::Vip,
@@ -33,8 +34,10 @@ impl Instance {
     /// `host` must have the routes to `peers`.
     pub(crate) fn new(vip: &Vip, peers: &[IpAddr], host: &Host) -> Result<Self> {
         check_membership(peers, host)?;
-        let place =
-            |&address| anyhow::Ok((address, interface_for(address, vip, host)?.name.clone()));
+        let place = |&address| {
+            check_not_own(address, host)?;
+            anyhow::Ok((address, interface_for(address, vip, host)?.name.clone()))
+        };
         let addresses: Vec<_> = vip.addresses.iter().map(place).collect::<Result<_>>()?;
         let is_v4 = vip.is_vrrp_v4(peers);
         let of_family = peers.iter().copied().filter(|peer| peer.is_ipv4() == is_v4);
@@ -135,19 +138,22 @@ fn block(key: &str, lines: impl Iterator<Item = String>) -> String {
     if lines.is_empty() { lines } else { format!("    {key} {{\n        {lines}\n    }}\n") }
 }
 
-fn interface_for<'a>(address: IpAddr, vip: &Vip, host: &'a Host) -> Result<&'a Link> {
-    let subnets =
-        || host.links.values().flat_map(|link| link.addresses.iter().map(move |net| (link, net)));
-    // keepalived adds an address without a subnet, and takes any that it finds away when it starts.
-    if let Some((link, net)) =
-        subnets().find(|(_, net)| net.addr() == address && net.prefix_len() < net.max_prefix_len())
-    {
-        return Err(error::with_help(
-            format!("the VIP {address} is an address that {} has of its own, as {net}", link.name),
-            "choose a free address; if another keepalived floats this one, stop that first",
-        ));
-    }
-    if let Some((_, net)) = subnets().find(|(_, net)| {
+fn subnets(host: &Host) -> impl Iterator<Item = (&Link, &IpNet)> {
+    host.links.values().flat_map(|link| link.addresses.iter().map(move |net| (link, net)))
+}
+
+/// keepalived adds an address without a subnet, and takes any that it finds away when it starts.
+fn check_not_own(address: IpAddr, host: &Host) -> Result<()> {
+    let is_own = |net: &IpNet| net.addr() == address && net.prefix_len() < net.max_prefix_len();
+    let Some((link, net)) = subnets(host).find(|(_, net)| is_own(net)) else { return Ok(()) };
+    Err(error::with_help(
+        format!("the VIP {address} is an address that {} has of its own, as {net}", link.name),
+        "choose a free address; if another keepalived floats this one, stop that first",
+    ))
+}
+
+pub(super) fn interface_for<'a>(address: IpAddr, vip: &Vip, host: &'a Host) -> Result<&'a Link> {
+    if let Some((_, net)) = subnets(host).find(|(_, net)| {
         address.is_ipv4()
             && net.prefix_len() < 31
             && [net.network(), net.broadcast()].contains(&address)
@@ -165,7 +171,7 @@ fn interface_for<'a>(address: IpAddr, vip: &Vip, host: &'a Host) -> Result<&'a L
             )
         });
     }
-    let around = subnets().filter(|(link, net)| {
+    let around = subnets(host).filter(|(link, net)| {
         link.mac.is_some() && net.contains(&address) && net.addr() != address
     });
     let closest = around.max_by_key(|(link, net)| (net.prefix_len(), link.is_running));

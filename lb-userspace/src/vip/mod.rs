@@ -21,7 +21,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::{
     api::control::{self, Request},
-    config::{Config, Settings},
+    config::{Config, Settings, Vip},
     error,
     host::{self, Netlink},
     model::vip::Standing,
@@ -214,6 +214,12 @@ impl Supervisor<'_> {
 /// Says why the VIP could not float on this host.
 pub(crate) async fn check(settings: &Settings) -> Result<()> {
     instance_of(settings).await?.map_or(Ok(()), |_| keepalived::program().map(drop))
+}
+
+/// Fails if an address has no interface to go to. Another keepalived may still float it.
+pub(crate) async fn check_interfaces(vip: &Vip) -> Result<()> {
+    let host = Netlink::read_host([]).await?;
+    vip.addresses.iter().try_for_each(|&it| instance::interface_for(it, vip, &host).map(drop))
 }
 
 /// `None` if the config has no `vip`.

@@ -1,5 +1,7 @@
 //! `apilb init` and `apilb vip` on control-plane nodes, with the real keepalived.
 
+mod reloads;
+
 use std::{
     fs,
     net::{IpAddr, SocketAddr},
@@ -82,7 +84,7 @@ impl<'a> Site<'a> {
         });
         for node in &nodes {
             node.agent.await_all_up();
-            wait_until("it stands by", || node.vip.log().contains("Entering BACKUP STATE"));
+            node.await_log("Entering BACKUP STATE");
         }
         nodes
     }
@@ -101,6 +103,14 @@ impl<'a> Site<'a> {
     #[track_caller]
     fn await_loss(&self, node: &Node) {
         wait_until("the node has given the VIP up", || !node.host.has_address(self.address));
+    }
+}
+
+impl Node {
+    /// Waits for a line of `apilb vip`, which may come after the effect that it tells of.
+    #[track_caller]
+    fn await_log(&self, text: &str) {
+        wait_until(&format!("`apilb vip` says {text:?}"), || self.vip.log().contains(text));
     }
 }
 
@@ -182,36 +192,12 @@ fn status_warns_of_two_holders_and_of_none() {
 }
 
 #[test]
-fn a_change_of_the_config_node_by_node_makes_no_second_holder() {
-    let lab = crate::default_lab();
-    lab.expect_carrier(Carrier::Nothing("nobody connects"));
-    let site = Site::init(&lab, 2, &[Family::V4]);
-    let [holder, mut standby] = site.start::<2>();
-    site.edit(|text| text.replace("[192.0.2.100]", "[192.0.2.100, 192.0.2.99]"));
-    holder.host.apilb(&["reload"]).expect_success();
-    wait_until("the holder has the new address", || holder.host.has_address(lab.address(99)));
-    thread::sleep(LONG_STOP);
-    assert!(!standby.vip.log().contains("MASTER STATE"));
-
-    // The holder no longer tells the other node that it lives.
-    site.edit(|text| {
-        text.replace("peers: [192.0.2.1, 192.0.2.2]", "peers: [192.0.2.1, 192.0.2.3]")
-    });
-    standby.host.apilb(&["reload"]).expect_success();
-    assert_eq!(standby.vip.wait(), Some(1));
-    let cause = "`peers` has no address of this host";
-    assert!(standby.vip.log().contains(cause));
-    standby.host.apilb(&["vip", "--config", &site.config]).expect_error(cause);
-    assert!(holder.host.has_address(site.address));
-}
-
-#[test]
 fn a_node_that_cannot_serve_gives_the_vip_up() {
     let lab = crate::default_lab();
     lab.expect_carrier(Carrier::Nothing("nobody connects"));
     let site = Site::init(&lab, 1, &[Family::V4]);
     let mut nodes = site.start::<1>();
-    assert_eq!(nodes[0].agent.status()["warnings"], json!([]));
+    wait_until("it has no warning", || nodes[0].agent.status()["warnings"] == json!([]));
     nodes[0]
         .host
         .apilb(&["vip", "--config", &site.config])
@@ -231,9 +217,7 @@ fn a_node_that_cannot_serve_gives_the_vip_up() {
 
     nodes[0].backend.kill();
     site.await_loss(&nodes[0]);
-    assert!(
-        nodes[0].vip.log().contains("may not hold the VIP: service `api` has no usable backend")
-    );
+    nodes[0].await_log("may not hold the VIP: service `api` has no usable backend");
     nodes[0].backend.restart();
     site.await_holder(&nodes);
 
@@ -268,6 +252,10 @@ fn the_vip_outlives_neither_process() {
     site.await_holder(&nodes);
     nodes[0].vip.stop(Signal::SIGKILL);
     site.await_loss(&nodes[0]);
+    // It removes these files a second later, whoever has written them by then.
+    wait_until("keepalived has ended", || {
+        !["main.pid", "vrrp.pid"].iter().any(|name| files.join(name).exists())
+    });
 
     // In a container all die together. The next start cleans up, even if it gets no further.
     nodes[0].vip = site.vip(&nodes[0].host);
@@ -279,40 +267,4 @@ fn the_vip_outlives_neither_process() {
     site.edit(|text| text + "typo: 1\n");
     nodes[0].host.apilb(&["vip", "--config", &site.config]).expect_error("typo");
     assert!(!nodes[0].host.has_address(site.address));
-}
-
-#[test]
-fn it_follows_the_agents_reloads_and_keeps_the_last_good_config() {
-    let lab = crate::default_lab();
-    lab.expect_carrier(Carrier::Nothing("nobody connects"));
-    let (_backend, host) = (lab.add_backends::<1>(), &lab.balancer);
-    let services =
-        lab.config_of("{name: api, frontends: [':6443'], backends: ['192.0.2.11:6443']}");
-    let (agent, file) =
-        (lab.start(&services), lab.sandbox.path("apilb.yaml").display().to_string());
-    host.apilb(&["vip", "--config", &file]).expect_error("has no `vip`");
-    host.apilb(&["vip", "--config", &file, "--if-unset", "exit"]).expect_success();
-    let mut vip =
-        host.spawn(&mut host.apilb_command(&["vip", "--config", &file, "--if-unset", "wait"]));
-    let reload = |line: &str, held: [bool; 2]| {
-        agent.reload(&format!("{services}{line}")).expect_success();
-        wait_until(&format!("it has {held:?}"), || {
-            [100, 101].map(|it| host.has_address(lab.address(it))) == held
-        });
-    };
-    reload("vip: 192.0.2.100", [true, false]);
-    reload("vip: [192.0.2.100, 192.0.2.101]", [true, true]);
-    reload("vip: 203.0.113.1", [true, true]);
-    wait_until("it says why", || {
-        vip.log().contains("keeping the running config: no Ethernet interface")
-    });
-    assert!(host.has_address(lab.address(100)) && !vip.log().contains("removing VIPs"));
-    assert!(host.apilb(&["doctor"]).stdout.contains("interface: NAME"));
-    host.run("ip address add 203.0.113.2/24 dev eth0");
-    wait_until("it takes the config that now fits", || {
-        host.has_address([203, 0, 113, 1].into()) && !host.has_address(lab.address(100))
-    });
-    reload("vip: 192.0.2.100", [true, false]);
-    reload("", [false, false]);
-    assert_eq!(vip.stop(Signal::SIGTERM), Some(0));
 }
