@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use super::{Liveness, ROUND, State};
-use crate::config::{HealthCheck, Profile};
+use crate::{
+    config::{HealthCheck, Profile},
+    model::health::Health,
+};
 
 /// How soon a worker asks again after an answer that is against a backend's state.
 const SECOND_OPINION_PAUSE: Duration = Duration::from_millis(250);
@@ -54,22 +57,22 @@ impl Cadence {
         spread.mul_f64(fastrand::f64())
     }
 
-    /// A worker's pause before it asks for readiness again, of a backend that has been in `state` for
+    /// A worker's pause before it asks for readiness again, of a backend that has been in its state for
     /// `age`. `is_doubted` if the last answer was against that state, and did not change it yet.
     pub(super) fn readiness_pause(
         self,
-        state: State,
+        health: &Health,
         age: Duration,
         is_doubted: bool,
         is_any_up: bool,
     ) -> Duration {
-        let mean = match state {
+        let mean = match health.state {
             _ if is_doubted => SECOND_OPINION_PAUSE,
             State::Down | State::Unknown if is_any_up => PING_INTERVAL,
             State::Down | State::Unknown => KEEP_ALIVE_INTERVAL,
-            // Most such trouble is brief, as when an apiserver starts.
-            State::Unready | State::Hung => age.max(PING_INTERVAL),
-            State::Up => self.interval,
+            State::Up if !health.readiness_unknown => self.interval,
+            // Most such trouble is brief. A starting apiserver first denies probes, and then is unready.
+            State::Up | State::Unready | State::Hung => age.max(PING_INTERVAL),
         };
         jittered(mean.min(self.interval))
     }
@@ -105,11 +108,15 @@ mod tests {
         fastrand::seed(1);
         let worker = Cadence::of(&HealthCheck::default(), Profile::Worker);
         let pause = |state, is_doubted, is_any_up| {
-            range(|| worker.readiness_pause(state, Duration::from_mins(1), is_doubted, is_any_up))
+            let health = Health::new(state, "");
+            range(|| worker.readiness_pause(&health, Duration::from_mins(1), is_doubted, is_any_up))
         };
-        for (age, expected) in [(0, (2.5, 7.5)), (10, (5.0, 15.0))] {
+        let denial = Health { readiness_unknown: true, ..Health::new(State::Up, "") };
+        for (age, expected) in [(0, (2.5, 7.5)), (10, (5.0, 15.0)), (60, (15.0, 45.0))] {
             let age = Duration::from_secs(age);
-            assert_eq!(range(|| worker.readiness_pause(State::Hung, age, false, true)), expected);
+            for health in [&Health::new(State::Hung, ""), &denial] {
+                assert_eq!(range(|| worker.readiness_pause(health, age, false, true)), expected);
+            }
         }
         assert_eq!(pause(State::Up, false, true), (15.0, 45.0));
         assert_eq!(pause(State::Unready, false, false), (15.0, 45.0), "as when etcd stalls");

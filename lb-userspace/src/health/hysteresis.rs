@@ -62,6 +62,10 @@ impl Hysteresis {
         self.force(seen)
     }
 
+    pub(super) fn health(&self) -> &Health {
+        &self.current
+    }
+
     pub(super) fn state(&self) -> State {
         self.current.state
     }

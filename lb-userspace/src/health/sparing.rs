@@ -59,7 +59,7 @@ pub(super) async fn run(mut probe: Probe) {
             changed = Instant::now();
         }
         let (age, is_any_up) = (changed.elapsed(), probe.target.is_any_up());
-        let pause = cadence.readiness_pause(state, age, is_doubted, is_any_up);
+        let pause = cadence.readiness_pause(probe.hysteresis.health(), age, is_doubted, is_any_up);
         let mut next = Instant::now() + pause;
         if pause > 2 * PING_INTERVAL {
             next = next_beat(next - PING_INTERVAL / 2, PING_INTERVAL);

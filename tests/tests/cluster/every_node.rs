@@ -130,10 +130,11 @@ fn follow_the_guide(nodes: Nodes) -> Cluster {
         node.sh(&as_worker);
     }
     for node in &nodes.all[..PROXIED] {
-        settle(&format!("{} has learnt the apiservers", node.name), || {
-            states(&node.status()) == ["up"; 3]
+        // An apiserver that was probed while it started has a warning until the next probe.
+        settle(&format!("{} has learnt the apiservers, and has no warning", node.name), || {
+            let status = node.status();
+            states(&status) == ["up"; 3] && status["warnings"] == json!([])
         });
-        assert_eq!(node.status()["warnings"], json!([]), "on {}", node.name);
         node.sh("apilb doctor");
     }
     let cluster = Cluster { nodes, _proxy: proxy };

@@ -78,6 +78,19 @@ fn a_killed_a_frozen_and_an_unready_backend_are_noticed() {
     wait_up_to(3 * TIMEOUT, "it is ready again", || agent.backends()[0]["state"] == "up");
 }
 
+/// An apiserver denies every probe until it has loaded its RBAC rules.
+#[test]
+fn a_backend_that_denies_its_first_probe_is_soon_asked_again() {
+    let lab = any_lab();
+    let backends = lab.add_backends::<1>();
+    backends[0].answer_probes_with(403);
+    let agent = start(&lab, &backends, NEVER);
+    lab.expect_carrier(Carrier::Nothing("there are only probes"));
+    agent.await_log("probes are denied");
+    backends[0].answer_probes_with(200);
+    agent.await_backend(0, "reason", "/readyz answers 200");
+}
+
 #[test]
 fn a_lost_link_of_our_own_resets_nobody_and_is_soon_forgotten() {
     let lab = any_lab();
