@@ -19,13 +19,15 @@ pub(crate) struct Clients {
     load: Load,
     /// The time in which a node was being lost.
     loss: Option<Range<Instant>>,
+    /// The times in which the VIP was being moved.
+    moves: Vec<Range<Instant>>,
 }
 
 impl Clients {
     pub(crate) fn start(cluster: &Cluster) -> Self {
         let watches = cluster.api.watch_each(ENDPOINT, CONTROL_PLANE);
         let load = cluster.api.load_with_timeout(ENDPOINT, RATE, TIMEOUT);
-        let this = Self { watches, load, loss: None };
+        let this = Self { watches, load, loss: None, moves: Vec::new() };
         this.assert_watches_go_on(cluster);
         this
     }
@@ -37,6 +39,13 @@ impl Clients {
         self.loss = Some(start..Instant::now());
         println!("  the node was gone after {:.1?}", start.elapsed());
         self.await_end_of_watch(apiserver, start);
+    }
+
+    /// Has `work` move the VIP, once.
+    pub(crate) fn follow_vip(&mut self, work: impl FnOnce()) {
+        let start = Instant::now();
+        work();
+        self.moves.push(start..Instant::now());
     }
 
     /// Waits until an apiserver's watch has ended, by a cause that began at `start`.
@@ -65,22 +74,34 @@ impl Clients {
 
     /// Asserts that every apiserver gets clients again, and that no connect has failed. Requests may
     /// have failed only during the loss, and no more than the lost apiserver's share of those then.
+    /// A move of the VIP may reset one, if that was too young to be replicated.
     pub(crate) fn finish(self, cluster: &Cluster) {
         cluster.api.watch_each(ENDPOINT, CONTROL_PLANE);
         self.assert_watches_go_on(cluster);
         let attempts = self.load.finish(&cluster.api);
-        let overlaps = |one: &&Attempt| {
-            self.loss.as_ref().is_some_and(|loss| one.start < loss.end && one.end > loss.start)
-        };
+        let overlaps = |one: &&Attempt| self.loss.as_ref().is_some_and(|loss| is_during(one, loss));
         let is_excused =
             |one: &&Attempt| matches!(one.outcome, Outcome::FailedRequest(_)) && overlaps(one);
         let failed = attempts.iter().filter(|one| !matches!(one.outcome, Outcome::Served(_)));
-        let (excused, others): (Vec<_>, Vec<_>) = failed.partition(is_excused);
-        assert!(attempts.len() > excused.len(), "no request was served");
+        let (excused, mut others): (Vec<_>, Vec<_>) = failed.partition(is_excused);
+        let failures = excused.len() + others.len();
+        for time in &self.moves {
+            let is_young = |one: &&Attempt| {
+                matches!(one.outcome, Outcome::FailedRequest(_)) && is_during(one, time)
+            };
+            if let Some(index) = others.iter().position(is_young) {
+                others.remove(index);
+            }
+        }
+        assert!(attempts.len() > failures, "no request was served");
         assert!(others.is_empty(), "the loss was at {:?}: {others:#?}", self.loss);
         // A request that fails has not said where it was, and of a few, chance decides the share.
         let share = attempts.iter().filter(overlaps).count() / CONTROL_PLANE + 2;
         assert!(excused.len() <= share, "the loss was at {:?}: {excused:#?}", self.loss);
-        println!("  {} of {} requests failed", excused.len(), attempts.len());
+        println!("  {failures} of {} requests failed", attempts.len());
     }
+}
+
+fn is_during(attempt: &Attempt, time: &Range<Instant>) -> bool {
+    attempt.start < time.end && attempt.end > time.start
 }

@@ -38,12 +38,13 @@ pub(crate) fn upgrade(cluster: &Cluster) {
     let released = node.sh("dpkg-deb --field /supplies/released/apilb_*.deb Version");
     assert_eq!(node.status()["version"], released.trim());
     assert_ne!(released.trim(), VERSION);
-    let clients = Clients::start(cluster);
+    let mut clients = Clients::start(cluster);
     guide::install(node, "current");
     assert_eq!(node.status()["version"], VERSION);
     // It goes over to the config that `init` wrote, and from its own keepalived to `apilb vip`.
     node.sh(&format!("cp /root/apilb.yaml {CONFIG}"));
-    node.sh(&AVAILABILITY.from("Going over to `apilb vip`").block("sh").join("\n"));
+    let commands = AVAILABILITY.from("Going over to `apilb vip`").block("sh").join("\n");
+    clients.follow_vip(|| drop(node.sh(&commands)));
     cluster.await_whole();
     clients.finish(cluster);
     assert!(node.status()["packets"]["xdp"].as_u64() > Some(0));
@@ -88,13 +89,14 @@ pub(crate) fn adopt_static_pod(cluster: &Cluster) {
     let (node, page) = (cluster.node(STATIC_POD), INSTALLATION.from("As a static pod"));
     guide::import_image(node);
     move_vip(cluster, STATIC_POD);
-    let clients = Clients::start(cluster);
-    node.sh(page.command("sudo systemctl disable"));
+    let mut clients = Clients::start(cluster);
+    let stops = page.block("sh").into_iter().filter(|line| line.contains("systemctl"));
+    clients.follow_vip(|| drop(node.sh(&stops.collect::<Vec<_>>().join("\n"))));
     node.sh(&format!("rm {CONNECTION_LOG}"));
     node.sh(page.command("sudo cp"));
     await_static_pod(cluster);
     cluster.await_whole();
-    move_vip(cluster, STATIC_POD);
+    clients.follow_vip(|| move_vip(cluster, STATIC_POD));
     settle("the pod's agent logs connections", || {
         node.try_sh(&format!("test -s {CONNECTION_LOG}")).code == Some(0)
     });

@@ -163,7 +163,8 @@ fn the_deb_is_installed_upgraded_and_removed_under_a_connection() {
     assert_eq!(agent.status()["interfaces"][0]["other_programs"], serde_json::json!([]));
 
     agent.process.stop(Signal::SIGTERM);
-    assert!(system.dpkg(&["--remove", "apilb"]).starts_with("disable --now apilb.service"));
+    let stops = "disable --now apilb-vip.service\ndisable --now apilb.service\n";
+    assert!(system.dpkg(&["--remove", "apilb"]).starts_with(stops));
     assert!(
         !lab.balancer.run("ip link show eth0").contains("xdp")
             && !lab.sandbox.path("bpf/lb").exists()
