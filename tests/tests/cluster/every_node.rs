@@ -224,7 +224,8 @@ fn reboot_into_the_static_pod(cluster: &mut Cluster) {
 fn add_and_delete_the_daemon_set(cluster: &Cluster) {
     let (node, file) =
         (cluster.node(PROXIED), format!("--filename {SAMPLES}/kubernetes/guard.yaml"));
-    let pins = || node.sh("find /sys/fs/bpf -name 'apilb*'");
+    // It only lists names, since a look at a pin could fail while the pins are being removed.
+    let has_pins = || node.sh("ls /sys/fs/bpf").contains("apilb");
     guide::import_image(node);
     cluster.kubectl("label node n1 n2 n3 n4 apilb/guard=off");
     cluster.kubectl(&format!("apply {file}"));
@@ -243,9 +244,9 @@ fn add_and_delete_the_daemon_set(cluster: &Cluster) {
         rows.iter().filter(|row| row["guarded"] == true).count() >= 4
     });
     let count = watch_count(node);
-    assert_ne!(pins(), "");
+    assert!(has_pins());
     cluster.kubectl(&format!("delete {file}"));
-    settle("its pins are gone", || pins().is_empty());
+    settle("its pins are gone", || !has_pins());
     assert_eq!(watch_count(node), count, "the pod's watch was cut");
 }
 
